@@ -1,0 +1,1 @@
+"""What the client, the service and the worker share."""

@@ -1,0 +1,55 @@
+"""How a request names its files."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+
+
+class Strict(BaseModel):
+    """A part of a request: it has no unknown field, and no value is coerced."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class File(Strict):
+    """An uploaded blob, or a part of the same multipart request."""
+
+    blob: Digest | None = None
+    part: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if sum(value is not None for value in self.__dict__.values()) != 1:
+            raise ValueError(f"give exactly one of {', '.join(type(self).model_fields)}")
+        return self
+
+
+class Tensors(File):
+    """A file of tensors, or the tensors themselves as nested JSON arrays."""
+
+    inline: dict[str, Any] | list[Any] | None = None
+
+
+class Shards(Tensors):
+    """A parameter-shaped value, which may be spread over several files that are merged by key."""
+
+    shards: Annotated[list[File], Field(min_length=1)] | None = None
+
+
+def files_in(value: object) -> Iterator[File]:
+    """Every blob and part that a request, or a piece of one, names."""
+    if isinstance(value, File) and (value.blob is not None or value.part is not None):
+        yield value
+    elif isinstance(value, Shards):
+        yield from value.shards or ()
+    elif isinstance(value, Strict) and not isinstance(value, File):
+        for field in value.__dict__.values():
+            if isinstance(field, Strict | list):
+                yield from files_in(field)
+    elif isinstance(value, list):
+        for item in value:
+            yield from files_in(item)

@@ -1,0 +1,85 @@
+"""What the service answers. Readers ignore fields that they do not know."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from gradserve_common.protocol.errors import ErrorInfo
+
+Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
+ENDED = frozenset({"succeeded", "failed", "canceled"})
+
+
+class Progress(BaseModel):
+    done: int = 0
+    total: int | None = None
+    unit: str = "batches"
+
+
+class TensorInfo(BaseModel):
+    shape: list[int]
+    dtype: str
+
+
+class Stats(BaseModel):
+    queued_s: float | None = None
+    run_s: float | None = None
+    peak_memory_mib: float | None = None
+    device: str | None = None
+
+
+class JobRecord(BaseModel):
+    id: str
+    kind: str
+    status: Status = "queued"
+    attempts: int = 0
+    tags: list[str] = Field(default_factory=list)
+    created_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    progress: Progress = Field(default_factory=Progress)
+    values: dict[str, Any] = Field(default_factory=dict)
+    tensors: dict[str, TensorInfo] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    stats: Stats = Field(default_factory=Stats)
+    error: ErrorInfo | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+
+class JobReply(JobRecord):
+    result: str | None = Field(
+        default=None, description="With `Prefer: result`, a small result itself: safetensors, in base64."
+    )
+
+
+class JobPage(BaseModel):
+    items: list[JobRecord]
+    next_cursor: str | None = None
+
+
+class BlobInfo(BaseModel):
+    blob: str
+    size: int
+
+
+class WorkerInfo(BaseModel):
+    """One slot of a live worker."""
+
+    id: str
+    device: str
+    device_name: str
+    threads: int
+    memory_mib: int
+    device_memory_mib: int | None = None
+    python: str
+    packages: dict[str, str]
+    confinement: list[str] = Field(default_factory=list)
+    busy: bool = False
+
+
+class WorkerList(BaseModel):
+    items: list[WorkerInfo]

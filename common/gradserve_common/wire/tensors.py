@@ -1,0 +1,87 @@
+"""Trees of tensors as safetensors files. The tree's order and nesting are kept in the file's metadata."""
+
+import ctypes
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from gradserve_common.protocol.tensorfile import CODES, ITEM_SIZES, Entry, TensorFileError, read_header, write_header
+from gradserve_common.wire.trees import Tree, Unsendable, flatten, nest, rebuild
+
+VERSION_KEY, LAYOUT_KEY = "gradserve.version", "gradserve.layout"
+VERSION = "1"
+MAP_FROM_BYTES = 256 * 1024  # below this, reading is faster than mapping
+
+
+def encode(tree: Tree) -> Iterator[bytes | memoryview]:
+    """The file, piece by piece. A piece may share a tensor's memory, and lasts until the next is asked for."""
+    tensors, layout = flatten(tree)
+    described = {name: (_dtype_name(name, tensor), tensor.shape) for name, tensor in tensors.items()}
+    # Widest first, so that every tensor is aligned to its own item size.
+    described = dict(sorted(described.items(), key=lambda item: -ITEM_SIZES[item[1][0]]))
+    yield write_header(described, {VERSION_KEY: VERSION, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))})
+    for name in described:
+        tensor = _dense_on_cpu(tensors[name])
+        if tensor.nbytes:
+            # Not `.numpy()`, which would forbid the caller ever to resize this tensor.
+            yield memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def write(tree: Tree, file: BinaryIO) -> None:
+    for piece in encode(tree):
+        file.write(piece)
+
+
+def decode(data: bytearray | mmap.mmap) -> Tree:
+    """The tree in a file's bytes, which its tensors share."""
+    header = read_header(memoryview(data))
+    tensors = {name: _view(data, entry) for name, entry in header.entries.items()}
+    version = header.metadata.get(VERSION_KEY, VERSION)
+    if version != VERSION:
+        raise TensorFileError(f"its layout has version {version}, from a newer gradserve")
+    try:
+        layout = header.metadata.get(LAYOUT_KEY)
+        return nest(tensors) if layout is None else rebuild(tensors, json.loads(layout))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise TensorFileError(f"its names do not form a tree ({error})") from None
+
+
+def read(file: BinaryIO) -> Tree:
+    """The tree in an open file. Its tensors may be changed: the file stays as it is."""
+    size = os.fstat(file.fileno()).st_size
+    if size < MAP_FROM_BYTES:
+        return decode(bytearray(os.pread(file.fileno(), size, 0)))
+    return decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def _dtype_name(name: str, tensor: Tensor) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in CODES or tensor.is_meta or tensor.is_nested:
+        kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else dtype
+        raise Unsendable(f"{name} is a {kind} tensor, which cannot be sent. Make it an ordinary dense tensor.")
+    return dtype
+
+
+def _dense_on_cpu(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if tensor.nbytes and not tensor.data_ptr():
+        raise Unsendable("A tensor has no memory of its own: its storage was freed, or it only wraps other tensors.")
+    return tensor
+
+
+def _view(data: bytearray | mmap.mmap, entry: Entry) -> Tensor:
+    dtype: torch.dtype = getattr(torch, entry.dtype)
+    if entry.start == entry.end:
+        return torch.empty(entry.shape, dtype=dtype)
+    if entry.start % dtype.itemsize:
+        return torch.frombuffer(bytearray(data[entry.start : entry.end]), dtype=dtype).view(entry.shape).detach()
+    count = (entry.end - entry.start) // dtype.itemsize
+    return torch.frombuffer(data, dtype=dtype, count=count, offset=entry.start).view(entry.shape).detach()

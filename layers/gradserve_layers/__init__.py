@@ -1,0 +1,1 @@
+"""Layers whose derivatives are safe."""

@@ -1,0 +1,45 @@
+"""Runs the sandbox's loaders and job kinds in the test's own process, on real files."""
+
+import hashlib
+import io
+import json
+
+import torch
+
+from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.wire import tensors
+from gradserve_worker.sandbox.job import Job
+
+
+class FolderHost:
+    def __init__(self, folder):
+        self.scratch = folder / "scratch"
+        self.blobs = folder / "blobs"
+        self.scratch.mkdir()
+        self.blobs.mkdir()
+        self.code = {}
+        self.steps = []
+
+    def add(self, content):
+        """Store bytes or text, and return the FILE that names them."""
+        content = content.encode() if isinstance(content, str) else content
+        digest = "sha256:" + hashlib.sha256(content).hexdigest()
+        (self.blobs / digest).write_bytes(content)
+        return {"blob": digest}
+
+    def add_tensors(self, tree):
+        buffer = io.BytesIO()
+        tensors.write(tree, buffer)
+        return self.add(buffer.getvalue())
+
+    def job(self, on="cpu", **fields):
+        return Job(JOB_REQUEST.validate_json(json.dumps(fields)), torch.device(on), self)
+
+    def open(self, file):
+        return (self.blobs / file.blob).open("rb")
+
+    def progress(self, done, total, unit):
+        self.steps.append((done, total, unit))
+
+    def declare_code(self, filename, text):
+        self.code[filename] = text

@@ -1,0 +1,45 @@
+"""What a job kind is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, Protocol, TypeVar
+
+import torch
+
+from gradserve_common.protocol.files import File
+from gradserve_common.protocol.requests import Request
+from gradserve_common.wire.trees import Tree
+
+R_co = TypeVar("R_co", bound=Request, covariant=True)
+
+
+class Host(Protocol):
+    """The world outside a job."""
+
+    @property
+    def scratch(self) -> Path:
+        """A folder of this sandbox's own."""
+
+    def open(self, file: File) -> BinaryIO:
+        """One of the job's blobs, read-only and at its start. The caller closes it."""
+
+    def progress(self, done: int, total: int, unit: str) -> None:
+        """Tell the user how far the job is."""
+
+    def declare_code(self, filename: str, text: str) -> None:
+        """Before it runs, mark code compiled under `filename` as the user's, so that errors can quote it."""
+
+
+@dataclass(frozen=True)
+class Job(Generic[R_co]):
+    request: R_co
+    device: torch.device
+    host: Host
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`values` go into the job's record, as JSON, and `tensors` into its result file."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tree] = field(default_factory=dict)

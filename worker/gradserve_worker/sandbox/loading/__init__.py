@@ -1,0 +1,1 @@
+"""Turns the files of a job into a model, batches and vectors."""
