@@ -20,11 +20,13 @@ class File(Strict):
 
     blob: Digest | None = None
     part: str | None = None
+    name: Annotated[str, Field(max_length=255, description="What to call the file in messages.")] | None = None
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        if sum(value is not None for value in self.__dict__.values()) != 1:
-            raise ValueError(f"give exactly one of {', '.join(type(self).model_fields)}")
+        forms = {form: value for form, value in self.__dict__.items() if form != "name"}
+        if sum(value is not None for value in forms.values()) != 1:
+            raise ValueError(f"give exactly one of {', '.join(forms)}")
         return self
 
 
