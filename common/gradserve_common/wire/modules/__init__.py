@@ -1,0 +1,13 @@
+"""Any `nn.Module` as three things: a pickled structure, the text of the user's functions, and tensors.
+
+Libraries travel by name. The user's functions and classes travel by value: a function as its text with the values
+that it reads, a class as its bases and members. No bytecode travels, and no module's top level runs again.
+
+    sending    packing → reducers (classes, functions, layers) → definitions, origins, blame
+    both       source
+    arriving   unpacking → rebuild, stale, wrappers
+"""
+
+from gradserve_common.wire.modules.packing import Packed, pack
+
+__all__ = ["Packed", "pack"]

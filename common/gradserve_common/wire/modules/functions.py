@@ -1,0 +1,140 @@
+"""Sends functions by value: their text, and the present values of the globals and closures that they read."""
+
+import importlib.util
+import sys
+from types import FunctionType, ModuleType
+from typing import Any
+
+from gradserve_common.wire.modules import rebuild
+from gradserve_common.wire.modules.definitions import Chain, analyse
+from gradserve_common.wire.modules.origins import is_installed, is_library, look_up, short_filename
+from gradserve_common.wire.modules.source import Definition
+from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable, portable_values, then
+
+
+class Functions:
+    """The functions of one structure, and the modules that they live in."""
+
+    def __init__(self) -> None:
+        self.definitions: list[Definition] = []
+        self._namespaces: dict[int, Call] = {}
+        self._bound_later: set[FunctionType] = set()
+
+    def reduce(self, function: FunctionType) -> Reduced | None:
+        """None for a function that pickle can send by its name."""
+        home = function.__globals__.get("__name__") or ""
+        if is_library(home) and is_library(function.__module__):
+            if look_up(function.__module__, function.__qualname__) is function:
+                return None
+            if look_up(function.__module__, function.__name__) is function:
+                return getattr, (sys.modules[function.__module__], function.__name__)
+        if home.startswith("torch._dynamo") and hasattr(function, "_torchdynamo_orig_callable"):
+            return rebuild.same, (function._torchdynamo_orig_callable,)
+        definition = analyse(function).definition
+        self.definitions.append(definition)
+        module = sys.modules[home] if definition.library else self._namespace(function.__globals__)
+        names = (function.__name__, function.__qualname__, function.__module__)
+        made = rebuild.function, (ARRIVAL, definition.key, module, function.__closure__ or (), *names)
+        return then(made, [] if function in self._bound_later else self._bindings(function))
+
+    def bind_later(self, method: FunctionType) -> list[Call]:
+        """Send a method bare, and return the steps that complete it: what it reads may need its class whole."""
+        if is_library(method.__globals__.get("__name__")):
+            return []
+        self._bound_later.add(method)
+        return self._bindings(method)
+
+    def reduce_module(self, module: ModuleType) -> Reduced:
+        if is_library(module.__name__):
+            return rebuild.library, (module.__name__,)
+        # Nothing tells which attributes of a module held as a value will be read.
+        namespace = self._namespace(vars(module))
+        public = {name: value for name, value in vars(module).items() if not name.startswith(("__", "@"))}
+        return then((rebuild.same, (namespace,)), [Call(rebuild.assign, namespace, portable_values(public))])
+
+    def _bindings(self, function: FunctionType) -> list[Call]:
+        analysis, scope = analyse(function), function.__globals__
+        steps: list[Call] = []
+
+        def read(name: str, value: object) -> object:
+            if isinstance(value, ModuleType):
+                return self._part_of(value, analysis.chains.get(name, [()]), steps)
+            return portable(name, value)
+
+        values = {}
+        if not analysis.definition.library:
+            values = {name: read(name, scope[name]) for name in analysis.globals if name in scope}
+            for name, chains in analysis.imports:
+                if module := _own_module(name, scope.get("__package__"), chains):
+                    steps.append(Call(rebuild.same, self._part_of(module, chains, steps)))
+        cells = {name: read(name, value) for name, value in closure_of(function).items()}
+        code, defaults = function.__code__, function.__defaults__ or ()
+        defaults = tuple(map(portable, code.co_varnames[code.co_argcount - len(defaults) :], defaults))
+        keyword_defaults = portable_values(function.__kwdefaults__ or {})
+        return [Call(rebuild.bind, function, values, cells, defaults, keyword_defaults, vars(function)), *steps]
+
+    def _part_of(self, module: ModuleType, chains: list[Chain], steps: list[Call]) -> object:
+        """What to send for a module of which these attributes are read."""
+        if is_library(module.__name__):
+            for chain in chains:
+                # `scipy.linalg.eig` needs an `import scipy.linalg` that ran at the script's top level.
+                if submodule := _deepest_submodule(module, chain):
+                    steps.append(Call(rebuild.same, submodule))
+            return module
+        if () in chains:
+            return module
+        namespace, values = self._namespace(vars(module)), {}
+        for name in dict.fromkeys(chain[0] for chain in chains):
+            if hasattr(module, name):
+                value = getattr(module, name)
+                if isinstance(value, ModuleType):
+                    value = self._part_of(value, [chain[1:] for chain in chains if chain[0] == name], steps)
+                values[name] = portable(name, value)
+        steps.append(Call(rebuild.assign, namespace, values))
+        return namespace
+
+    def _namespace(self, scope: dict[str, Any]) -> Call:
+        """An empty module on the worker, shared by all that share these globals here."""
+        if id(scope) not in self._namespaces:
+            name = scope.get("__name__") or "__main__"
+            file = short_filename(str(scope["__file__"]), name) if scope.get("__file__") else None
+            self._namespaces[id(scope)] = Call(rebuild.namespace, ARRIVAL, name, scope.get("__package__"), file)
+        return self._namespaces[id(scope)]
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return values
+
+
+def _deepest_submodule(module: ModuleType, chain: Chain) -> ModuleType | None:
+    found = None
+    for name in chain:
+        inner = vars(found or module).get(name)
+        if not isinstance(inner, ModuleType) or sys.modules.get(inner.__name__) is not inner:
+            break
+        found = inner
+    return found
+
+
+def _own_module(name: str, package: str | None, chains: list[Chain]) -> ModuleType | None:
+    """The user's module that an import in a function's body names, imported now if that line has not yet run."""
+    try:
+        name = importlib.util.resolve_name(name, package)
+        top = name.partition(".")[0]
+        if top not in sys.modules:
+            spec = importlib.util.find_spec(top)
+            location = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+            if not location or top in sys.stdlib_module_names or is_installed(location):
+                return None
+        if is_library(top):
+            return None
+        __import__(name, fromlist=[chain[0] for chain in chains if chain])
+    except ImportError:  # the same line fails in the same way on the worker, if it ever runs
+        return None
+    return sys.modules[name]

@@ -1,0 +1,57 @@
+"""Takes the tensors out of a structure, and leaves their names in it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_common.protocol.tensorfile import CODES
+from gradserve_common.wire.modules import rebuild
+from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, then
+from gradserve_common.wire.trees import Unsendable
+
+_DTYPES = {getattr(torch, name) for name in CODES if hasattr(torch, name)}
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+class HeldTensors:
+    def __init__(self, model: nn.Module, describe: Callable[[object], str]) -> None:
+        self.by_name: dict[str, Tensor] = {}
+        self._parameter_names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._describe = describe
+
+    def reduce(self, tensor: Tensor) -> Reduced:
+        _check(tensor)
+        made: Reduced
+        if tensor.layout in _SPARSE and tensor.is_leaf:
+            entries = tensor.detach().to_sparse_coo().coalesce()
+            form = tuple(tensor.shape), str(tensor.layout).removeprefix("torch."), type(tensor), tensor.requires_grad
+            made = rebuild.sparse_tensor, (entries.indices(), entries.values(), *form)
+        else:
+            # No parameter's name starts with a dot.
+            name = self._parameter_names.get(id(tensor)) or f".{len(self.by_name)}"
+            self.by_name[name] = tensor
+            if not tensor.is_leaf:
+                return rebuild.stale_tensor, (ARRIVAL, name, self._describe(tensor))
+            made = rebuild.tensor, (ARRIVAL, name, type(tensor), tensor.requires_grad)
+        steps = []
+        if vars(tensor):
+            steps.append(Call(rebuild.assign, tensor, vars(tensor)))
+        if tensor._backward_hooks and tensor.requires_grad:
+            steps.append(Call(rebuild.hook_tensor, tensor, list(tensor._backward_hooks.values())))
+        return then(made, steps)
+
+
+def _check(tensor: Tensor) -> None:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        raise Unsendable("it belongs to a lazy module and has no shape yet. Run one batch through the model first.")
+    if tensor.is_meta:
+        raise Unsendable("it is on the meta device and has no values. Load the model's weights first.")
+    if (
+        tensor.is_nested
+        or tensor.dtype not in _DTYPES
+        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        raise Unsendable(
+            f"it is a special {type(tensor).__name__} of {tensor.dtype}. Make it an ordinary dense tensor."
+        )

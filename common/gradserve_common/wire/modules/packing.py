@@ -1,0 +1,137 @@
+"""Writes a model's structure."""
+
+import functools
+import io
+import pickle
+import types
+import weakref
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradserve_common.wire.modules import rebuild
+from gradserve_common.wire.modules.blame import Paths
+from gradserve_common.wire.modules.classes import reduce_class
+from gradserve_common.wire.modules.functions import Functions
+from gradserve_common.wire.modules.held_tensors import HeldTensors
+from gradserve_common.wire.modules.layers import reduce_layer
+from gradserve_common.wire.modules.origins import is_library, look_up
+from gradserve_common.wire.modules.source import write_source
+from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable_values
+from gradserve_common.wire.trees import Unsendable
+
+VERSION = 1
+PICKLE_PROTOCOL = 4
+
+# Types such as `function` call themselves builtins, but are found only in `types`.
+_IN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
+_OUR_STEPS = (vars(rebuild)["__name__"], f"{vars(rebuild)['__name__']}_classes")
+
+# What pickle cannot send, or would send wrongly, by exact type.
+_REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
+    types.CellType: lambda _: (rebuild.cell, ()),  # filled by the functions that share it
+    types.MappingProxyType: lambda proxy: (rebuild.read_only, (dict(proxy),)),
+    staticmethod: lambda member: (staticmethod, (member.__func__,)),
+    classmethod: lambda member: (classmethod, (member.__func__,)),
+    property: lambda member: (property, (member.fget, member.fset, member.fdel)),
+    functools.cached_property: lambda member: (rebuild.cached_property, (member.func, member.attrname)),
+    weakref.ref: lambda reference: (rebuild.weak_reference, (reference(),)),
+    TypeVar: lambda variable: (TypeVar, (variable.__name__,)),
+    torch.device: lambda device: None if device.type == "meta" else (rebuild.device, (ARRIVAL,)),
+    torch.Generator: lambda source: (rebuild.generator, (source.get_state().numpy().tobytes(), source.device.type)),
+}
+_CachedFunction = type(functools.cache(len))
+
+
+@dataclass(frozen=True)
+class Packed:
+    version: int
+    structure: bytes
+    source: bytes  # the same bytes for the same definitions, whatever values they read
+    tensors: dict[str, Tensor]  # the model's own, not copies
+
+
+def pack(model: nn.Module, functions: Mapping[str, object]) -> Packed:
+    """The model, with named functions or modules, such as its loss, that may share objects with it."""
+    if not isinstance(model, nn.Module):
+        what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise Unsendable(f"The model is {what}. Pass an instance of torch.nn.Module.")
+    paths, structure = Paths({"model": model, **functions}), io.BytesIO()
+    pickler = _Pickler(structure, HeldTensors(model, paths.to))
+    try:
+        pickler.dump((model, dict(functions), RemovableHandle.next_id))
+    except Unsendable as error:
+        raise Unsendable(f"{paths.to(pickler.latest)} cannot be sent: {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Unsendable(
+            f"{paths.to(pickler.latest)} cannot be sent: it is a {type(pickler.latest).__name__} ({error}). "
+            "Remove it, create it where it is used, or leave it out in its owner's __getstate__."
+        ) from error
+    return Packed(VERSION, structure.getvalue(), write_source(pickler.functions.definitions), pickler.tensors.by_name)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: HeldTensors) -> None:
+        super().__init__(file, PICKLE_PROTOCOL)
+        self.tensors, self.functions = tensors, Functions()
+        self.latest: object = None  # the one at fault, if pickling fails
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is Call:
+            return value.reduced
+        if cls is types.FunctionType and value.__module__ in _OUR_STEPS:
+            return NotImplemented
+        self.latest = value
+        return self._reduce(value, cls) or NotImplemented
+
+    def _reduce(self, value: Any, cls: type) -> Reduced | None:
+        if cls is types.FunctionType:
+            return self.functions.reduce(value)
+        if issubclass(cls, type):
+            return self._reduce_class(value)
+        if issubclass(cls, Tensor):
+            return self.tensors.reduce(value)
+        if issubclass(cls, nn.Module):
+            return reduce_layer(value)
+        if issubclass(cls, types.ModuleType):
+            return self.functions.reduce_module(value)
+        if cls in _REDUCERS:
+            return _REDUCERS[cls](value)
+        if cls is types.MethodType:
+            # A library's class method, such as `apply`, has a name only through its class.
+            by_name = isinstance(value.__self__, type) and is_library(value.__module__)
+            return None if by_name else (rebuild.method, (value.__func__, value.__self__))
+        if cls is _CachedFunction and not is_library(value.__module__):
+            return rebuild.cached_function, (value.__wrapped__, value.cache_parameters())
+        if cls is torch.jit.ScriptFunction and hasattr(value, "_torchdynamo_inline"):
+            return rebuild.same, (value._torchdynamo_inline,)  # the function that was scripted
+        if cls in (Namespace, types.SimpleNamespace) or not is_library(cls.__module__):
+            return _with_portable_state(value)
+        return None
+
+    def _reduce_class(self, cls: type) -> Reduced | None:
+        if is_library(cls.__module__):
+            if look_up(cls.__module__, cls.__qualname__) is cls:
+                return None
+            if cls in _IN_TYPES:
+                return getattr, (types, _IN_TYPES[cls])
+            if "__module__" not in vars(cls):  # written in C, so it has no members to send
+                return None
+        return reduce_class(cls, self.functions)
+
+
+def _with_portable_state(value: object) -> Reduced | None:
+    reduced = value.__reduce_ex__(PICKLE_PROTOCOL)
+    if isinstance(reduced, str):
+        raise Unsendable("it is pickled by its name, in a module that a worker does not have. Send what it wraps.")
+    if len(reduced) > 2 and type(reduced[2]) is dict:
+        return *reduced[:2], portable_values(reduced[2]), *reduced[3:]
+    return reduced

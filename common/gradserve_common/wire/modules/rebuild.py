@@ -1,0 +1,155 @@
+"""What a structure calls as it is read. These names and arguments are part of the format."""
+
+import functools
+import importlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_common.wire.modules.placement import Placement
+from gradserve_common.wire.modules.source import Source
+from gradserve_common.wire.modules.stale import StaleTensor
+
+# Most of these are empty in most modules, and are left out of the structure.
+HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if type(value) is OrderedDict)
+
+
+@dataclass
+class Arrival:
+    """What a structure is read with."""
+
+    source: Source
+    tensors: Mapping[str, Tensor]
+    placement: Placement
+    register: Callable[[ModuleType], None]
+    postponed: list[tuple[object, str, object]] = field(default_factory=list)  # attributes to set at the end
+
+
+ARRIVING: ContextVar[Arrival] = ContextVar("arriving")
+
+
+def current_arrival() -> Arrival:
+    return ARRIVING.get()
+
+
+def same(value: object) -> object:
+    return value
+
+
+def finish(made: object, steps: list[object]) -> None:
+    """The steps have run by the time that they are passed here."""
+
+
+def library(name: str) -> ModuleType:
+    return importlib.import_module(name)
+
+
+def namespace(arrival: Arrival, name: str, package: str | None, file: str | None) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(__package__=package, __builtins__=__builtins__)
+    if file:
+        module.__file__ = file
+    arrival.register(module)
+    return module
+
+
+def assign(owner: object, values: dict[str, Any]) -> None:
+    vars(owner).update(values)
+
+
+def cell() -> CellType:
+    return CellType()
+
+
+def function(arrival: Arrival, key: str, module: ModuleType, cells: tuple[CellType, ...], *names: str) -> FunctionType:
+    definition = arrival.source.definitions[key]
+    by_name = dict(zip(definition.free, cells, strict=True))
+    closure = tuple(by_name.get(name) or CellType() for name in definition.code.co_freevars)
+    made = FunctionType(definition.code, vars(module), closure=closure)
+    made.__name__, made.__qualname__, made.__module__ = names
+    return made
+
+
+def bind(
+    made: FunctionType,
+    read: dict[str, Any],
+    enclosed: dict[str, Any],
+    defaults: tuple[Any, ...],
+    keyword_defaults: dict[str, Any],
+    attributes: dict[str, Any],
+) -> None:
+    made.__globals__.update(read)
+    for name, place in zip(made.__code__.co_freevars, made.__closure__ or (), strict=True):
+        if name in enclosed:
+            place.cell_contents = enclosed[name]
+    made.__defaults__, made.__kwdefaults__ = defaults or None, keyword_defaults or None
+    vars(made).update(attributes)
+
+
+def method(unbound: Callable[..., Any], owner: object) -> MethodType:
+    return MethodType(unbound, owner)
+
+
+def cached_function(inner: Callable[..., Any], options: dict[str, Any]) -> object:
+    return functools.lru_cache(**options)(inner)
+
+
+def cached_property(getter: Callable[..., Any], name: str) -> object:
+    made = functools.cached_property(getter)
+    made.attrname = name
+    return made
+
+
+def read_only(mapping: dict[Any, Any]) -> object:
+    return MappingProxyType(mapping)
+
+
+def weak_reference(target: object) -> object:
+    return weakref.ref(set() if target is None else target)
+
+
+def layer(cls: type[nn.Module], empty_tables: tuple[str, ...]) -> nn.Module:
+    made = object.__new__(cls)
+    vars(made).update({name: OrderedDict() for name in empty_tables})
+    return made
+
+
+def device(arrival: Arrival) -> torch.device:
+    return arrival.placement.device
+
+
+def device_name(arrival: Arrival, attribute: str) -> str:
+    return arrival.placement.device_name(attribute)
+
+
+def generator(state: bytes, on: str) -> torch.Generator:
+    return torch.Generator(on).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def tensor(arrival: Arrival, name: str, cls: type[Tensor], requires_grad: bool) -> Tensor:
+    return Tensor._make_subclass(cls, arrival.placement.place(arrival.tensors[name]), requires_grad)
+
+
+def stale_tensor(arrival: Arrival, name: str, label: str) -> Tensor:
+    return StaleTensor.of(arrival.placement.place(arrival.tensors[name]), label)
+
+
+def sparse_tensor(
+    indices: Tensor, values: Tensor, shape: tuple[int, ...], layout: str, cls: type[Tensor], requires_grad: bool
+) -> Tensor:
+    made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+    if layout != "sparse_coo":
+        made = made.to_sparse(layout=getattr(torch, layout))
+    return Tensor._make_subclass(cls, made, requires_grad)
+
+
+def hook_tensor(made: Tensor, hooks: list[Callable[..., Any]]) -> None:
+    for hook in hooks:
+        made.register_hook(hook)

@@ -1,0 +1,126 @@
+"""Finds a model's weights among all else that a checkpoint holds.
+
+Nesting and prefixes are one problem: `{"state_dict": {"net.fc.weight": …}}` is read as `state_dict.net.fc.weight`,
+and the weights are under whichever prefix leaves the model's own names.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gradserve_common.protocol.errors import JobFailure
+
+# The names that wrappers add, on either side. `module` may be a model's own, so it is dropped only if need be.
+_WRAPPERS = ({"_orig_mod"}, {"_orig_mod", "module"})
+
+
+class _Entry(NamedTuple):
+    holder: tuple[str, ...]  # the path of the mapping that holds it
+    key: str
+    value: Any
+
+    def path(self) -> list[str]:
+        return ".".join((*self.holder, self.key)).split(".")
+
+
+@dataclass
+class Match:
+    """One set of weights in a checkpoint."""
+
+    prefix: str
+    weights: dict[str, Any] = field(default_factory=dict)  # by the model's names
+    others: dict[str, Any] = field(default_factory=dict)  # under the prefix, by names that the model does not list
+    beside: list[str] = field(default_factory=list)  # in the same mapping, under another prefix
+
+    def misshapen(self, own: Mapping[str, Any]) -> list[str]:
+        return [
+            name
+            for name, saved in self.weights.items()
+            if not name.endswith("_extra_state") and not is_lazy(own[name]) and saved.shape != own[name].shape
+        ]
+
+
+def find_weights(
+    checkpoint: Mapping[str, Any], own: Mapping[str, Any], ties: list[list[str]], key: str | None
+) -> Match:
+    """The one set that fits the model, or else the nearest, for the caller to say what is wrong with it."""
+    entries = _chosen(list(_entries(checkpoint, ())), key)
+
+    def found(match: Match) -> int:
+        return sum(any(name in match.weights for name in tie) for tie in ties)
+
+    candidates: list[Match] = []
+    for wrappers in _WRAPPERS:
+        matches = _matches(entries, own, wrappers)
+        fitting = [match for match in matches if found(match) == len(ties) and not match.misshapen(own)]
+        fitting = [match for match in fitting if match.prefix == (key or "")] or fitting
+        if len(fitting) > 1:
+            keys = [match.prefix for match in fitting]
+            message = f"The checkpoint holds several sets of weights that fit the model: {listed(keys)}."
+            raise JobFailure("invalid_model", message, f'Pick one, as in checkpoint_key="{keys[0]}".', keys=keys[:100])
+        if fitting:
+            return _with_the_rest(fitting[0], entries, wrappers, own)
+        candidates += [_with_the_rest(max(matches, key=found), entries, wrappers, own)] if matches else []
+    everything = Match("", others={".".join(entry.path()): entry.value for entry in entries})
+    return max(candidates, key=found, default=everything)
+
+
+def listed(names: Sequence[str], limit: int = 8) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _entries(tree: Mapping[Any, Any], holder: tuple[str, ...]) -> Iterator[_Entry]:
+    for key, value in tree.items():
+        if isinstance(value, Tensor) or str(key).endswith("_extra_state"):
+            yield _Entry(holder, str(key), value)
+        elif isinstance(value, Mapping | list | tuple) and len(holder) < 16:
+            yield from _entries(value if isinstance(value, Mapping) else dict(enumerate(value)), (*holder, str(key)))
+
+
+def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
+    if key is None:
+        return entries
+    # From the top, or else anywhere: `ema` also finds `state_dict.ema`.
+    paths = [f".{'.'.join(entry.path())}" for entry in entries]
+    chosen = [entry for entry, path in zip(entries, paths, strict=True) if path.startswith(f".{key}.")]
+    chosen = chosen or [entry for entry, path in zip(entries, paths, strict=True) if f".{key}." in path]
+    if not chosen:
+        keys = list(dict.fromkeys(entry.path()[0] for entry in entries))
+        message = f"The checkpoint has no weights under {key!r}. Its tensors are under {listed(keys) or 'no key'}."
+        raise JobFailure(
+            "invalid_model", message, "Set checkpoint_key to one of those, or leave it out.", keys=keys[:100]
+        )
+    return chosen
+
+
+def _without(wrappers: set[str], path: list[str]) -> list[str]:
+    return [part for part in path[:-1] if part not in wrappers] + path[-1:]
+
+
+def _matches(entries: list[_Entry], own: Mapping[str, Any], wrappers: set[str]) -> list[Match]:
+    names = {".".join(_without(wrappers, name.split("."))): name for name in own}
+    matches: dict[str, Match] = {}
+    for entry in entries:
+        path = _without(wrappers, entry.path())
+        for cut in range(len(path)):
+            if name := names.get(".".join(path[cut:])):
+                prefix = ".".join(path[:cut])
+                matches.setdefault(prefix, Match(prefix)).weights[name] = entry.value
+    return list(matches.values())
+
+
+def _with_the_rest(match: Match, entries: list[_Entry], wrappers: set[str], own: Mapping[str, Any]) -> Match:
+    used = {id(value) for value in match.weights.values()}
+    holders = {entry.holder for entry in entries if id(entry.value) in used}
+    prefix = f"{match.prefix}." if match.prefix else ""
+    for entry in entries:
+        if entry.holder in holders and id(entry.value) not in used:
+            name = ".".join(_without(wrappers, entry.path()))
+            if name.startswith(prefix) and name.removeprefix(prefix) not in own:
+                match.others[name.removeprefix(prefix)] = entry.value
+            else:
+                match.beside.append(entry.key)
+    return match

@@ -1,0 +1,106 @@
+"""Loads weights into a model, from a checkpoint as people save them."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.files import File, Shards
+from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.checkpoint_keys import Match, find_weights, listed
+from gradserve_worker.sandbox.loading.tensor_files import read_tensors
+
+_CHECK_THE_MODEL = "Check that the factory and its arguments build the model that was saved."
+
+
+def read_checkpoint(job: Job[Any], checkpoint: Shards) -> dict[str, Any]:
+    """The entries of all its shards."""
+    files: list[File] = checkpoint.shards or [checkpoint]
+    merged: dict[str, Any] = {}
+    for index, file in enumerate(files):
+        what = f"shard {index} of the checkpoint" if checkpoint.shards else "the checkpoint"
+        tree = read_tensors(job, file, what=what, code="invalid_model")
+        if isinstance(tree, tuple | list):
+            tree = {str(position): item for position, item in enumerate(tree)}
+        if not isinstance(tree, Mapping):
+            message = f"{what.capitalize()} holds a {type(tree).__name__}, not tensors by name."
+            raise JobFailure("invalid_model", message, "Save model.state_dict(), and send that.")
+        _merge(merged, tree)
+    return merged
+
+
+def load_checkpoint(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None) -> None:
+    own = module.state_dict(keep_vars=True)
+    ties = list(_ties(own))
+    match = find_weights(read_checkpoint(job, checkpoint), own, ties, key)
+    _check_shapes(match, own)
+    _check_ties(match, ties)
+    if job.request.dtype is None:
+        _warn_of_rounding(match, own)
+    # Copied and never assigned, which would untie tied weights. Modules may rename older keys as they load.
+    outcome = module.load_state_dict(match.weights | match.others, strict=False)
+    absent = set(outcome.missing_keys)
+    missing = [tie[0] for tie in ties if absent.issuperset(tie)]
+    if missing:
+        found = f" It has {listed(outcome.unexpected_keys)} instead." if outcome.unexpected_keys else ""
+        message = f"The checkpoint lacks {len(missing)} of the model's weights: {listed(missing)}.{found}"
+        raise JobFailure("invalid_model", message, _CHECK_THE_MODEL, missing=missing[:100])
+    if extra := [*outcome.unexpected_keys, *match.beside]:
+        warnings.warn(f"The checkpoint has keys that the model does not use: {listed(extra)}.", stacklevel=1)
+
+
+def _merge(merged: dict[Any, Any], shard: Mapping[Any, Any]) -> None:
+    for key, value in shard.items():
+        if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping):
+            merged[key] = dict(merged[key])
+            _merge(merged[key], value)
+        elif isinstance(merged.get(key), Tensor) and not _equal(merged[key], value):
+            message = f"Two shards of the checkpoint hold different values for {key}."
+            raise JobFailure("invalid_model", message, "Send the shards of one checkpoint only.", key=key)
+        else:
+            merged[key] = value
+
+
+def _ties(own: Mapping[str, Any]) -> Iterator[list[str]]:
+    """The names of each weight: a checkpoint needs one of them."""
+    names: dict[object, list[str]] = {}
+    for name, value in own.items():
+        if not name.endswith("num_batches_tracked"):  # BatchNorm does without it
+            names.setdefault(id(value) if isinstance(value, Tensor) else name, []).append(name)
+    return iter(names.values())
+
+
+def _check_shapes(match: Match, own: Mapping[str, Any]) -> None:
+    if wrong := match.misshapen(own):
+        shapes = {name: (list(match.weights[name].shape), list(own[name].shape)) for name in wrong[:100]}
+        problems = [
+            f"{name} is {saved} in the checkpoint and {built} in the model" for name, (saved, built) in shapes.items()
+        ]
+        raise JobFailure("invalid_model", f"Shapes differ: {listed(problems)}.", _CHECK_THE_MODEL, shapes=shapes)
+
+
+def _check_ties(match: Match, ties: Iterable[list[str]]) -> None:
+    for tie in ties:
+        given = [name for name in tie if name in match.weights]
+        if not all(_equal(match.weights[given[0]], match.weights[name]) for name in given[1:]):
+            message = f"{listed(given)} are one tied weight in the model, but differ in the checkpoint."
+            raise JobFailure("invalid_model", message, _CHECK_THE_MODEL, keys=given)
+
+
+def _warn_of_rounding(match: Match, own: Mapping[str, Any]) -> None:
+    for name, saved in match.weights.items():
+        if isinstance(saved, Tensor) and saved.is_floating_point() and saved.itemsize > own[name].itemsize:
+            wide, narrow = (str(tensor.dtype).removeprefix("torch.") for tensor in (saved, own[name]))
+            warnings.warn(
+                f"The checkpoint's {wide} weights, such as {name}, were rounded to the model's {narrow}. "
+                f'Pass dtype="{wide}" to keep their precision.',
+                stacklevel=1,
+            )
+            return
+
+
+def _equal(first: Tensor, second: object) -> bool:
+    return isinstance(second, Tensor) and torch.equal(first, second)

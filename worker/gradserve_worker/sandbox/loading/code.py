@@ -1,0 +1,209 @@
+"""Runs the user's files, afresh for each job, and forgets them afterwards."""
+
+import codecs
+import importlib
+import importlib.util
+import linecache
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path, PureWindowsPath
+from types import CodeType, ModuleType
+from typing import Any
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.files import File
+from gradserve_worker.sandbox.job import Host
+from gradserve_worker.sandbox.loading.code_archives import import_roots, module_defining, unpacked
+
+_SEND_CODE = "Send the model's code as a .py file or a zip of them, and its weights as the checkpoint."
+
+_undo = ExitStack()  # of everything that the user's code has been added to
+
+
+def forget_user_code() -> None:
+    _undo.close()
+
+
+def declare(host: Host, filename: str, text: str) -> None:
+    host.declare_code(filename, text)
+    linecache.cache[filename] = len(text), None, [f"{line}\n" for line in text.split("\n")], filename
+    _undo.callback(linecache.cache.pop, filename, None)
+
+
+def register(module: ModuleType) -> None:
+    """Make a module of the user's importable for this job, unless its name is taken."""
+    name = module.__name__
+    if name not in sys.modules:
+        sys.modules[name] = module
+        _undo.callback(sys.modules.pop, name, None)
+
+
+def missing_library(error: ModuleNotFoundError) -> JobFailure:
+    return JobFailure(
+        "invalid_model",
+        f"The model needs the module {error.name}, which the worker does not have.",
+        "If it is a library, install it where the worker runs. If it is your own, send it too, in a zip archive.",
+        module=error.name,
+    )
+
+
+class UserCode:
+    """The source files of one job. Each runs once, however many names are taken from it."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._opened: dict[str | None, ModuleType | Path] = {}  # by digest: a file's module, or an archive's folder
+        self._modules: list[ModuleType] = []
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        return [vars(module) for module in self._modules]
+
+    def find(self, file: File, name: str, *, default_filename: str) -> Any:
+        """What `Net` or `nets.resnet:build` names in a file."""
+        module_name, _, attribute = name.rpartition(":")
+        try:
+            if file.blob not in self._opened:
+                self._opened[file.blob] = self._open(file, PureWindowsPath(file.name or "").name or default_filename)
+            opened = self._opened[file.blob]
+            if isinstance(opened, Path):
+                opened = _import_from(opened, module_name or module_defining(opened, attribute.partition(".")[0]))
+        except ModuleNotFoundError as error:
+            raise missing_library(error) from error
+        return _attribute(opened, attribute)
+
+    def _open(self, file: File, filename: str) -> ModuleType | Path:
+        with self._host.open(file) as stream:
+            if stream.read(4) in (b"PK\x03\x04", b"PK\x05\x06"):
+                folder = _undo.enter_context(unpacked(stream, self._host.scratch))
+                self._make_importable(folder)
+                return folder
+            stream.seek(0)
+            content = stream.read()
+        while any(module.__file__ == filename for module in self._modules):
+            filename = f"other_{filename}"
+        name = re.sub(r"\W", "_", Path(filename).stem)
+        module = ModuleType(f"{name}_" if name in sys.modules or name in sys.stdlib_module_names else name)
+        module.__file__ = filename
+        register(module)
+        self._run(module, filename, content)
+        return module
+
+    def _run(self, module: ModuleType, filename: str, content: bytes) -> None:
+        text = _decoded(content, Path(filename).name)
+        declare(self._host, filename, text)
+        self._modules.append(module)
+        exec(_compiled(text, filename), vars(module))
+
+    def _make_importable(self, folder: Path) -> None:
+        finder = _ArchiveFinder(folder, self._run)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+        sys.path[:0] = import_roots(folder)
+        _undo.callback(finder.withdraw)
+
+
+class _ArchiveFinder:
+    """Has the modules in one folder run by `run`, so that they are declared and can be forgotten."""
+
+    def __init__(self, folder: Path, run: Callable[[ModuleType, str, bytes], None]) -> None:
+        self._folder, self._run = folder, run
+        self._found: list[str] = []
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is None or not _is_within(self._folder, spec):
+            return None
+        self._found.append(name)
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path, self._run)
+        return spec
+
+    def withdraw(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(self._folder)]
+        for entry in [entry for entry in sys.path_importer_cache if str(entry).startswith(str(self._folder))]:
+            del sys.path_importer_cache[entry]
+        for name in self._found:
+            sys.modules.pop(name, None)
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, run: Callable[[ModuleType, str, bytes], None]) -> None:
+        super().__init__(name, path)
+        self._run = run
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._run(module, self.path, self.get_data(self.path))
+
+
+def _is_within(folder: Path, spec: ModuleSpec | None) -> bool:
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(place and Path(place).is_relative_to(folder) for place in places)
+
+
+def _import_from(folder: Path, name: str) -> ModuleType:
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.py"))
+        message = f"The archive has no module {name}. It holds {', '.join(files[:10]) or 'no .py file'}."
+        raise JobFailure("invalid_model", message, "Name the factory as package.module:name.", module=name) from None
+    if not _is_within(folder, module.__spec__):
+        message = f"{name} is a module of Python or of an installed library, and not the archive's."
+        raise JobFailure("invalid_model", message, "Give the module in the archive another name.", module=name)
+    return module
+
+
+def _attribute(module: ModuleType, name: str) -> Any:
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            own = [key for key, value in vars(module).items() if getattr(value, "__module__", 0) == module.__name__]
+            filename = Path(module.__file__ or module.__name__).name
+            raise JobFailure(
+                "invalid_model",
+                f"{filename} does not define {name}. It defines {', '.join(own[:20]) or 'no class or function'}.",
+                'Name something at the top level of the file; what is under `if __name__ == "__main__"` does not run.',
+                name=name,
+            )
+        found = getattr(found, part)
+    return found
+
+
+def _decoded(content: bytes, filename: str) -> str:
+    if content.startswith(b"version https://git-lfs"):
+        message = f"{filename} is a Git LFS pointer, not the file itself."
+        raise JobFailure("invalid_model", message, "Run `git lfs pull` and send it again.")
+    try:
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            text = content.decode("utf-16").replace("\r\n", "\n")
+        else:
+            text = importlib.util.decode_source(content)
+    except (UnicodeError, SyntaxError) as error:
+        raise JobFailure("invalid_model", f"{filename} is not Python source text: {error}.", _SEND_CODE) from None
+    if "\0" in text:
+        raise JobFailure("invalid_model", f"{filename} is a binary file, not Python source text.", _SEND_CODE)
+    if text.lstrip().startswith("<"):
+        raise JobFailure("invalid_model", f"{filename} is an HTML page, not Python source.", "Download the raw file.")
+    return text
+
+
+@lru_cache(maxsize=1024)
+def _compiled(text: str, filename: str) -> CodeType:
+    try:
+        return compile(text, filename, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        name, python = Path(filename).name, "{}.{}".format(*sys.version_info)
+        raise JobFailure(
+            "invalid_model",
+            f"{name} has a syntax error on line {error.lineno}: {error.msg}.",
+            f"Correct that line. The worker runs Python {python}.",
+            file=name,
+            line=error.lineno,
+            text=(error.text or "").strip(),
+        ) from error

@@ -1,0 +1,60 @@
+"""The job's model, built afresh, whichever format it came in."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.models import Function, ModuleModel
+from gradserve_common.protocol.requests import ModelRequest
+from gradserve_common.wire.modules.placement import Placement
+from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.code import UserCode, forget_user_code
+from gradserve_worker.sandbox.loading.model_module import unpack_model
+from gradserve_worker.sandbox.loading.model_moving import Mover
+from gradserve_worker.sandbox.loading.model_source import build_model
+
+
+class LoadedModel:
+    """A model on the job's device, in the request's dtype and mode, and the functions that go with it."""
+
+    def __init__(self, module: nn.Module, packed: dict[str, Any], code: UserCode, mover: Mover) -> None:
+        self.module = module
+        self._packed, self._code, self._mover = packed, code, mover
+
+    def function(self, spec: Function) -> Callable[..., Any]:
+        if spec.source is not None:
+            found = self._code.find(spec.source, spec.name, default_filename="loss.py")
+            self._mover.move(found, self._code.namespaces())
+        elif spec.name in self._packed:
+            found = self._packed[spec.name]
+        else:
+            raise JobFailure(
+                "invalid_model",
+                f"No function named {spec.name!r} was packed with the model; it has {sorted(self._packed) or 'none'}.",
+                "Give the function's `source`, or pass the function itself to the SDK.",
+                name=spec.name,
+            )
+        if not callable(found) or (isinstance(found, type) and issubclass(found, nn.Module)):
+            kind = "a class" if isinstance(found, type) else f"a {type(found).__name__}"
+            hint = "Name a function, or an instance of a loss module."
+            raise JobFailure("invalid_model", f"{spec.name} is {kind}, not a function.", hint, name=spec.name)
+        return cast(Callable[..., Any], found)
+
+
+def load_model(job: Job[ModelRequest]) -> LoadedModel:
+    forget_user_code()
+    request, code = job.request, UserCode(job.host)
+    placement = Placement(job.device, getattr(torch, request.dtype) if request.dtype else None)
+    mover = Mover(placement)
+    if isinstance(request.model, ModuleModel):
+        module, packed = unpack_model(job, request.model, placement)
+        mode = request.mode
+    else:
+        module, packed = build_model(job, request.model, code, mover), {}
+        mode = request.mode or "eval"
+    if mode is not None:
+        module.train(mode == "train")
+    return LoadedModel(module, packed, code, mover)
