@@ -1,0 +1,83 @@
+"""A model's loss over a whole data set."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._batches import BatchReader, batches_in
+from gradserve_curvature._errors import ModelError
+from gradserve_curvature._losses import BatchLoss, LossFunction, choose_loss
+from gradserve_curvature._parameters import select
+from gradserve_curvature._trees import Tree
+
+Progress = Callable[[int], None]  # told after each batch how many are done
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """What one pass over the data gives."""
+
+    loss: float
+    loss_weight: float | None
+    """What the mean divides by, so that results merge as Σ weight·result / Σ weight. None if they simply add up."""
+    params: dict[str, Tensor]
+    """By the names in `named_parameters()`. Empty with `wrt="input"`."""
+    input: Tree = None
+    """Nested like the input, with the batches joined on axis 0, on the CPU. None with `wrt="params"`."""
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    """After a gradient in train mode, the buffers as a training loop over these batches would leave them."""
+
+
+class DataLoss:
+    """The loss of `model` over `data`, as a function of its parameters, its input or both.
+
+    Args:
+        data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
+        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        objective: In place of `loss`, your own `objective(model, batch)`.
+        loss_args: Keyword arguments for one of torch's losses.
+        reduction: How a loss of your own combines over batches: "mean" (the default) or "sum".
+        output_key: The part of a structured output that the loss reads.
+        params: `fnmatch` patterns. By default, every parameter that requires a gradient.
+        seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+        device, dtype: Where batches go, and what their floats become. By default, those of the model's weights.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Tree,
+        loss: str | LossFunction | None = None,
+        *,
+        objective: LossFunction | None = None,
+        loss_args: Mapping[str, Any] | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | None = None,
+        wrt: Literal["params", "input", "both"] = "params",
+        seed: int = 0,
+        first_batch: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if wrt not in ("params", "input", "both"):
+            raise ModelError(f"wrt is {wrt!r}.", "Use 'params', 'input' or 'both'.")
+        if wrt == "input" and params is not None:
+            raise ModelError("params does not apply with wrt='input'.", "Leave it out, or use wrt='both'.")
+        self.model, self.batches = model, batches_in(data)
+        self.wrt, self.seed, self.first_batch = wrt, seed, first_batch
+        self.parameters = {} if wrt == "input" else select(model, params)
+        weight = next((it for it in chain(model.parameters(), model.buffers()) if it.is_floating_point()), None)
+        self.device = torch.device(device) if device is not None else None if weight is None else weight.device
+        self.dtype = dtype or (None if weight is None else weight.dtype)
+        self._reader = BatchReader(model, self.device, self.dtype, free_form=objective is not None)
+        self._choice = (loss, objective, loss_args or {}, reduction, output_key)
+        self.batch_loss()  # so that a wrong option is refused now
+
+    def batch_loss(self) -> BatchLoss:
+        """The loss of one batch at a time, for one pass over the data."""
+        return choose_loss(self._reader, *self._choice)

@@ -1,0 +1,59 @@
+"""Why there is no answer.
+
+CurvatureError
+├── DataError               invalid_data
+├── ModelError              invalid_model
+├── NonFiniteError          non_finite
+└── NotDifferentiableError  not_differentiable
+"""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+
+class CurvatureError(Exception):
+    """`message` says what happened and where, `hint` what to do, and `details` holds the figures as plain values."""
+
+    code: ClassVar[str]
+
+    def __init__(self, message: str, hint: str = "", **details: Any) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.details = message, hint, details
+        if hint:
+            self.add_note(hint)
+
+
+class DataError(CurvatureError, ValueError):
+    """A batch or a vector does not fit the model or the loss."""
+
+    code = "invalid_data"
+
+    def in_batch(self, index: int) -> None:
+        self.message = f"Batch {index}: {self.message}"
+        self.args = (self.message,)
+        self.details["batch"] = index
+
+
+class ModelError(CurvatureError, ValueError):
+    """The model, the loss and the options do not fit together."""
+
+    code = "invalid_model"
+
+
+class NonFiniteError(CurvatureError, ArithmeticError):
+    """The loss or a derivative holds NaN or infinity."""
+
+    code = "non_finite"
+
+
+class NotDifferentiableError(CurvatureError, RuntimeError):
+    """An operation lacks the derivative that was asked for."""
+
+    code = "not_differentiable"
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Names for a message, cut short when there are many."""
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest or "nothing"

@@ -1,0 +1,62 @@
+"""Looking into autograd's graph, and running it."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gradserve_curvature._errors import NotDifferentiableError
+
+_NO_DERIVATIVE = re.compile(r"derivative for '?([^']+?)'? is not implemented")
+_NO_SECOND_DERIVATIVE = re.compile(r"double backward|differentiate twice", re.IGNORECASE)
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def custom_nodes(loss: Tensor) -> list[Any]:
+    """The nodes whose backward is written in Python, but for those that only carry a module's hooks."""
+    return [
+        node
+        for node in nodes_behind([loss])
+        if isinstance(node, BackwardCFunction) and type(node).__name__ != "BackwardHookFunctionBackward"
+    ]
+
+
+def differentiate(
+    outputs: Sequence[Tensor], by: Sequence[Tensor], cotangents: Sequence[Tensor] | None = None, **options: bool
+) -> list[Tensor | None]:
+    """Dense vector-Jacobian products, with None for whatever the outputs do not depend on."""
+    if not any(output.requires_grad for output in outputs):
+        return [None] * len(by)
+    try:
+        return dense(torch.autograd.grad(outputs, by, cotangents, allow_unused=True, **options))
+    except RuntimeError as error:
+        refuse_if_underivable(error)
+        raise
+
+
+def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
+    return [it if it is None or it.layout is torch.strided else it.to_dense() for it in gradients]
+
+
+def refuse_if_underivable(error: RuntimeError) -> None:
+    """Torch reports a missing derivative in words only."""
+    hint = "Write that step with other torch operations, or leave the parameters before it out of `params`."
+    if missing := _NO_DERIVATIVE.search(str(error)):
+        raise NotDifferentiableError(
+            f"Torch has no derivative for {missing[1]}.", hint, operation=missing[1]
+        ) from error
+    if _NO_SECOND_DERIVATIVE.search(str(error)):
+        raise NotDifferentiableError(f"An operation has no second derivative: {error}", hint) from error

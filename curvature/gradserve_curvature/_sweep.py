@@ -1,0 +1,150 @@
+"""One pass over the data, which every derivative shares. It holds one batch and one graph at a time."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._buffers import ScratchBuffers
+from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
+from gradserve_curvature._errors import DataError, listed
+from gradserve_curvature._finite import check_finite, explain_loss
+from gradserve_curvature._inputs import JoinedInputs, track_input
+from gradserve_curvature._kernels import use_exact_kernels
+from gradserve_curvature._randomness import generators_kept, reseed
+from gradserve_curvature._sums import WeightedSums
+from gradserve_curvature._trees import Tree
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch's loss, with its graph."""
+
+    loss: Tensor
+    variables: list[Tensor]  # the chosen parameters, then `inputs`
+    inputs: dict[str, Tensor]
+    rerun: Callable[[], object]  # computes the same loss again
+
+
+class Rule(Protocol):
+    """What to compute from each batch."""
+
+    title: str  # for messages
+    order: int
+
+    @property
+    def stack(self) -> int | None:
+        """The length of the results' extra first axis, if they have one. Known after the first batch."""
+
+    def __call__(self, step: Step) -> list[Tensor | None]:
+        """A tensor for each of the step's variables, or None for one that the loss does not reach."""
+
+
+class Sweep:
+    """A gradient lets the buffers move from batch to batch, as training does. Curvature starts each batch from the
+    caller's buffers, so that it is one fixed matrix."""
+
+    def __init__(self, of: DataLoss, rule: Rule) -> None:
+        self._of, self._rule, self._batch_loss = of, rule, of.batch_loss()
+        self._modules = list(of.model.modules())
+        self._buffers = ScratchBuffers(self._modules)
+        self._sums = WeightedSums(len(of.parameters))
+        self._inputs = JoinedInputs()
+        self._loss = self._weight = 0.0
+        self._done = 0
+
+    def run(self, progress: Progress | None) -> Derivative:
+        with ExitStack() as undo:
+            self._prepare(undo)
+            for sent in self._batches():
+                try:
+                    self._add(sent)
+                except DataError as error:
+                    error.in_batch(self._done)
+                    raise
+                self._done += 1
+                if progress is not None:
+                    progress(self._done)
+            trains = self._rule.order == 1 and any(module.training for module in self._modules)
+            return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else {})
+
+    def _prepare(self, undo: ExitStack) -> None:
+        if torch.is_inference_mode_enabled():
+            undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(generators_kept(self._of.device))
+        undo.enter_context(self._buffers)
+        use_exact_kernels(undo, self._modules, self._of.device, self._rule.order)
+        for parameter in self._of.parameters.values():
+            if not parameter.requires_grad:
+                undo.callback(parameter.requires_grad_().requires_grad_, False)
+
+    def _batches(self) -> Iterator[Tree]:
+        if not isinstance(self._of.batches, Sequence):  # a loader then shuffles and augments alike in every pass
+            reseed(self._of.device, self._of.seed, -1)
+        return iter(self._of.batches)
+
+    def _add(self, sent: Tree) -> None:
+        of, index = self._of, self._done
+
+        def start() -> tuple[Tree, dict[str, Tensor]]:
+            batch = self._batch_loss.read(sent)
+            reseed(of.device, of.seed, of.first_batch + index)
+            return batch, {} if of.wrt == "params" else track_input(batch)
+
+        def rerun() -> object:
+            with ScratchBuffers(self._modules):
+                return of.batch_loss()(start()[0])
+
+        if self._rule.order > 1 and index:
+            self._buffers.reset()
+        batch, inputs = start()
+        if inputs:
+            self._inputs.expect(batch, inputs)
+        term = self._batch_loss(batch)
+        value = term.value.item()
+        if not math.isfinite(value):
+            raise explain_loss(value, index, sent, of.model, rerun)
+        terms = self._rule(Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun))
+        check_finite(self._rule.title, [*of.parameters, *map(_input_name, inputs)], terms, index)
+        self._sums.add(terms[: len(of.parameters)], term.scale)
+        self._inputs.add(inputs, terms[len(of.parameters) :], term.scale, self._rule.stack)
+        self._loss += term.scale * value
+        self._weight += term.weight
+
+    def _result(self, buffers: dict[str, Tensor]) -> Derivative:
+        if not self._done:
+            raise DataError(
+                "The data has no batches.", "Give a list or a DataLoader: a generator is spent after one pass."
+            )
+        weight = self._weight if self._batch_loss.is_mean else None
+        if weight == 0:
+            raise DataError(
+                "The loss is a mean over nothing: every batch is empty, has only ignored labels, or weighs 0.",
+                "Check the targets against ignore_index, the class weights and batch_weight.",
+            )
+        divisor, stack = weight or 1.0, () if self._rule.stack is None else (self._rule.stack,)
+        params, unreached = {}, []
+        for (name, parameter), total in zip(self._of.parameters.items(), self._sums.divided_by(divisor), strict=True):
+            if total is None:
+                unreached.append(name)
+                total = parameter.new_zeros((*stack, *parameter.shape))
+            params[name] = total.to(parameter.dtype).contiguous()
+        inputs = self._inputs.divided_by(divisor)
+        if self._done > 1:  # a sum of finite terms may overflow
+            check_finite(self._rule.title, [*params, *map(_input_name, inputs)], [*params.values(), *inputs.values()])
+        unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
+        if unreached:
+            warnings.warn(
+                f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.", stacklevel=4
+            )
+        return Derivative(self._loss / divisor, weight, params, self._inputs.nested(inputs), buffers)
+
+
+def _input_name(path: str) -> str:
+    return f"input/{path}" if path else "input"

@@ -1,0 +1,63 @@
+"""Checks on a target, made before torch can broadcast it quietly or trip an assert on the device."""
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._errors import DataError
+from gradserve_curvature._trees import describe
+
+
+def check_same_shape(output: Tensor, target: Tensor) -> None:
+    if target.shape != output.shape:
+        raise DataError(
+            f"The target has shape {tuple(target.shape)}, but the loss needs the output's, {tuple(output.shape)}.",
+            f"Reshape the target to {tuple(output.shape)}, or change what the model returns. Nothing is broadcast.",
+            expected=list(output.shape),
+            found=list(target.shape),
+        )
+
+
+def class_count(output: Tensor) -> int:
+    if output.ndim == 0:
+        raise DataError(f"The output is {describe(output)}, which has no axis of classes.", "Choose another loss.")
+    return output.shape[min(1, output.ndim - 1)]
+
+
+def check_class_labels(output: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """The labels as int64, and those that are scored, flat and on the CPU."""
+    expected = output.shape[:1] + output.shape[2:] if output.ndim > 1 else torch.Size()
+    if target.shape != expected:
+        hint = "Give one label for each sample, and put the output's classes on axis 1."
+        if output.ndim > 2 and target.shape == output.shape[:-1]:
+            hint = "Torch reads the classes from axis 1, and here they seem to be last: return output.movedim(-1, 1)."
+        raise DataError(
+            f"An output of shape {tuple(output.shape)} needs class labels of shape {tuple(expected)}, "
+            f"but the target is {describe(target)}.",
+            hint,
+            expected=list(expected),
+            found=list(target.shape),
+        )
+    if target.is_floating_point() or target.is_complex():
+        raise DataError(f"Class labels must be integers, but the target is {describe(target)}.", "Save them as int64.")
+    target, classes = target.long(), class_count(output)
+    scored = target.cpu().flatten()
+    if not _within(scored, classes):
+        scored = scored if ignore_index is None else scored[scored != ignore_index]
+        if not _within(scored, classes):
+            label = int(scored[(scored < 0) | (scored >= classes)][0])
+            raise DataError(
+                f"The target holds the label {label}, but the output has {classes} classes, 0 to {classes - 1}.",
+                "Count the classes from 0. If that label marks padding, pass it as ignore_index.",
+                label=label,
+                classes=classes,
+            )
+    elif ignore_index is not None and 0 <= ignore_index < classes:
+        scored = scored[scored != ignore_index]
+    return target, scored
+
+
+def _within(labels: Tensor, classes: int) -> bool:
+    if not labels.numel():
+        return True
+    lowest, highest = labels.aminmax()
+    return int(lowest) >= 0 and int(highest) < classes

@@ -1,0 +1,16 @@
+"""The Hessian of the loss, times one vector or several."""
+
+from gradserve_common.protocol.requests import HvpRequest
+from gradserve_curvature import Hessian
+from gradserve_worker.sandbox.derivatives import batch_progress, outcome_of
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.loading.vectors import read_vector
+
+
+def run(job: Job[HvpRequest]) -> Outcome:
+    request = job.request
+    hessian = Hessian(**load_loss(job), wrt=request.wrt, damping=request.damping)
+    vector = read_vector(job, request.vector, "vector", hessian.parameters)
+    input_vector = read_vector(job, request.input_vector, "input_vector")
+    return outcome_of(hessian.product(vector, input_vector, batch_progress(job)), "hvp")

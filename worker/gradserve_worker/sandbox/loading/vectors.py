@@ -1,0 +1,42 @@
+"""Parameter-shaped and input-shaped values, such as the vector of a product."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.files import Shards, Tensors
+from gradserve_common.wire.trees import Tree
+from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.tensor_files import read_tensors
+
+FLAT_NAMES = frozenset({"arr_0", "flat", "tensor", "v", "vector"})
+
+
+def read_vector(job: Job[Any], file: Tensors | None, field: str, parameters: Collection[str] = ()) -> Tree:
+    """The tree in the request's `field`, with its shards merged by key."""
+    if file is None:
+        return None
+    if not isinstance(file, Shards) or file.shards is None:
+        return _unnamed(read_tensors(job, file, what=f"the {field}", code="invalid_data"), parameters)
+    merged: dict[str, Tree] = {}
+    for index, shard in enumerate(file.shards):
+        entries = read_tensors(job, shard, what=f"shard {index} of the {field}", code="invalid_data")
+        if len(file.shards) == 1:
+            return _unnamed(entries, parameters)
+        if not isinstance(entries, Mapping):
+            message = f"Shard {index} of the {field} has no names to be merged by."
+            raise JobFailure("invalid_data", message, "Key every shard by the parameters' names.", shard=index)
+        if repeated := sorted(map(str, merged.keys() & entries.keys())):
+            message = f"Shard {index} of the {field} repeats {repeated[0]!r} from an earlier shard."
+            raise JobFailure("invalid_data", message, "Put each name in one shard only.", shard=index, key=repeated[0])
+        merged.update(entries)
+    return merged
+
+
+def _unnamed(tree: Tree, parameters: Collection[str]) -> Tree:
+    """Drop the names that a file format forces on a flat tensor or a list, such as `numpy.savez`'s `arr_0`."""
+    if isinstance(tree, Mapping) and len(tree) == 1 and (name := next(iter(tree))) in FLAT_NAMES - set(parameters):
+        return tree[name]
+    if isinstance(tree, Mapping) and len(tree) > 1 and tree.keys() == {f"arr_{at}" for at in range(len(tree))}:
+        return [tree[f"arr_{at}"] for at in range(len(tree))]
+    return tree
