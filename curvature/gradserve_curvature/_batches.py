@@ -160,8 +160,9 @@ def _batch_weight(sent: Mapping[Any, Tree]) -> float | None:
     given = sent.get("batch_weight")
     weight = given.item() if isinstance(given, Tensor) and given.numel() == 1 else given
     if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+        found = weight if isinstance(weight, int | float) else describe(weight)
         raise DataError(
-            f"batch_weight must be one finite number, 0 or more, but it is {weight if isinstance(weight, int | float) else describe(weight)}.",
+            f"batch_weight must be one finite number, 0 or more, but it is {found}.",
             "Give the count that this batch's mean was taken over. Weights of samples belong in the loss.",
         )
     return None if weight is None else float(weight)

@@ -1,7 +1,7 @@
 """A model's loss over a whole data set."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ class Derivative:
     """By the names in `named_parameters()`. Empty with `wrt="input"`."""
     input: Tree = None
     """Nested like the input, with the batches joined on axis 0, on the CPU. None with `wrt="params"`."""
-    buffers: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] | None = None
     """After a gradient in train mode, the buffers as a training loop over these batches would leave them."""
 
 

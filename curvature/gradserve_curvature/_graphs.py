@@ -48,7 +48,13 @@ def differentiate(
 
 
 def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
-    return [it if it is None or it.layout is torch.strided else it.to_dense() for it in gradients]
+    return [None if gradient is None else _with_memory(gradient) for gradient in gradients]
+
+
+def _with_memory(gradient: Tensor) -> Tensor:
+    if gradient._is_zerotensor():  # autograd's shorthand for zeros cannot be added to in place, or saved
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def refuse_if_underivable(error: RuntimeError) -> None:

@@ -18,6 +18,7 @@ from gradserve_curvature._parameters import split_vector
 from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step, Sweep
 from gradserve_curvature._trees import Tree, leaves, map_leaves
+from gradserve_curvature._weight_norm import refuse_fused_weight_norm
 
 
 class Hessian:
@@ -109,6 +110,7 @@ class _Product:
 
     def __call__(self, step: Step) -> list[Tensor | None]:
         directions = [*(self.vector or [None] * self._count), *self._input_directions(step)]
+        refuse_fused_weight_norm(step.loss)
         with self._audit.watching(step):
             gradients = differentiate([step.loss], step.variables, create_graph=True)
         # A gradient that has no graph is constant: the loss is linear there.
@@ -138,15 +140,14 @@ class _Product:
             self.input_vector = InputVector(self._sent_input_vector, step.inputs)
             if self.input_vector.stack == 0 or (self.vector is not None and self.stack != self.input_vector.stack):
                 raise DataError(
-                    f"vector holds {_how_many(self.stack)}, but input_vector holds {_how_many(self.input_vector.stack)}.",
+                    f"vector is {_how_many(self.stack)}, but input_vector is {_how_many(self.input_vector.stack)}.",
                     "Stack the same number in both, and shape each input_vector like the inputs joined on axis 0.",
                 )
             self.stack = self.input_vector.stack
         return self.input_vector.take(step.inputs)
 
     def _stacked(self, column: tuple[Tensor | None, ...], variable: Tensor) -> Tensor:
-        # Autograd's shorthand for zeros owns no memory, and cannot be added to in place or saved.
-        products = [torch.zeros_like(variable) if it is None or it._is_zerotensor() else it for it in column]
+        products = [torch.zeros_like(variable) if it is None else it for it in column]
         return products[0] if self.stack is None else torch.stack(products)
 
 

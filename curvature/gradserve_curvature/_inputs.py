@@ -77,7 +77,7 @@ class InputVector:
             self.parts = dict(zip(first_batch, self.parts.values(), strict=True))
         if self.parts.keys() != first_batch.keys():
             raise DataError(
-                f"input_vector is {describe(vector)}, but the input's floating-point tensors are {listed(first_batch)}.",
+                f"input_vector is {describe(vector)}, but the input's float tensors are {listed(first_batch)}.",
                 "Nest input_vector as the input is nested, leaving out the integer tensors.",
             )
         if scalars := [path or "input" for path, tensor in first_batch.items() if not tensor.ndim]:

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradserve_curvature._weight_norm import unfuse_weight_norm
+
 
 def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: torch.device | None, order: int) -> None:
     """Change the settings now, and leave it to `undo` to change them back."""
@@ -23,6 +25,8 @@ def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: tor
             _bypass_cudnn(undo, module)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             _set(undo, module, "sparse", False)  # the same gradient, dense, and differentiable again
+        if order > 1:
+            unfuse_weight_norm(undo, module)
     if order > 1:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels have no second derivative
 

@@ -41,7 +41,7 @@ def split_vector(vector: Tree, parameters: Mapping[str, Tensor]) -> tuple[list[T
     if isinstance(vector, tuple | list):
         if len(vector) != len(parameters):
             raise DataError(
-                f"The vector lists {len(vector)} tensors, but there are {len(parameters)} parameters: {listed(parameters)}.",
+                f"The vector lists {len(vector)} tensors for {len(parameters)} parameters: {listed(parameters)}.",
                 "List one tensor for each parameter, in that order. Stack several vectors on a new first axis.",
             )
         vector = dict(zip(parameters, vector, strict=True))

@@ -71,7 +71,7 @@ class Sweep:
                 if progress is not None:
                     progress(self._done)
             trains = self._rule.order == 1 and any(module.training for module in self._modules)
-            return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else {})
+            return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None)
 
     def _prepare(self, undo: ExitStack) -> None:
         if torch.is_inference_mode_enabled():
@@ -117,7 +117,7 @@ class Sweep:
         self._loss += term.scale * value
         self._weight += term.weight
 
-    def _result(self, buffers: dict[str, Tensor]) -> Derivative:
+    def _result(self, buffers: dict[str, Tensor] | None) -> Derivative:
         if not self._done:
             raise DataError(
                 "The data has no batches.", "Give a list or a DataLoader: a generator is spent after one pass."

@@ -14,5 +14,5 @@ def batch_progress(job: Job[Request]) -> Callable[[int], None]:
 def outcome_of(result: Derivative, name: str) -> Outcome:
     """The derivative by the parameters goes under `name`, and that by the input under `input_` and `name`."""
     values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
-    tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers or None}
+    tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
     return Outcome(values, {key: tree for key, tree in tensors.items() if tree is not None})

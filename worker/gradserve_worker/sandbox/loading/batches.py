@@ -1,35 +1,67 @@
 """A job's batches, each read from its file only when its turn comes."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.requests import Request
 from gradserve_common.wire.trees import Tree
+from gradserve_curvature import CurvatureError
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.tensor_files import read_tensors
 from gradserve_worker.sandbox.loading.torch_files import Stub
 
+T = TypeVar("T")
 
-class Batches(Sequence[Tree]):
+# How torch, and the curvature library, name the dtype when they refuse integers.
+_ABOUT_INTEGERS = re.compile(r"\blong\b|Long|no floating-point tensor")
+_NEVER_FLOATS = re.compile(r"y|arr_1|targets?|labels?|.*(ids|index|indices|mask|lengths)", re.IGNORECASE)
+
+
+class Batches:
     """Keeps none of them, so memory does not grow with their number."""
 
-    def __init__(self, job: Job[Request]) -> None:
-        self._job = job
+    def __init__(self, job: Job[Request], *, inline_inputs_are_floats: bool = False) -> None:
+        self._job, self._inline_inputs_are_floats = job, inline_inputs_are_floats
 
-    def __len__(self) -> int:
-        return len(self._job.request.data)
+    def __iter__(self) -> Iterator[Tree]:
+        for index, file in enumerate(self._job.request.data):
+            batch = read_tensors(self._job, file, what=f"batch {index}", code="invalid_data")
+            _refuse_objects(batch, index)
+            yield _with_float_inputs(batch) if self._inline_inputs_are_floats and file.inline is not None else batch
 
-    @overload
-    def __getitem__(self, index: int) -> Tree: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Tree]: ...
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
-        batch = read_tensors(self._job, self._job.request.data[index], what=f"batch {index}", code="invalid_data")
-        _refuse_objects(batch, index)
-        return batch
+
+def over_batches(job: Job[Request], compute: Callable[[Batches], T]) -> T:
+    """JSON does not tell 1 from 1.0. Whole numbers are integers, unless the model then refuses them as such."""
+    try:
+        return compute(Batches(job))
+    except (RuntimeError, ValueError, CurvatureError) as error:
+        if all(file.inline is None for file in job.request.data) or not _ABOUT_INTEGERS.search(str(error)):
+            raise
+        as_integers = error
+    try:
+        return compute(Batches(job, inline_inputs_are_floats=True))
+    except (RuntimeError, ValueError, CurvatureError) as error:
+        if not _ABOUT_INTEGERS.search(str(error)):
+            raise
+    raise as_integers  # it wanted integers after all
+
+
+def _with_float_inputs(batch: Tree) -> Tree:
+    if isinstance(batch, tuple | list):
+        return [*map(_floats, batch[:1]), *batch[1:]]
+    return _floats(batch)
+
+
+def _floats(node: Tree) -> Tree:
+    if isinstance(node, dict):
+        return {key: item if _NEVER_FLOATS.fullmatch(key) else _floats(item) for key, item in node.items()}
+    if isinstance(node, tuple | list):
+        return type(node)(map(_floats, node))
+    return node.double() if isinstance(node, torch.Tensor) and node.dtype is torch.int64 else node
 
 
 def _refuse_objects(node: Tree, index: int) -> None:

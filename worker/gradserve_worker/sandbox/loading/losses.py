@@ -1,29 +1,25 @@
-"""A request's model, data and loss, as the arguments that the curvature library takes."""
+"""A request's model and loss, as the arguments that the curvature library takes."""
 
 from typing import Any
 
 import torch
-from torch import nn
 
 from gradserve_common.protocol.models import Function
 from gradserve_common.protocol.requests import LossRequest
 from gradserve_worker.sandbox.job import Job
-from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.model import load_model
 
 
 def load_loss(job: Job[LossRequest]) -> dict[str, Any]:
-    """The arguments of `DataLoss`, and of the matrices built on it."""
+    """The arguments of `DataLoss`, and of the matrices built on it, all but the data."""
     request, model = job.request, load_model(job)
     dtype = None if request.dtype is None else getattr(torch, request.dtype)
 
     def load(named: str | Function | None) -> Any:
-        function = model.function(named) if isinstance(named, Function) else named
-        return function.to(job.device, dtype) if isinstance(function, nn.Module) else function
+        return model.function(named) if isinstance(named, Function) else named
 
     return {
         "model": model.module,
-        "data": Batches(job),
         "loss": load(request.loss),
         "objective": load(request.objective),
         "loss_args": request.loss_args and request.loss_args.model_dump(exclude_none=True),
