@@ -3,9 +3,9 @@
 Libraries travel by name. The user's functions and classes travel by value: a function as its text with the values
 that it reads, a class as its bases and members. No bytecode travels, and no module's top level runs again.
 
-    sending    packing → reducers (classes, functions, layers) → definitions, origins, blame
+    sending    packing → layers, held_tensors, classes, functions → definitions, origins, steps, blame
     both       source
-    arriving   unpacking → rebuild, stale, wrappers
+    arriving   unpacking → rebuild, rebuild_classes → placement, missing, stale, wrappers
 """
 
 from gradserve_common.wire.modules.packing import Packed, pack

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import _lru_cache_wrapper, partial
 from types import FunctionType, MethodType, ModuleType
 
 from torch import nn
@@ -34,6 +34,8 @@ class Paths:
 def _parts(path: str, value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, FunctionType):
         yield from _read_by(value)
+    elif isinstance(value, _lru_cache_wrapper):
+        yield path, value.__wrapped__
     elif isinstance(value, MethodType):
         yield from ((path, value.__func__), (f"{path}.__self__", value.__self__))
     elif isinstance(value, partial):

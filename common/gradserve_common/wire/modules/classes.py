@@ -59,7 +59,8 @@ def reduce_class(cls: type, functions: Functions) -> Reduced:
             steps.append(Call(rebuild_classes.as_dataclass, cls, options, list(_own_fields(cls))))
 
     # Methods first: rebuilding what they read, or the other members, may take instances of this very class.
-    methods, others = {}, {}
+    methods: dict[str, Any] = {}
+    others: dict[str, Any] = {}
     for name, value in members.items():
         inside = functions_in(value)
         (methods if inside else others)[name] = value

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 from weakref import finalize
 
 from gradserve_common.wire.modules.origins import is_library, short_filename
@@ -47,8 +48,8 @@ def _analyse(function: FunctionType) -> Analysis:
     code = function.__code__
     module = function.__globals__.get("__name__") or "__main__"
     filename = function.__globals__["__file__"] if code.co_filename.startswith("<frozen ") else code.co_filename
-    for _ in range(2):
-        text = "".join(linecache.getlines(filename, function.__globals__))
+    text = ""
+    for text in _texts(filename, function.__globals__):
         for node, owner in _candidates(text, code):
             definition = Definition(
                 file=short_filename(filename, module),
@@ -63,8 +64,7 @@ def _analyse(function: FunctionType) -> Analysis:
             if _compiles_to(definition, code):
                 chains = _chains(node)
                 return Analysis(definition, _globals(definition.code), chains, tuple(_imports(node, chains)))
-        linecache.checkcache(filename)  # the remembered text may be older than a reloaded module
-    if not text or filename == "<string>":
+    if not text or filename in ("<string>", "<timed exec>"):
         raise Unsendable(
             f"the function {code.co_qualname} has no source text (it comes from {filename}). "
             "Define it in a file or a notebook cell, not with exec, `python -c` or the plain prompt."
@@ -73,6 +73,18 @@ def _analyse(function: FunctionType) -> Analysis:
         f"{short_filename(filename, module)} has changed since {code.co_qualname} was loaded from it, so its text "
         "is not the code that runs here. Restart Python, or reload the module and build the model again."
     )
+
+
+def _texts(filename: str, scope: dict[str, Any]) -> Iterator[str]:
+    """What may be the text that a function was compiled from."""
+    if filename == "<timed exec>":  # IPython keeps a `%%time` cell only in its history, as the argument of a call
+        for cell in reversed(scope.get("_ih", ())):
+            if cell.startswith("get_ipython().run_cell_magic('time',"):
+                yield ast.literal_eval(cell.partition("run_cell_magic")[2].strip())[2]
+        return
+    yield "".join(linecache.getlines(filename, scope))
+    linecache.checkcache(filename)  # the remembered text may be older than a reloaded module
+    yield "".join(linecache.getlines(filename, scope))
 
 
 def _candidates(text: str, code: CodeType) -> list[tuple[_Node, str | None]]:
@@ -154,7 +166,7 @@ def _chains(function: _Node) -> dict[str, list[Chain]]:
         node = pending.pop()
         chain: Chain = ()
         while isinstance(node, ast.Attribute):
-            node, chain = node.value, (node.attr, *chain)
+            chain, node = (node.attr, *chain), node.value
         if isinstance(node, ast.Name):
             found.setdefault(node.id, set()).add(chain)
         pending.extend(ast.iter_child_nodes(node))

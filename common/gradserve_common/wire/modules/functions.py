@@ -23,11 +23,11 @@ class Functions:
     def reduce(self, function: FunctionType) -> Reduced | None:
         """None for a function that pickle can send by its name."""
         home = function.__globals__.get("__name__") or ""
-        if is_library(home) and is_library(function.__module__):
-            if look_up(function.__module__, function.__qualname__) is function:
+        if is_library(home):
+            if _has_library_name(function):
                 return None
-            if look_up(function.__module__, function.__name__) is function:
-                return getattr, (sys.modules[function.__module__], function.__name__)
+            if is_library(function.__module__) and look_up(function.__module__, function.__name__) is function:
+                return rebuild.library, (function.__module__, function.__name__)
         if home.startswith("torch._dynamo") and hasattr(function, "_torchdynamo_orig_callable"):
             return rebuild.same, (function._torchdynamo_orig_callable,)
         definition = analyse(function).definition
@@ -59,6 +59,8 @@ class Functions:
         def read(name: str, value: object) -> object:
             if isinstance(value, ModuleType):
                 return self._part_of(value, analysis.chains.get(name, [()]), steps)
+            if isinstance(value, type | FunctionType) and _has_library_name(value):
+                return Call(rebuild.library, value.__module__, *value.__qualname__.split("."))
             return portable(name, value)
 
         values = {}
@@ -110,6 +112,10 @@ def closure_of(function: FunctionType) -> dict[str, object]:
         except ValueError:  # not assigned yet
             continue
     return values
+
+
+def _has_library_name(value: type | FunctionType) -> bool:
+    return is_library(value.__module__) and look_up(value.__module__, value.__qualname__) is value
 
 
 def _deepest_submodule(module: ModuleType, chain: Chain) -> ModuleType | None:

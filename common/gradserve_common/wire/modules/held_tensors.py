@@ -43,7 +43,7 @@ class HeldTensors:
 
 
 def _check(tensor: Tensor) -> None:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         raise Unsendable("it belongs to a lazy module and has no shape yet. Run one batch through the model first.")
     if tensor.is_meta:
         raise Unsendable("it is on the meta device and has no values. Load the model's weights first.")

@@ -17,7 +17,7 @@ _ALL_TABLES = tuple(sorted(rebuild.HOOK_TABLES))
 
 def reduce_layer(layer: nn.Module) -> Reduced | None:
     """None for a module that has its own way to be pickled."""
-    cls: type[Any] = type(layer)
+    cls: Any = type(layer)
     state: Any
     if isinstance(layer, torch.jit.ScriptModule):
         raise Unsendable("it is a TorchScript module. Send the nn.Module that it was scripted or traced from.")

@@ -3,18 +3,19 @@
 import functools
 import io
 import pickle
+import sys
 import types
 import weakref
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, is_typeddict
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradserve_common.wire.modules import rebuild
+from gradserve_common.wire.modules import rebuild, rebuild_classes
 from gradserve_common.wire.modules.blame import Paths
 from gradserve_common.wire.modules.classes import reduce_class
 from gradserve_common.wire.modules.functions import Functions
@@ -30,7 +31,7 @@ PICKLE_PROTOCOL = 4
 
 # Types such as `function` call themselves builtins, but are found only in `types`.
 _IN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
-_OUR_STEPS = (vars(rebuild)["__name__"], f"{vars(rebuild)['__name__']}_classes")
+_OUR_STEPS = (rebuild.__name__, rebuild_classes.__name__)
 
 # What pickle cannot send, or would send wrongly, by exact type.
 _REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
@@ -42,10 +43,12 @@ _REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
     functools.cached_property: lambda member: (rebuild.cached_property, (member.func, member.attrname)),
     weakref.ref: lambda reference: (rebuild.weak_reference, (reference(),)),
     TypeVar: lambda variable: (TypeVar, (variable.__name__,)),
+    io.TextIOWrapper: lambda stream: _standard_stream(stream),
+    torch._ops.OpOverloadPacket: lambda op: (rebuild.library, ("torch", "ops", *str(op).split("."))),
+    torch._ops.OpOverload: lambda op: (rebuild.library, ("torch", "ops", *str(op).split("."))),
     torch.device: lambda device: None if device.type == "meta" else (rebuild.device, (ARRIVAL,)),
     torch.Generator: lambda source: (rebuild.generator, (source.get_state().numpy().tobytes(), source.device.type)),
 }
-_CachedFunction = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class _Pickler(pickle.Pickler):
             # A library's class method, such as `apply`, has a name only through its class.
             by_name = isinstance(value.__self__, type) and is_library(value.__module__)
             return None if by_name else (rebuild.method, (value.__func__, value.__self__))
-        if cls is _CachedFunction and not is_library(value.__module__):
+        if cls is functools._lru_cache_wrapper and not is_library(value.__module__):
             return rebuild.cached_function, (value.__wrapped__, value.cache_parameters())
         if cls is torch.jit.ScriptFunction and hasattr(value, "_torchdynamo_inline"):
             return rebuild.same, (value._torchdynamo_inline,)  # the function that was scripted
@@ -125,7 +128,12 @@ class _Pickler(pickle.Pickler):
                 return getattr, (types, _IN_TYPES[cls])
             if "__module__" not in vars(cls):  # written in C, so it has no members to send
                 return None
-        return reduce_class(cls, self.functions)
+        return (rebuild.same, (dict,)) if is_typeddict(cls) else reduce_class(cls, self.functions)
+
+
+def _standard_stream(stream: object) -> Reduced | None:
+    names = [name for name in ("stdout", "stderr") if stream in (getattr(sys, name), getattr(sys, f"__{name}__"))]
+    return (rebuild.library, ("sys", names[0])) if names else None
 
 
 def _with_portable_state(value: object) -> Reduced | None:

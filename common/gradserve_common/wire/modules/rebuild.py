@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradserve_common.wire.modules.missing import Missing
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.stale import StaleTensor
@@ -47,8 +48,11 @@ def finish(made: object, steps: list[object]) -> None:
     """The steps have run by the time that they are passed here."""
 
 
-def library(name: str) -> ModuleType:
-    return importlib.import_module(name)
+def library(name: str, *attributes: str) -> object:
+    try:
+        return functools.reduce(getattr, attributes, importlib.import_module(name))
+    except ModuleNotFoundError as error:
+        return Missing(error)
 
 
 def namespace(arrival: Arrival, name: str, package: str | None, file: str | None) -> ModuleType:
@@ -134,7 +138,11 @@ def generator(state: bytes, on: str) -> torch.Generator:
 
 
 def tensor(arrival: Arrival, name: str, cls: type[Tensor], requires_grad: bool) -> Tensor:
-    return Tensor._make_subclass(cls, arrival.placement.place(arrival.tensors[name]), requires_grad)
+    stored = arrival.tensors[name]
+    values = arrival.placement.place(stored)
+    if values is stored and not issubclass(cls, nn.Parameter):
+        values = values.clone()  # modules resize their buffers, and a view of a file cannot grow
+    return Tensor._make_subclass(cls, values, requires_grad)
 
 
 def stale_tensor(arrival: Arrival, name: str, label: str) -> Tensor:

@@ -41,10 +41,13 @@ class Definition:
     @cached_property
     def code(self) -> CodeType:
         """Compiled inside stand-ins for its scopes. Nothing runs: the code is taken from their constants."""
-        scope = f"def {_SCOPE}({', '.join(self.free)}):\n " + (f"class {self.owner}: pass" if self.owner else "pass")
-        tree = ast.parse(scope)
+        # The stand-in would capture the name that it defines, by which a function may reach itself or its class.
+        defined = self.owner or self.qualified_name.rpartition(".")[2]
+        declaration = f"global {defined}" if defined.isidentifier() and defined not in self.free else "pass"
+        body = f"class {self.owner}: pass" if self.owner else "pass"
+        tree = ast.parse(f"def {_SCOPE}({', '.join(self.free)}):\n {declaration}\n {body}")
         inner = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)][-1]
-        inner.body = [self._statement()]
+        inner.body[-1] = self._statement()
         flags = __future__.annotations.compiler_flag if self.lazy_annotations else 0
         code = compile(tree, self.file, "exec", flags, dont_inherit=True)
         for _ in range(3 if self.owner else 2):

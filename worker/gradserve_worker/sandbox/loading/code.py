@@ -16,6 +16,7 @@ from typing import Any
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File
+from gradserve_common.wire.modules.missing import missing_library
 from gradserve_worker.sandbox.job import Host
 from gradserve_worker.sandbox.loading.code_archives import import_roots, module_defining, unpacked
 
@@ -40,15 +41,6 @@ def register(module: ModuleType) -> None:
     if name not in sys.modules:
         sys.modules[name] = module
         _undo.callback(sys.modules.pop, name, None)
-
-
-def missing_library(error: ModuleNotFoundError) -> JobFailure:
-    return JobFailure(
-        "invalid_model",
-        f"The model needs the module {error.name}, which the worker does not have.",
-        "If it is a library, install it where the worker runs. If it is your own, send it too, in a zip archive.",
-        module=error.name,
-    )
 
 
 class UserCode:

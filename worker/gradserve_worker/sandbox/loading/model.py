@@ -57,4 +57,8 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
         mode = request.mode or "eval"
     if mode is not None:
         module.train(mode == "train")
+    if job.device.type == "cuda":
+        for part in module.modules():
+            if isinstance(part, nn.RNNBase):
+                part.flatten_parameters()  # as `Module.to` does, for cuDNN
     return LoadedModel(module, packed, code, mover)

@@ -9,13 +9,14 @@ from torch import nn
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import ModuleModel
+from gradserve_common.wire.modules.missing import missing_library
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.modules.rebuild import Arrival
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.unpacking import unpack
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import read_checkpoint
-from gradserve_worker.sandbox.loading.code import declare, missing_library, register
+from gradserve_worker.sandbox.loading.code import declare, register
 from gradserve_worker.sandbox.loading.tensor_files import _is_out_of_memory
 
 _WRITTEN_BY_THE_SDK = "The module format is written by the SDK. To send a .py file or an archive, use format 'source'."
