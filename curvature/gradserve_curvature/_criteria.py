@@ -80,7 +80,7 @@ class Criterion:
         if self.function is F.multi_margin_loss:
             return check_class_labels(output, target, None)[0], target.numel()
         target, scored = check_class_labels(output, target, options.get("ignore_index", -100))
-        return target, len(scored) if weights is None else float(weights.detach().cpu().double()[scored].sum())
+        return target, scored.numel() if weights is None else float(weights.detach().cpu().double()[scored].sum())
 
     def _count_elements(self, output: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Tensor, float]:
         check_same_shape(output, target)
@@ -101,7 +101,8 @@ def recognise(loss: object, arguments: Mapping[str, Any]) -> Criterion | None:
     """The criterion that `loss` is, or None if it is the user's own. A subclass or a hook makes it theirs."""
     options = dict(arguments)
     while isinstance(loss, functools.partial) and not loss.args:
-        loss, options = loss.func, {**loss.keywords, **options}
+        options = {**loss.keywords, **options}
+        loss = loss.func
     if isinstance(loss, str):
         loss = BY_NAME.get(loss)
     if isinstance(loss, nn.Module) and type(loss) in _MODULES and not (loss._forward_hooks or loss._forward_pre_hooks):

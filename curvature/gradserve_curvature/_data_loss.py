@@ -71,7 +71,8 @@ class DataLoss:
         self.model, self.batches = model, batches_in(data)
         self.wrt, self.seed, self.first_batch = wrt, seed, first_batch
         self.parameters = {} if wrt == "input" else select(model, params)
-        weight = next((it for it in chain(model.parameters(), model.buffers()) if it.is_floating_point()), None)
+        weights = chain(model.parameters(), model.buffers())
+        weight = next((it for it in weights if it.is_floating_point()), None)
         self.device = torch.device(device) if device is not None else None if weight is None else weight.device
         self.dtype = dtype or (None if weight is None else weight.dtype)
         self._reader = BatchReader(model, self.device, self.dtype, free_form=objective is not None)

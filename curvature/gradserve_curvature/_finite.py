@@ -1,5 +1,6 @@
 """A NaN or an infinity is an error, which says where it arose."""
 
+import cmath
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +15,7 @@ from gradserve_curvature._trees import Tree, leaves
 def check_finite(what: str, names: Iterable[str], tensors: Sequence[Tensor | None], batch: int | None = None) -> None:
     sums = [tensor.sum() for tensor in tensors if tensor is not None]
     # One read from the device. A sum may also overflow, so a failure is only a reason to look closer.
-    if not sums or (len({it.device for it in sums}) == 1 and abs(torch.stack(sums).sum().item()) < torch.inf):
+    if not sums or (len({it.device for it in sums}) == 1 and cmath.isfinite(sum(torch.stack(sums).tolist()))):
         return
     faulty = {name: it for name, it in zip(names, tensors, strict=True) if it is not None and not _is_finite(it)}
     if faulty:

@@ -71,6 +71,8 @@ def _rejected_by_first_layer(model: nn.Module, inputs: Tree, error: Exception) -
         return None
     layer, given, *_ = [frames[start].f_locals.get(name) for name in frames[start].f_code.co_varnames[:2]] + [None]
     name = next((name for name, module in model.named_modules() if module is layer), None)
+    if name is not None and next(leaves(inputs), None) is None:
+        return DataError("The input holds no tensor.", "Send it as an array of numbers, with the samples on axis 0.")
     if name is None or not isinstance(given, Tensor):
         return None
     if any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes_behind([given])):

@@ -98,8 +98,11 @@ class _Product:
 
     def __init__(self, of: DataLoss, audit: FunctionAudit, vector: Tree, input_vector: Tree) -> None:
         self._audit, self._count, self._sent_input_vector = audit, len(of.parameters), input_vector
-        self.vector, self.stack = (None, None) if vector is None else split_vector(vector, of.parameters)
+        self.vector: list[Tensor] | None = None
         self.input_vector: InputVector | None = None
+        self.stack: int | None = None
+        if vector is not None:
+            self.vector, self.stack = split_vector(vector, of.parameters)
         parts = dict(zip(of.parameters, self.vector or (), strict=False)) | dict(leaves(input_vector, "input_vector"))
         try:
             check_finite("The vector", parts, list(parts.values()))

@@ -5,6 +5,8 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -41,4 +43,10 @@ def generators_kept(device: torch.device | None) -> Iterator[None]:
         if accelerator:
             accelerator.set_rng_state(device_state, device)
         if numpy_random:
-            numpy_random.set_state(numpy_state)
+            _set_numpy_state(numpy_random, numpy_state)
+
+
+def _set_numpy_state(numpy_random: ModuleType, state: Any) -> None:
+    if state["bit_generator"] == "MT19937":  # NumPy reads the 624 words one by one, far faster from a list
+        state["state"]["key"] = state["state"]["key"].tolist()
+    numpy_random.set_state(state)

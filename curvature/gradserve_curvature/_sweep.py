@@ -85,7 +85,8 @@ class Sweep:
                 undo.callback(parameter.requires_grad_().requires_grad_, False)
 
     def _batches(self) -> Iterator[Tree]:
-        if not isinstance(self._of.batches, Sequence):  # a loader then shuffles and augments alike in every pass
+        # A loader then shuffles and augments alike in every pass.
+        if not isinstance(self._of.batches, Sequence | Iterator):
             reseed(self._of.device, self._of.seed, -1)
         return iter(self._of.batches)
 

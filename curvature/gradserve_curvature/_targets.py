@@ -24,7 +24,7 @@ def class_count(output: Tensor) -> int:
 
 
 def check_class_labels(output: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
-    """The labels as int64, and those that are scored, flat and on the CPU."""
+    """The labels as int64, and those that are scored, on the CPU."""
     expected = output.shape[:1] + output.shape[2:] if output.ndim > 1 else torch.Size()
     if target.shape != expected:
         hint = "Give one label for each sample, and put the output's classes on axis 1."
@@ -40,7 +40,7 @@ def check_class_labels(output: Tensor, target: Tensor, ignore_index: int | None)
     if target.is_floating_point() or target.is_complex():
         raise DataError(f"Class labels must be integers, but the target is {describe(target)}.", "Save them as int64.")
     target, classes = target.long(), class_count(output)
-    scored = target.cpu().flatten()
+    scored = target.cpu()
     if not _within(scored, classes):
         scored = scored if ignore_index is None else scored[scored != ignore_index]
         if not _within(scored, classes):

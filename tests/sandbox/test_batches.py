@@ -41,6 +41,7 @@ def test_each_has_one_reading(tmp_path, name):
         ((X[:, :3], Y), r"shape \(2, 3\).*first: Linear\(in_features=4"),
         ((X.byte(), Y), "uint8"),
         (X, "needs a target"),
+        ({"input": "cat.png", "target": Y}, "no tensor"),
         ({"input": X, "answer": Y}, "needs a target.*'answer'"),
         ({"pixels": X, "target": Y}, "takes 'features'.*'pixels'"),
         ({"x": X, "images": X, "y": Y}, "could be the input"),
