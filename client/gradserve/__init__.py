@@ -1,0 +1,91 @@
+"""Derivatives of PyTorch models from a service: a right answer, or an error that says what, where and what to do."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gradserve.errors import (
+    BackwardRecursion,
+    Canceled,
+    Crashed,
+    DeviceError,
+    FreedStorage,
+    GradserveError,
+    InternalError,
+    InvalidData,
+    InvalidModel,
+    JobError,
+    JobTimeout,
+    ModelError,
+    NonFinite,
+    NotConverged,
+    NotDifferentiable,
+    NotInvertible,
+    OutOfMemory,
+    RequestError,
+    SandboxViolation,
+    StorageFull,
+    Unreachable,
+    WorkerLost,
+)
+
+if TYPE_CHECKING:
+    from gradserve._async_client import AsyncClient, AsyncJob
+    from gradserve._client import Client, Job
+    from gradserve._inputs import Source, Uploaded
+    from gradserve._results import GradResult, HvpResult, Result
+    from gradserve.admin.local import local
+
+# Imported when first used, so that the command line starts at once.
+_LAZY = {
+    "_async_client": ("AsyncClient", "AsyncJob"),
+    "_client": ("Client", "Job"),
+    "_inputs": ("Source", "Uploaded"),
+    "_results": ("GradResult", "HvpResult", "Result"),
+    "admin.local": ("local",),
+}
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "BackwardRecursion",
+    "Canceled",
+    "Client",
+    "Crashed",
+    "DeviceError",
+    "FreedStorage",
+    "GradResult",
+    "GradserveError",
+    "HvpResult",
+    "InternalError",
+    "InvalidData",
+    "InvalidModel",
+    "Job",
+    "JobError",
+    "JobTimeout",
+    "ModelError",
+    "NonFinite",
+    "NotConverged",
+    "NotDifferentiable",
+    "NotInvertible",
+    "OutOfMemory",
+    "RequestError",
+    "Result",
+    "SandboxViolation",
+    "Source",
+    "StorageFull",
+    "Unreachable",
+    "Uploaded",
+    "WorkerLost",
+    "local",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,6 +28,10 @@ class Stats(BaseModel):
     peak_memory_mib: float | None = None
     device: str | None = None
 
+    def __getitem__(self, name: str) -> Any:
+        """So that it reads as it does in the record's JSON."""
+        return self.__dict__[name]
+
 
 class JobRecord(BaseModel):
     id: str
@@ -41,6 +45,7 @@ class JobRecord(BaseModel):
     progress: Progress = Field(default_factory=Progress)
     values: dict[str, Any] = Field(default_factory=dict)
     tensors: dict[str, TensorInfo] = Field(default_factory=dict)
+    result_bytes: int = 0
     warnings: list[str] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
     error: ErrorInfo | None = None

@@ -1,0 +1,3 @@
+from gradserve.cli import main
+
+main()

@@ -1,0 +1,133 @@
+"""The client for asyncio. It is `Client`, with every call awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from gradserve import _flows as flows
+from gradserve._api import Api, Call, Flow
+from gradserve._data import batches
+from gradserve._inputs import FilePath, Uploaded
+from gradserve._kinds import Kinds, fields_of
+from gradserve._order import Order
+from gradserve._results import Result
+from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
+
+T = TypeVar("T")
+
+
+class AsyncClient(Kinds):
+    """Models and batches are read in a thread, so that the event loop goes on."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60) -> None:
+        self._api = Api(url, api_key, retry_for)
+        self._http = httpx.AsyncClient(trust_env=not self._api.is_local, limits=httpx.Limits(max_connections=None))
+        self.url = self._api.url
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def run(self, kind: str, /, *args: Any, **fields: Any) -> Result:
+        order = await asyncio.to_thread(Order, kind, fields_of(kind, args, fields))
+        return await self._drive(flows.run(self._api, order))
+
+    async def submit(self, kind: str, /, *args: Any, **fields: Any) -> "AsyncJob":
+        order = await asyncio.to_thread(Order, kind, fields_of(kind, args, fields))
+        return AsyncJob(self, (await self._drive(flows.submit(self._api, order))).id)
+
+    async def upload(self, data: Any) -> Uploaded:
+        uploaded = Uploaded(await asyncio.to_thread(lambda: tuple(payload for payload, _ in batches(data))))
+        await self._drive(flows.upload(self._api, uploaded.payloads))
+        return uploaded
+
+    def job(self, job_id: str) -> "AsyncJob":
+        return AsyncJob(self, job_id)
+
+    async def jobs(
+        self, *, status: Status | None = None, kind: str | None = None, tag: str | None = None, limit: int = 50
+    ) -> list[JobRecord]:
+        return await self._drive(flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag}, limit))
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await self._drive(flows.workers(self._api))
+
+    async def _drive(self, flow: Flow[T]) -> T:
+        reply = None
+        try:
+            while True:
+                step = flow.send(reply)
+                reply = await (self._exchange(step) if isinstance(step, Call) else asyncio.sleep(step))
+        except StopIteration as stop:
+            value: T = stop.value
+            return value
+
+    async def _exchange(self, call: Call) -> httpx.Response | httpx.TransportError:
+        content = call.body if call.body is None or isinstance(call.body, bytes) else _in_thread(call.body)
+        try:
+            response = await self._http.send(call.request(content), stream=True)
+            try:
+                if call.sink and response.is_success:
+                    async for piece in response.aiter_bytes():
+                        call.sink(piece)
+                else:
+                    await response.aread()
+            finally:
+                await response.aclose()
+        except httpx.TransportError as error:
+            return error
+        return response
+
+
+class AsyncJob:
+    """`Job`, with everything but `id` awaited: `await job.status`, `await job.result()`."""
+
+    def __init__(self, client: AsyncClient, job_id: str) -> None:
+        self.id = job_id
+        self._drive, self._api = client._drive, client._api
+
+    def __repr__(self) -> str:
+        return f"<AsyncJob {self.id}>"
+
+    @property
+    def record(self) -> Awaitable[JobRecord]:
+        return self._drive(flows.read(self._api, self.id))
+
+    @property
+    async def status(self) -> Status:
+        return (await self.record).status
+
+    async def done(self) -> bool:
+        return (await self.record).ended
+
+    async def wait(self, timeout: float | None = None) -> JobRecord:
+        return await self._drive(flows.wait(self._api, self.id, timeout))
+
+    async def result(self, timeout: float | None = None) -> Result:
+        return await self._drive(flows.result(self._api, self.id, timeout))
+
+    async def save(self, path: FilePath) -> None:
+        await self._drive(flows.save(self._api, self.id, Path(path)))
+
+    async def logs(self) -> str:
+        return await self._drive(flows.logs(self._api, self.id))
+
+    async def cancel(self) -> bool:
+        return await self._drive(flows.cancel(self._api, self.id))
+
+    async def delete(self) -> None:
+        await self._drive(flows.delete(self._api, self.id))
+
+
+async def _in_thread(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    remaining = iter(pieces)
+    while (piece := await asyncio.to_thread(next, remaining, None)) is not None:
+        yield piece

@@ -1,0 +1,136 @@
+"""The blocking client."""
+
+import time
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from gradserve import _flows as flows
+from gradserve._api import Api, Call, Flow
+from gradserve._data import batches
+from gradserve._inputs import FilePath, Uploaded
+from gradserve._kinds import Kinds, fields_of
+from gradserve._order import Order
+from gradserve._results import Result
+from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
+
+T = TypeVar("T")
+
+
+class Client(Kinds):
+    """A connection to a service, which threads may share.
+
+    `url` and `api_key` default to GRADSERVE_URL and GRADSERVE_API_KEY. A request that finds the service away is
+    repeated for `retry_for` seconds.
+    """
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60) -> None:
+        self._api = Api(url, api_key, retry_for)
+        self._http = httpx.Client(trust_env=not self._api.is_local, limits=httpx.Limits(max_connections=None))
+        self.url = self._api.url
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def run(self, kind: str, /, *args: Any, **fields: Any) -> Result:
+        """Run a job of any kind, and wait for its result."""
+        return self._drive(flows.run(self._api, Order(kind, fields_of(kind, args, fields))))
+
+    def submit(self, kind: str, /, *args: Any, **fields: Any) -> "Job":
+        """Queue a job. The model and the data have been copied when this returns, so training may go on."""
+        return Job(self, self._drive(flows.submit(self._api, Order(kind, fields_of(kind, args, fields)))).id)
+
+    def upload(self, data: Any) -> Uploaded:
+        """Send batches once, to stand for `data` in any number of jobs."""
+        uploaded = Uploaded(tuple(payload for payload, _ in batches(data)))
+        self._drive(flows.upload(self._api, uploaded.payloads))
+        return uploaded
+
+    def job(self, job_id: str) -> "Job":
+        return Job(self, job_id)
+
+    def jobs(
+        self, *, status: Status | None = None, kind: str | None = None, tag: str | None = None, limit: int = 50
+    ) -> list[JobRecord]:
+        """Your jobs' records, newest first."""
+        return self._drive(flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag}, limit))
+
+    def workers(self) -> list[WorkerInfo]:
+        return self._drive(flows.workers(self._api))
+
+    def _drive(self, flow: Flow[T]) -> T:
+        reply = None
+        try:
+            while True:
+                step = flow.send(reply)
+                reply = self._exchange(step) if isinstance(step, Call) else time.sleep(step)
+        except StopIteration as stop:
+            value: T = stop.value
+            return value
+
+    def _exchange(self, call: Call) -> httpx.Response | httpx.TransportError:
+        try:
+            response = self._http.send(call.request(call.body), stream=True)
+            try:
+                if call.sink and response.is_success:
+                    for piece in response.iter_bytes():
+                        call.sink(piece)
+                else:
+                    response.read()
+            finally:
+                response.close()
+        except httpx.TransportError as error:
+            return error
+        return response
+
+
+class Job:
+    """A job on the service. Each attribute and method asks for its state anew."""
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self.id = job_id
+        self._drive, self._api = client._drive, client._api
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    @property
+    def record(self) -> JobRecord:
+        return self._drive(flows.read(self._api, self.id))
+
+    @property
+    def status(self) -> Status:
+        return self.record.status
+
+    def done(self) -> bool:
+        return self.record.ended
+
+    def wait(self, timeout: float | None = None) -> JobRecord:
+        """The record once the job has ended, well or not. Raises `TimeoutError`, and leaves the job running."""
+        return self._drive(flows.wait(self._api, self.id, timeout))
+
+    def result(self, timeout: float | None = None) -> Result:
+        """As `wait`, but gives the result, or raises the job's `JobError`."""
+        return self._drive(flows.result(self._api, self.id, timeout))
+
+    def save(self, path: FilePath) -> None:
+        """As `result`, but streams it into a safetensors file."""
+        self._drive(flows.save(self._api, self.id, Path(path)))
+
+    def logs(self) -> str:
+        return self._drive(flows.logs(self._api, self.id))
+
+    def cancel(self) -> bool:
+        """Stop the job. False if it had already succeeded or failed."""
+        return self._drive(flows.cancel(self._api, self.id))
+
+    def delete(self) -> None:
+        """Have the service forget an ended job."""
+        self._drive(flows.delete(self._api, self.id))

@@ -1,0 +1,184 @@
+"""The SDK's conversations with the service."""
+
+import base64
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, urlencode
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from gradserve._api import Api, Flow
+from gradserve._order import Order
+from gradserve._payloads import Payload
+from gradserve._results import RESULT_TYPES, Result
+from gradserve.errors import Canceled, RequestError, Unreachable, job_error
+from gradserve_common.protocol.records import BlobInfo, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
+
+M = TypeVar("M", bound=BaseModel)
+
+FIRST_WAIT_SECONDS = 5  # short, so that a job with no worker is told so soon
+WAIT_SECONDS = 30
+UPLOAD_ROUNDS = 3
+PAGE = 200
+
+
+def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
+    """Name every large file by its digest, and upload only those that the service says it lacks."""
+    content_type, body = order.body()
+    headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
+    if wait:
+        headers["Prefer"] = f"wait={wait}, result"
+    rounds = 0
+    while True:
+        try:
+            return _parse(JobReply, (yield from api.call("POST", "/v1/jobs", headers=headers, body=body, wait=wait)))
+        except RequestError as refusal:
+            rounds += 1
+            if refusal.code != "blob_missing" or rounds > UPLOAD_ROUNDS:
+                raise
+            missing = refusal.details["blobs"]
+        for digest in missing:
+            yield from _send(api, order.blobs[digest])
+
+
+def run(api: Api, order: Order) -> Flow[Result]:
+    record = yield from submit(api, order, FIRST_WAIT_SECONDS)
+    if not record.ended:
+        _warn_while_waiting(record)
+        record = yield from wait(api, record.id, None, with_result=True)
+    if record.error and record.error.code == "blob_missing":  # the storage lost a file, and now knows it
+        record = yield from wait(api, (yield from submit(api, order)).id, None, with_result=True)
+    return (yield from _result_of(api, record))
+
+
+def upload(api: Api, payloads: Iterable[Payload]) -> Flow[None]:
+    for payload in payloads:
+        try:
+            yield from api.call("HEAD", f"/v1/blobs/{payload.digest}")
+        except RequestError:  # if it is more than a missing blob, the upload's refusal has the words for it
+            yield from _send(api, payload)
+
+
+def read(api: Api, job_id: str) -> Flow[JobRecord]:
+    return _parse(JobRecord, (yield from api.call("GET", _path(job_id))))
+
+
+def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = False) -> Flow[JobReply]:
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    seconds: float = FIRST_WAIT_SECONDS
+    while True:
+        seconds = max(0, min(seconds, deadline - time.monotonic()))
+        headers = {"Prefer": f"wait={seconds:.3f}" + ", result" * with_result}
+        reply = yield from api.call("GET", _path(job_id), headers=headers, wait=seconds, deadline=deadline)
+        record = _parse(JobReply, reply)
+        if record.ended:
+            return record
+        if time.monotonic() >= deadline:
+            notes = "".join(f" {warning}" for warning in record.warnings)
+            raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
+        _warn_while_waiting(record)
+        seconds = WAIT_SECONDS
+
+
+def result(api: Api, job_id: str, timeout: float | None) -> Flow[Result]:
+    return (yield from _result_of(api, (yield from wait(api, job_id, timeout, with_result=True))))
+
+
+def save(api: Api, job_id: str, path: Path) -> Flow[None]:
+    raise_unless_succeeded((yield from wait(api, job_id, None)))
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+
+            def from_start() -> Callable[[bytes], object]:
+                file.seek(0)
+                return file.write
+
+            yield from api.call("GET", _path(job_id, "/result"), open_sink=from_start)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def cancel(api: Api, job_id: str) -> Flow[bool]:
+    return _parse(JobRecord, (yield from api.call("POST", _path(job_id, "/cancel")))).status == "canceled"
+
+
+def delete(api: Api, job_id: str) -> Flow[None]:
+    yield from api.call("DELETE", _path(job_id))
+
+
+def logs(api: Api, job_id: str) -> Flow[str]:
+    return (yield from api.call("GET", _path(job_id, "/logs"))).text
+
+
+def jobs(api: Api, filters: Mapping[str, str | None], limit: int) -> Flow[list[JobRecord]]:
+    records: list[JobRecord] = []
+    cursor = None
+    while len(records) < limit:
+        query = {**filters, "limit": min(limit - len(records), PAGE), "cursor": cursor}
+        text = urlencode({name: value for name, value in query.items() if value is not None})
+        page = _parse(JobPage, (yield from api.call("GET", f"/v1/jobs?{text}")))
+        records += page.items
+        if (cursor := page.next_cursor) is None:
+            break
+    return records
+
+
+def workers(api: Api) -> Flow[list[WorkerInfo]]:
+    return _parse(WorkerList, (yield from api.call("GET", "/v1/workers"))).items
+
+
+def raise_unless_succeeded(record: JobRecord) -> None:
+    if record.error is not None:
+        raise job_error(record.id, record.error.model_dump())
+    if record.status == "canceled":
+        raise Canceled(f"Job {record.id} was canceled.", job_id=record.id)
+
+
+def _result_of(api: Api, record: JobReply) -> Flow[Result]:
+    from gradserve_common.wire import tensors
+
+    raise_unless_succeeded(record)
+    content = bytearray(base64.b64decode(record.result or ""))
+
+    def from_start() -> Callable[[bytes], object]:
+        content.clear()
+        return content.extend
+
+    if record.result is None:
+        yield from api.call("GET", _path(record.id, "/result"), open_sink=from_start)
+    record.result = None
+    return RESULT_TYPES.get(record.kind, Result)(record, tensors.decode(content))
+
+
+def _send(api: Api, payload: Payload) -> Flow[None]:
+    headers = {"Content-Type": "application/octet-stream", "Content-Length": str(payload.size)}
+    stored = _parse(BlobInfo, (yield from api.call("POST", "/v1/blobs", headers=headers, body=payload.pieces)))
+    if stored.blob != payload.digest:
+        raise RequestError(
+            f"{payload.name or 'A tensor'} changed while it was being sent. Leave it until `submit` returns."
+        )
+
+
+def _warn_while_waiting(record: JobRecord) -> None:
+    for warning in record.warnings:
+        warnings.warn(f"Job {record.id}: {warning}", stacklevel=1)
+
+
+def _path(job_id: str, rest: str = "") -> str:
+    if not job_id.strip("."):
+        raise RequestError(f"{job_id!r} is not a job's id.")
+    return f"/v1/jobs/{quote(job_id, safe='')}{rest}"
+
+
+def _parse(shape: type[M], reply: httpx.Response) -> M:
+    try:
+        return shape.model_validate_json(reply.content)
+    except ValidationError as error:
+        raise Unreachable(f"What answers at {reply.request.url} is not gradserve. Check GRADSERVE_URL.") from error

@@ -1,0 +1,46 @@
+"""What may stand for a model, a function or data, besides the things themselves."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from gradserve._payloads import Payload
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` in a `.py` file or a zipped package.
+
+    As a model it is called with `args` and `kwargs`, and given `checkpoint`: a file, a list of shards or a state dict.
+    As a `loss` or an `objective` it is the function itself.
+    """
+
+    path: FilePath
+    name: str
+    _: KW_ONLY
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: FilePath | Sequence[FilePath] | Mapping[str, Any] | None = None
+    checkpoint_key: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Uploaded:
+    """Batches that the service has, for any number of jobs. Index or slice it to use some of them."""
+
+    payloads: tuple[Payload, ...]
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def __getitem__(self, index: int | slice) -> "Uploaded":
+        return Uploaded(self.payloads[index] if isinstance(index, slice) else (self.payloads[index],))
+
+    def __iter__(self) -> Iterator["Uploaded"]:
+        return (Uploaded((payload,)) for payload in self.payloads)
+
+    def __repr__(self) -> str:
+        return f"<Uploaded: {len(self)} batches, {sum(payload.size for payload in self.payloads):,} bytes>"

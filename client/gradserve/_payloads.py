@@ -1,0 +1,85 @@
+"""The files that a job sends, each known by its digest and readable again, should it have to be sent again."""
+
+import hashlib
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from gradserve.errors import RequestError
+
+Pieces = Iterable[bytes | memoryview]
+
+PIECE_BYTES = 2**20
+SMALL_BYTES = 256 * 1024  # sent inside the job's own request
+SPOOL_IN_MEMORY_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Payload:
+    digest: str
+    size: int
+    read: Callable[[], Pieces]
+    name: str | None = None
+
+    def pieces(self) -> Iterator[bytes]:
+        for piece in self.read():
+            for start in range(0, len(piece), PIECE_BYTES):
+                yield bytes(piece[start : start + PIECE_BYTES])
+
+
+def from_pieces(read: Callable[[], Pieces], name: str | None = None) -> Payload:
+    """A small one is copied now. A large one is read again if it has to be sent, so it must not change till then."""
+    digest, size, kept = hashlib.sha256(), 0, bytearray()
+    for piece in read():
+        digest.update(piece)
+        size += len(piece)
+        if size <= SMALL_BYTES:
+            kept += piece
+    return Payload(f"sha256:{digest.hexdigest()}", size, read if size > SMALL_BYTES else lambda: [bytes(kept)], name)
+
+
+def from_bytes(content: bytes) -> Payload:
+    return from_pieces(lambda: [content])
+
+
+def from_path(path: str | os.PathLike[str]) -> Payload:
+    file = Path(path).expanduser().absolute()
+
+    def read() -> Iterator[bytes]:
+        try:
+            with file.open("rb") as opened:
+                while piece := opened.read(PIECE_BYTES):
+                    yield piece
+        except OSError as error:
+            raise RequestError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from None
+
+    return from_pieces(read, file.name.encode(errors="replace").decode())
+
+
+class Spool:
+    """Copies of batches, which a loader yields only once. They are in memory while few, then in one temporary file."""
+
+    def __init__(self) -> None:
+        self._file: BinaryIO = tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY_BYTES)  # type: ignore[assignment]  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def add(self, pieces: Pieces) -> Payload:
+        digest, start = hashlib.sha256(), self._file.seek(0, os.SEEK_END)
+        for piece in pieces:
+            digest.update(piece)
+            self._file.write(piece)
+        end = self._file.tell()
+        return Payload(f"sha256:{digest.hexdigest()}", end - start, lambda: self._read(start, end))
+
+    def _read(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, PIECE_BYTES):
+            with self._lock:
+                self._file.seek(offset)
+                piece = self._file.read(min(PIECE_BYTES, end - offset))
+            yield piece

@@ -1,0 +1,61 @@
+"""What jobs return."""
+
+from typing import TYPE_CHECKING, Any
+
+from gradserve_common.protocol.records import JobRecord
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Result:
+    """Each of the job's values and tensors is an attribute. Tensors are on the CPU."""
+
+    def __init__(self, record: JobRecord, tensors: dict[str, Any]) -> None:
+        self.id = record.id
+        self.record = record
+        self.values = record.values
+        self.tensors = tensors
+        self.warnings = record.warnings
+        self.stats = record.stats
+
+    def __getattr__(self, name: str) -> Any:
+        returned = self._returned()
+        if name not in returned:
+            raise AttributeError(f"This result has no {name!r}. It has: {', '.join(returned)}.")
+        return returned[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._returned()]
+
+    def __repr__(self) -> str:
+        numbers = [f"{name}={value:.6g}" for name, value in self.values.items() if isinstance(value, float)]
+        warnings = [f"warnings={self.warnings}"] if self.warnings else []
+        return f"<{type(self).__name__} {self.id}: {', '.join([*numbers, *self.tensors, *warnings])}>"
+
+    def _returned(self) -> dict[str, Any]:
+        return {**vars(self).get("values", {}), **vars(self).get("tensors", {})}
+
+
+class LossResult(Result):
+    loss: float
+    loss_weight: float
+    parameters: list[str]
+
+
+class GradResult(LossResult):
+    """`grad` unless `wrt="input"`; `input_grad` unless `wrt="params"`; `buffers` in train mode."""
+
+    grad: "dict[str, Tensor]"
+    input_grad: Any
+    buffers: "dict[str, Tensor]"
+
+
+class HvpResult(LossResult):
+    """`hvp` unless `wrt="input"`; `input_hvp` unless `wrt="params"`."""
+
+    hvp: "dict[str, Tensor]"
+    input_hvp: Any
+
+
+RESULT_TYPES: dict[str, type[Result]] = {"grad": GradResult, "hvp": HvpResult}

@@ -1,0 +1,72 @@
+"""The whole service, for as long as one program needs it."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+from gradserve._client import Client
+from gradserve._inputs import FilePath
+from gradserve.admin import CannotStart, require_server
+
+
+class LocalClient(Client):
+    """A client that owns its service."""
+
+    def __init__(self, url: str, api_key: str | None, process: "subprocess.Popen[bytes]") -> None:
+        super().__init__(url, api_key)
+        self.pid = process.pid
+        self._stop = weakref.finalize(self, _stop, process, os.getpid())
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+
+def local(*, workers: int | None = None, data_dir: FilePath | None = None, **settings: Any) -> LocalClient:
+    """Start Redis, the service and a worker on this machine, and return a client of theirs.
+
+    They stop when the client is closed, or when this program ends, however it ends. `workers` is the number of CPU
+    slots. Jobs and blobs outlive the client only in a `data_dir`. Any other setting may be given by its name in
+    lower case: `lease_seconds=5` for GRADSERVE_LEASE_SECONDS.
+    """
+    require_server()
+    from gradserve_common.settings import Settings
+
+    if unknown := settings.keys() - Settings.model_fields:
+        raise TypeError(f"There is no setting {min(unknown)!r}. There are: {', '.join(Settings.model_fields)}.")
+    temporary = [] if data_dir else [tempfile.mkdtemp(prefix="gradserve-data-")]
+    chosen = {"host": "127.0.0.1", "port": 0, "data_dir": data_dir or temporary[0], "cpu_slots": workers} | settings
+    environment = {"GRADSERVE_LOG_LEVEL": "warning", **os.environ}
+    environment |= {f"GRADSERVE_{name.upper()}": str(value) for name, value in chosen.items() if value is not None}
+
+    ours, theirs = os.pipe()
+    with os.fdopen(ours) as report:
+        with os.fdopen(theirs, "w"):
+            command = [sys.executable, "-P", "-m", "gradserve.admin", str(os.getpid()), str(theirs), *temporary]
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs], start_new_session=True
+            )
+        try:
+            line = report.readline().strip()
+            if not line.startswith("http://"):
+                process.wait()
+                raise CannotStart(line or "The service could not start. It has printed why.")
+        except BaseException:
+            _stop(process, os.getpid())
+            raise
+    return LocalClient(line, _own_key(environment), process)
+
+
+def _own_key(environment: dict[str, str]) -> str | None:
+    keys = [pair.strip().partition(":")[2] for pair in environment.get("GRADSERVE_API_KEYS", "").strip(", ").split(",")]
+    return None if environment.get("GRADSERVE_API_KEY") in keys else keys[0]
+
+
+def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child, such as a DataLoader's worker
+        process.send_signal(signal.SIGUSR1)
+        process.wait()

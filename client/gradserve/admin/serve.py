@@ -1,0 +1,151 @@
+"""Redis, the service and a worker on one machine, each started again if it dies."""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+
+from gradserve.admin import CannotStart
+from gradserve.admin.children import Child, adopt_orphans, reap
+from gradserve.admin.redis import EmbeddedRedis
+from gradserve_common.settings import MISCONFIGURED, Misconfigured, Settings, load_settings
+
+TICK_SECONDS = 0.05
+RESTART_SECONDS = 0.5
+START_SECONDS = 180
+REDIS_SECONDS = 15
+
+
+def serve(on_ready: Callable[[str], None], keep_going: Callable[[], bool] = lambda: True) -> None:
+    """Run until a signal, which lets the jobs in hand finish, or until `keep_going` is false, which does not."""
+    try:
+        settings = load_settings()
+        with settings.listen() as listener, ExitStack() as stack:
+            machine = Machine(keep_going)
+            try:
+                url = machine.start(settings, listener, stack)
+                if machine.wait_until_ready(url):
+                    on_ready(url)
+                machine.supervise()
+            finally:
+                machine.stop()
+    except Misconfigured as error:
+        raise CannotStart(str(error)) from None
+
+
+class Machine:
+    def __init__(self, keep_going: Callable[[], bool]) -> None:
+        self._keep_going = keep_going
+        self._children: dict[str, Child] = {}
+        self._signals = 0
+        adopt_orphans()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._count_signal)
+
+    def start(self, settings: Settings, listener: socket.socket, stack: ExitStack) -> str:
+        environment = dict(os.environ)
+        folder = settings.data_dir.expanduser().absolute()
+        if settings.blob_url is None or settings.redis_url is None:
+            _make(folder)
+        environment["GRADSERVE_BLOB_URL"] = settings.blob_url or str(folder / "blobs")
+        if settings.redis_url is None:
+            _lock(folder, stack)
+            short = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > 60 else None
+            sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradserve-redis-", dir=short))
+            environment["GRADSERVE_REDIS_URL"] = self._start_redis(EmbeddedRedis(folder / "redis", Path(sockets)))
+        python, descriptor = [sys.executable, "-P", "-m"], listener.fileno()
+        self._add(Child("worker", [*python, "gradserve_worker"], environment))
+        self._add(Child("service", [*python, "gradserve_service", str(descriptor)], environment, [descriptor]))
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+    def wait_until_ready(self, url: str) -> bool:
+        """False if told to stop first."""
+        started, reason = time.monotonic(), "It does not answer."
+        with httpx.Client(trust_env=False, timeout=1) as http:
+            while self._wanted():
+                for child in self._children.values():
+                    if child.process.poll() is not None:
+                        raise CannotStart(f"The {child.name} could not start. It has printed why.")
+                try:
+                    answer = http.get(f"{url}/readyz")
+                    if answer.is_success:
+                        return True
+                    reason = answer.json()["detail"]
+                except httpx.TransportError:
+                    pass
+                foreign_redis_is_away = reason.startswith("Redis") and "Redis" not in self._children
+                if time.monotonic() - started > (REDIS_SECONDS if foreign_redis_is_away else START_SECONDS):
+                    advice = "Nothing answers at GRADSERVE_REDIS_URL." if foreign_redis_is_away else reason
+                    raise CannotStart(f"The service did not become ready. {advice}")
+                time.sleep(TICK_SECONDS)
+        return False
+
+    def supervise(self) -> None:
+        while self._wanted():
+            reap(list(self._children.values()))
+            for child in self._children.values():
+                if child.process.returncode == MISCONFIGURED:
+                    raise CannotStart(f"The {child.name} cannot go on. It has printed why.")
+                if child.process.returncode is not None:
+                    print(f"The {child.name} ended ({child.process.returncode}); starting it again.", file=sys.stderr)
+                    time.sleep(RESTART_SECONDS)
+                    child.start()
+            time.sleep(TICK_SECONDS)
+
+    def stop(self) -> None:
+        if worker := self._children.get("worker"):
+            worker.process.terminate()
+            while self._signals == 1 and self._keep_going() and worker.process.poll() is None:
+                time.sleep(TICK_SECONDS)
+            worker.stop(grace=0)  # a job that it had is queued again when its lease lapses
+        for child in reversed(self._children.values()):
+            child.stop(grace=30)
+        deadline = time.monotonic() + 30
+        while reap([]) and time.monotonic() < deadline:
+            time.sleep(TICK_SECONDS / 5)
+
+    def _start_redis(self, redis: EmbeddedRedis) -> str:
+        child = self._add(Child("Redis", redis.command, os.environ, stdin=redis.configuration))
+        while not redis.is_listening() and self._wanted():
+            if child.process.poll() is not None:
+                raise CannotStart(f"Redis could not start. See {redis.log}.")
+            time.sleep(TICK_SECONDS / 5)
+        return redis.url
+
+    def _add(self, child: Child) -> Child:
+        self._children[child.name] = child.start()
+        return child
+
+    def _wanted(self) -> bool:
+        return not self._signals and self._keep_going()
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise CannotStart(f"Cannot use {folder} for data: {error.strerror}. Choose another --data-dir.") from None
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    try:
+        fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise CannotStart(
+            f"Another gradserve is using {folder}. Connect to it, or choose another --data-dir."
+        ) from None
+    except OSError as error:
+        raise CannotStart(f"Cannot use {folder} for data: {error.strerror}. Choose another --data-dir.") from None

@@ -1,0 +1,118 @@
+"""How records, progress and errors look in a terminal. Results go to standard output, and the rest to errors."""
+
+import json
+import re
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from gradserve._client import Job
+from gradserve._flows import raise_unless_succeeded
+from gradserve.errors import GradserveError, RequestError, job_error
+from gradserve_common.protocol.records import JobRecord
+
+REFRESH_SECONDS = 0.2
+MAX_TENSORS_SHOWN = 12
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan"}
+
+output = Console(markup=False, highlight=False, emoji=False)
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def plain(text: str) -> str:
+    """What a job wrote must not drive the terminal."""
+    return CONTROLS.sub(lambda match: "\n" if match[0] == "\r" else repr(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def busy(what: str) -> AbstractContextManager[object]:
+    return messages.status(what)
+
+
+def follow(job: Job, out: Path | None, as_json: bool, *, cancel_if_interrupted: bool) -> None:
+    """Show a job's progress until it ends, then its record. Raises its error."""
+    try:
+        record = _watch(job)
+    except KeyboardInterrupt:
+        canceled = cancel_if_interrupted and job.cancel()
+        messages.print(f"Job {job.id} {'is canceled' if canceled else 'is left as it is'}.")
+        raise
+    show_record(record, as_json)
+    raise_unless_succeeded(record)
+    if out is not None:
+        try:
+            job.save(out)
+        except OSError as error:
+            advice = f"`gradserve wait {job.id} --out FILE` saves it elsewhere."
+            raise RequestError(f"Cannot write {out}: {error.strerror}. {advice}") from None
+        messages.print(f"Saved {out}")
+
+
+def _watch(job: Job) -> JobRecord:
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}"), TimeElapsedColumn()
+    said: set[str] = set()
+    with Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as bar:
+        task = bar.add_task("", total=None, count="")
+        while not (record := job.record).ended:
+            done, total = record.progress.done, record.progress.total
+            count = f"{done}/{total} {plain(record.progress.unit)}" if total else ""
+            bar.update(task, description=record.status, completed=done, total=total, count=count)
+            for warning in set(record.warnings) - said:
+                messages.print(f"Warning: {plain(warning)}", style="yellow")
+                said.add(warning)
+            time.sleep(REFRESH_SECONDS)
+    return record
+
+
+def show_record(record: JobRecord, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(record.model_dump(mode="json"), indent=2))
+        return
+    rows = [(name, json.dumps(value)) for name, value in record.values.items() if name != "parameters"]
+    rows += [(name, f"{info.dtype} {info.shape}") for name, info in list(record.tensors.items())[:MAX_TENSORS_SHOWN]]
+    if len(record.tensors) > MAX_TENSORS_SHOWN:
+        rows.append(("…", f"and {len(record.tensors) - MAX_TENSORS_SHOWN} more arrays"))
+    if not record.ended and record.progress.total:
+        rows.append(("progress", f"{record.progress.done}/{record.progress.total} {record.progress.unit}"))
+    rows += [(name, str(value)) for name, value in record.stats if value is not None]
+    rows += [("tags", ", ".join(record.tags))] * bool(record.tags)
+    rows += [("warning", warning) for warning in record.warnings]
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    output.print(Text.assemble(f"{record.kind} job {record.id} ", _status(record)), table)
+
+
+def show_records(records: list[JobRecord], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([record.model_dump(mode="json") for record in records], indent=2))
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in ("id", "kind", "status", "created", "tags"):
+        table.add_column(heading, no_wrap=heading == "id")
+    for record in records:
+        created = f"{record.created_at.astimezone():%m-%d %H:%M:%S}"
+        table.add_row(record.id, record.kind, _status(record), created, plain(", ".join(record.tags)))
+    output.print(table if records else "No jobs.")
+
+
+def show_failure(record: JobRecord) -> None:
+    if record.error is not None:
+        error = job_error(record.id, record.error.model_dump())
+        output.print(plain(f"{error.traceback or ''}\n{error}"), soft_wrap=True)
+
+
+def show_error(error: GradserveError) -> None:
+    messages.print(Text.assemble((f"{plain(error.code)}: ", "bold red"), plain(str(error))))
+
+
+def _status(record: JobRecord) -> Text:
+    code = f" ({plain(record.error.code)})" if record.error else ""
+    return Text(record.status + code, COLOURS.get(record.status, ""))

@@ -1,0 +1,58 @@
+"""The commands about jobs that have been sent."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+import gradserve
+from gradserve.cli.options import JobId, Json, Out, Url
+
+
+def jobs(
+    status: Annotated[str | None, Option(help="queued, running, succeeded, failed or canceled.")] = None,
+    kind: str | None = None,
+    tag: str | None = None,
+    limit: Annotated[int, Option(min=1)] = 20,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """List your jobs, newest first."""
+    from gradserve.cli.display import show_records
+
+    filters: dict[str, Any] = {"status": status, "kind": kind, "tag": tag}
+    with gradserve.Client(url) as client:
+        show_records(client.jobs(**filters, limit=limit), as_json)
+
+
+def show(job: JobId, as_json: Json = False, url: Url = None) -> None:
+    """Show a job's record."""
+    from gradserve.cli.display import show_failure, show_record
+
+    with gradserve.Client(url) as client:
+        record = client.job(job).record
+    show_record(record, as_json)
+    if not as_json:
+        show_failure(record)
+
+
+def wait(job: JobId, out: Out = None, as_json: Json = False, url: Url = None) -> None:
+    """Wait for a job to end. Exits 1 unless it succeeds."""
+    from gradserve.cli.display import follow
+
+    with gradserve.Client(url) as client:
+        follow(client.job(job), out, as_json, cancel_if_interrupted=False)
+
+
+def logs(job: JobId, url: Url = None) -> None:
+    """Show what a job has printed."""
+    from gradserve.cli.display import plain
+
+    with gradserve.Client(url) as client:
+        print(plain(client.job(job).logs()), end="")
+
+
+def cancel(job: JobId, url: Url = None) -> None:
+    """Stop a job."""
+    with gradserve.Client(url) as client:
+        handle = client.job(job)
+        print(f"Job {job} is canceled." if handle.cancel() else f"Job {job} had already {handle.status}.")

@@ -1,0 +1,114 @@
+"""`gradserve run`: one job, from files."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+import gradserve
+from gradserve.cli.options import Json, Out, Url
+
+
+def run(
+    kind: Annotated[str, Argument(help="grad or hvp.")],
+    data: Annotated[list[Path], Option(help="A batch, or a folder of them. Repeat it for more.")],
+    model: Annotated[str | None, Option(metavar="FILE:NAME", help="The class or function that builds it.")] = None,
+    kwargs: Annotated[str, Option(metavar="JSON", help="Its keyword arguments.")] = "{}",
+    checkpoint: Annotated[list[Path] | None, Option(help="Its weights. Repeat it for shards.")] = None,
+    checkpoint_key: Annotated[str | None, Option(help="Which weights, if the checkpoint has several.")] = None,
+    loss: Annotated[str | None, Option(help="cross_entropy, mse, … or FILE:NAME.")] = None,
+    objective: Annotated[str | None, Option(metavar="FILE:NAME", help="In place of --loss.")] = None,
+    vector: Annotated[Path | None, Option(help="Shaped like the parameters.")] = None,
+    input_vector: Annotated[Path | None, Option(help="Shaped like the input.")] = None,
+    wrt: Annotated[str | None, Option(help="params, input or both.")] = None,
+    params: Annotated[list[str] | None, Option(metavar="PATTERN", help="Only these, such as 'fc.*'.")] = None,
+    mode: Annotated[str | None, Option(help="train or eval.")] = None,
+    dtype: Annotated[str | None, Option(help="float32, float64 or bfloat16.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu or cuda.")] = None,
+    seed: int | None = None,
+    tag: Annotated[list[str] | None, Option(help="To find the job by.")] = None,
+    other: Annotated[
+        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any other field, such as limits.run_s=60.")
+    ] = None,
+    local: Annotated[bool, Option("--local", help="Start a service for this job alone.")] = False,
+    detach: Annotated[bool, Option("--detach", help="Print the job's id, and do not wait.")] = False,
+    out: Out = None,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Run one job. Exits 0, or 1 if it failed, 2 if it was refused, 3 if the service is unreachable."""
+    from gradserve.cli.display import busy, follow, show_record
+
+    if detach and (local or out):
+        raise BadParameter(
+            "it does not go with --local or --out; `gradserve wait --out` saves a result", None, None, "--detach"
+        )
+    weights = checkpoint[0] if checkpoint and len(checkpoint) == 1 else checkpoint
+    fields: dict[str, Any] = {
+        "model": _source("--model", model, kwargs=_object(kwargs), checkpoint=weights, checkpoint_key=checkpoint_key),
+        "data": [file for path in data for file in _files(path)],
+        "loss": _source("--loss", loss) if loss and ":" in loss else loss,
+        "objective": _source("--objective", objective),
+        "tags": tag,
+    }
+    fields.update(vector=vector, input_vector=input_vector, wrt=wrt, params=params)
+    fields.update(mode=mode, dtype=dtype, device=device, seed=seed)
+    for assignment in other or ():
+        _assign(fields, assignment)
+
+    with busy("Starting a service"):
+        client = gradserve.local() if local else gradserve.Client(url)
+    with client:
+        with busy("Sending the job"):
+            job = client.submit(kind, **fields)
+        if not detach:
+            follow(job, out, as_json, cancel_if_interrupted=True)
+        elif as_json:
+            show_record(job.record, as_json)
+        else:
+            print(job.id)
+
+
+def _source(option: str, text: str | None, **arguments: Any) -> "gradserve.Source | None":
+    if text is None:
+        return None
+    path, colon, name = text.partition(".zip:") if ".zip:" in text else text.rpartition(":")
+    if not path or not name:
+        raise BadParameter(f"expected FILE:NAME, such as net.py:Net, not {text!r}", param_hint=option)
+    return gradserve.Source(path + colon[:-1], name, **arguments)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
+    return sorted(files, key=lambda file: (len(file.name), file.name))  # batch2 before batch10
+
+
+def _object(text: str) -> dict[str, Any]:
+    value = _value(text)
+    if not isinstance(value, dict):
+        raise BadParameter(
+            f"""expected a JSON object, such as '{{"width": 64}}', not {text!r}""", param_hint="--kwargs"
+        )
+    return value
+
+
+def _assign(fields: dict[str, Any], assignment: str) -> None:
+    path, equals, text = assignment.partition("=")
+    *parents, name = path.split(".")
+    for parent in parents:
+        fields = fields.setdefault(parent, {})
+        if not isinstance(fields, dict):
+            raise BadParameter(f"{parent} has no fields to set", param_hint="--set")
+    if not equals or not name:
+        raise BadParameter(f"expected FIELD=VALUE, not {assignment!r}", param_hint="--set")
+    fields[name] = _value(text)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -1,0 +1,56 @@
+"""Says what is wrong with a request, field by field."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.models import Model
+from gradserve_common.protocol.requests import JOB_REQUEST, JobRequest, Request
+
+MAX_FAULTS = 10
+
+
+def _by_tag(union: Any, field: str) -> dict[str, Any]:
+    return {get_args(member.model_fields[field].annotation)[0]: member for member in get_args(get_args(union)[0])}
+
+
+KINDS: dict[str, type[Request]] = _by_tag(JobRequest, "kind")
+FORMATS = _by_tag(Model, "format")
+
+
+def parse_request(text: str | bytes) -> Request:
+    try:
+        return JOB_REQUEST.validate_json(text)
+    except ValidationError as error:
+        raise invalid_request(error.errors(include_url=False)) from None
+
+
+def invalid_request(faults: Sequence[Mapping[str, Any]]) -> Refusal:
+    described = [_describe(fault) for fault in faults[:MAX_FAULTS]]
+    message = " ".join(f"{field}: {text}." if field else f"{text}." for field, text in described)
+    fields = [{"field": field, "message": text} for field, text in described]
+    return Refusal("invalid_request", message, fields=fields)
+
+
+def _describe(fault: Mapping[str, Any]) -> tuple[str, str]:
+    path, kind = list(fault["loc"]), None
+    if len(path) > 0 and path[0] in KINDS:
+        kind = path.pop(0)
+    # pydantic names each union's member in the path; the user wrote no such field.
+    if len(path) > 1 and (path[1] in FORMATS if path[0] == "model" else path[1] in ("<name>", "<function>")):
+        del path[1]
+    text = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] in ("union_tag_invalid", "union_tag_not_found"):
+        field, choices = ("format", FORMATS) if path else ("kind", KINDS)
+        path.append(field)
+        text = f"must be one of {', '.join(choices)}"
+    elif fault["type"] == "extra_forbidden":
+        text = "there is no such field"
+        if kind and len(path) == 1:
+            close = difflib.get_close_matches(str(path[0]), KINDS[kind].model_fields, n=1)
+            text += f" in a {kind} job" + "".join(f" (perhaps {name})" for name in close)
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
+    return field.removeprefix("."), text

@@ -1,0 +1,134 @@
+"""Every setting of the service and the worker. Each is read from a `GRADSERVE_*` variable."""
+
+import ipaddress
+import logging
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Literal
+
+import structlog
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+MIB, GIB = 2**20, 2**30
+KEY_PAIR = re.compile(r"([A-Za-z0-9][\w-]{0,63}):([!-~]+)", re.ASCII)
+MISCONFIGURED = 78  # EX_CONFIG: starting the process again would not help
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "gradserve"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="GRADSERVE_", env_ignore_empty=True, allow_inf_nan=False)
+
+    redis_url: SecretStr | None = None
+    blob_url: str | None = None
+    data_dir: Path = Field(default_factory=_default_data_dir)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    api_keys: SecretStr | None = None
+    max_wait_seconds: PositiveFloat = 600
+    max_blob_bytes: PositiveInt = 32 * GIB
+    max_job_bytes: PositiveInt = 16 * MIB
+    max_job_depth: int = Field(default=64, ge=4, le=128)
+    max_batches: PositiveInt = 100_000
+    max_queued_jobs: PositiveInt = 10_000
+
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|lazy)$")
+    cpu_slots: int = Field(default=1, ge=0)
+    threads: PositiveInt | None = None
+    memory_mib: PositiveInt | None = None
+    max_run_seconds: PositiveFloat = 3600
+    max_log_bytes: PositiveInt = MIB
+    sandbox_idle_seconds: PositiveFloat = 60
+    lease_seconds: float = Field(default=30, ge=1)
+
+    @field_validator("api_keys")
+    @classmethod
+    def _keys_are_pairs(cls, value: SecretStr | None) -> SecretStr | None:
+        _parse_keys(value)
+        return value
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_redis_url(cls, value: SecretStr | None) -> SecretStr | None:
+        if value and not value.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("it must start with redis://, rediss:// or unix://")
+        return value
+
+    @field_validator("blob_url")
+    @classmethod
+    def _is_blob_url(cls, value: str | None) -> str | None:
+        if value and "://" in value and not value.startswith(("file://", "s3://")):
+            raise ValueError("it must be a folder, file://FOLDER or s3://BUCKET/PREFIX")
+        return value
+
+    @property
+    def tenants_by_key(self) -> dict[str, str]:
+        return _parse_keys(self.api_keys)
+
+    def listen(self) -> socket.socket:
+        """The service's socket."""
+        if not self.api_keys and not is_loopback(self.host):
+            raise Misconfigured(
+                f"A job runs its sender's code, so with no key the service listens on loopback only, not on "
+                f"{self.host}. Set GRADSERVE_API_KEYS=TENANT:KEY, with a key from `openssl rand -hex 24`."
+            )
+        try:
+            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            return socket.create_server((self.host, self.port), family=family, backlog=2048)
+        except OSError as error:
+            raise Misconfigured(
+                f"Cannot listen on {self.host}:{self.port}: {error.strerror}. Choose another --host or --port."
+            ) from None
+
+    def configure_logging(self) -> None:
+        level = logging.getLevelNamesMapping()[self.log_level.upper()]
+        structlog.configure(
+            processors=[
+                structlog.processors.add_log_level,
+                structlog.processors.TimeStamper(fmt="iso"),
+                structlog.processors.format_exc_info,
+                structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
+            ],
+            wrapper_class=structlog.make_filtering_bound_logger(level),
+            logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+            cache_logger_on_first_use=True,
+        )
+
+
+class Misconfigured(Exception):
+    """This process cannot start as it is set up. The message says what to change."""
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        # Not the error's own text, which would quote a secret.
+        faults = (f"GRADSERVE_{str(fault['loc'][0]).upper()}: {fault['msg']}." for fault in error.errors())
+        raise Misconfigured(" ".join(faults).replace("Value error, ", "")) from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _parse_keys(text: SecretStr | None) -> dict[str, str]:
+    tenants: dict[str, str] = {}
+    for number, pair in enumerate(text.get_secret_value().strip(", ").split(",") if text else (), 1):
+        match = KEY_PAIR.fullmatch(pair.strip())
+        if match is None:
+            raise ValueError(f"entry {number} is not TENANT:KEY, with a tenant of letters, digits, '-' and '_'")
+        if tenants.setdefault(match[2], match[1]) != match[1]:
+            raise ValueError(f"entry {number} gives one key to two tenants")
+    return tenants

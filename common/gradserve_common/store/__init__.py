@@ -1,0 +1,46 @@
+"""Records and the queue in Redis, and files in a folder or S3. Never imports torch."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from gradserve_common.settings import Misconfigured, Settings
+from gradserve_common.store.attempts import Attempts
+from gradserve_common.store.blobs import Blobs
+from gradserve_common.store.bucket import Bucket, open_bucket
+from gradserve_common.store.database import Database
+from gradserve_common.store.jobs import Jobs
+from gradserve_common.store.tickets import Tickets
+from gradserve_common.store.workers import Workers
+
+
+@dataclass(frozen=True)
+class Store:
+    database: Database
+    bucket: Bucket
+    blobs: Blobs
+    tickets: Tickets
+    jobs: Jobs
+    attempts: Attempts
+    workers: Workers
+
+
+def check_configured(settings: Settings) -> tuple[str, str]:
+    """The addresses of Redis and of the blobs."""
+    if settings.redis_url is None or settings.blob_url is None:
+        raise Misconfigured(
+            "Set GRADSERVE_REDIS_URL and GRADSERVE_BLOB_URL, the same for the service and every worker. "
+            "To run everything on one machine, use `gradserve serve`."
+        )
+    return settings.redis_url.get_secret_value(), settings.blob_url
+
+
+@asynccontextmanager
+async def open_store(settings: Settings) -> AsyncIterator[Store]:
+    redis_url, blob_url = check_configured(settings)
+    bucket = open_bucket(blob_url)
+    async with Database(redis_url) as database, Tickets(redis_url, settings.lease_seconds) as tickets:
+        blobs = Blobs(database, bucket)
+        jobs = Jobs(database, bucket, blobs, tickets, settings.max_queued_jobs)
+        attempts = Attempts(database, tickets, settings.lease_seconds)
+        yield Store(database, bucket, blobs, tickets, jobs, attempts, Workers(database, settings.lease_seconds))

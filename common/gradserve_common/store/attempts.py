@@ -1,0 +1,64 @@
+"""Jobs as workers see them. An attempt's number is its token: only the newest may change the record."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gradserve_common.protocol.errors import RETRIED, JobFailure
+from gradserve_common.protocol.records import Progress
+from gradserve_common.store.database import Database, DatabaseDown, pairs
+from gradserve_common.store.tickets import Pool, Tickets
+from gradserve_common.store.views import Ending
+
+LOST = Ending(
+    error=JobFailure(
+        "worker_lost",
+        "The worker that ran this job stopped answering, on the last of three attempts.",
+        "Look in the workers' logs for why they stop, then send the job again.",
+    ).info()
+).model_dump_json()
+
+
+@dataclass(frozen=True)
+class Claim:
+    job_id: str
+    tenant: str
+    attempt: int
+    pool: Pool
+    request: str  # JSON, or the digest of the blob that holds it
+    blob_sizes: dict[str, int]
+
+
+class Attempts:
+    def __init__(self, database: Database, tickets: Tickets, lease_seconds: float) -> None:
+        self._database, self._tickets, self._lease = database, tickets, lease_seconds
+
+    async def claim(self, pool: Pool, slot: str) -> Claim | None:
+        answer = await self._database.run("claim", pool, slot, self._lease, LOST)
+        if answer is None:
+            return None
+        job_id, tenant, attempt, request, blobs = answer
+        sizes = {digest: int(size) for digest, size in pairs(blobs.split()).items()}
+        return Claim(job_id, tenant, attempt, pool, request, sizes)
+
+    async def report(self, claim: Claim, progress: Progress) -> bool:
+        """Renew the lease. False means that the job was canceled, or given to another worker."""
+        arguments = claim.job_id, claim.attempt, self._lease, progress.model_dump_json()
+        return bool(await self._database.run("report", *arguments))
+
+    async def finish(self, claim: Claim, progress: Progress, ending: Ending) -> str | None:
+        """The job's new status, or None if this attempt no longer counts."""
+        verdict = "succeeded" if ending.error is None else "retry" if ending.error.code in RETRIED else "failed"
+        status: str | None = await self._database.run(
+            "finish", claim.job_id, claim.attempt, verdict, progress.model_dump_json(), ending.model_dump_json()
+        )
+        if status == "queued":
+            with suppress(DatabaseDown):  # reconciling adds the ticket
+                await self._tickets.add(claim.pool)
+        return status
+
+    async def reconcile(self) -> None:
+        """Take back the jobs of lost workers, and see that every queued job has a ticket."""
+        for pool, queued in await self._database.run("reconcile", LOST):
+            if queued:
+                for _ in range(queued - await self._tickets.waiting(pool)):
+                    await self._tickets.add(pool)

@@ -1,0 +1,92 @@
+"""Each tenant's files, by the digest of their content. Redis knows which exist, and when each was last used."""
+
+import asyncio
+import hashlib
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from gradserve_common.store.bucket import Bucket, blob_key, storage_errors
+from gradserve_common.store.database import Database
+
+BUFFER_BYTES = 2**20
+
+
+class Incoming:
+    """A blob while it arrives: hashed on the way, and in memory only while it is small."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.size = 0
+        self.buffer = bytearray()
+        self.draft: Path | None = None
+        self._bucket = bucket
+        self._drafted = hashlib.sha256()
+
+    @property
+    def digest(self) -> str:
+        whole = self._drafted.copy()
+        whole.update(self.buffer)
+        return "sha256:" + whole.hexdigest()
+
+    async def write(self, piece: bytes | memoryview) -> None:
+        self.size += len(piece)
+        self.buffer += piece
+        if len(self.buffer) >= BUFFER_BYTES:
+            await self.spill()
+
+    async def spill(self) -> None:
+        """Move what is in memory to the disk."""
+        self.draft = self.draft or self._bucket.draft()
+        await asyncio.to_thread(self._append, self.draft)
+
+    def discard(self) -> None:
+        if self.draft is not None:
+            self.draft.unlink(missing_ok=True)
+
+    def _append(self, draft: Path) -> None:
+        with storage_errors(), draft.open("ab") as file:
+            file.write(self.buffer)
+        self._drafted.update(self.buffer)
+        self.buffer = bytearray()
+
+
+class Blobs:
+    def __init__(self, database: Database, bucket: Bucket) -> None:
+        self._database, self._bucket = database, bucket
+
+    async def add(self, tenant: str, blob: Incoming) -> None:
+        await self.write(tenant, blob)
+        await self._database.run("blob_add", tenant, blob.digest, blob.size)
+
+    async def write(self, tenant: str, blob: Incoming) -> None:
+        """Store the file alone. Accepting a job that names it makes it known."""
+        key = blob_key(tenant, blob.digest)
+        if await self._bucket.size(key) == blob.size:
+            return
+        if blob.draft is None:
+            await self._bucket.put(key, bytes(blob.buffer))
+        else:
+            await blob.spill()
+            await self._bucket.adopt(key, blob.draft, blob.size)
+
+    async def renew(self, tenant: str, digest: str) -> int | None:
+        """The blob's size if it is there, and whole."""
+        size = await self._database.run("blob_renew", tenant, digest)
+        if size is None:
+            return None
+        if await self._bucket.size(blob_key(tenant, digest)) != int(size):
+            await self._database.run("blob_drop", tenant, digest)
+            return None
+        return int(size)
+
+    async def open(self, tenant: str, digest: str, size: int) -> BinaryIO:
+        """Raises `FileNotFoundError` unless the blob is there, and whole."""
+        try:
+            file = await self._bucket.open(blob_key(tenant, digest))
+            if os.fstat(file.fileno()).st_size == size:
+                return file
+            file.close()
+        except FileNotFoundError:
+            pass
+        await self._database.run("blob_drop", tenant, digest)
+        raise FileNotFoundError(digest)

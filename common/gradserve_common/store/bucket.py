@@ -1,0 +1,138 @@
+"""Where files are kept: a folder on one machine, or S3 for several."""
+
+import asyncio
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote, urlsplit
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, ObjectStore, S3Store
+
+from gradserve_common.settings import Misconfigured
+
+LAYOUT = "v1"  # the version of the names below, and the first part of each
+SYNC_FROM_BYTES = 4 * 2**20
+
+
+def blob_key(tenant: str, digest: str) -> str:
+    return f"{LAYOUT}/{tenant}/blobs/{digest.removeprefix('sha256:')}"
+
+
+def result_key(tenant: str, job_id: str, attempt: int) -> str:
+    """Each attempt writes its own file, so that a stale one cannot replace the answer."""
+    return f"{LAYOUT}/{tenant}/results/{job_id}.{attempt}"
+
+
+def log_key(tenant: str, job_id: str, attempt: int) -> str:
+    return f"{LAYOUT}/{tenant}/logs/{job_id}.{attempt}"
+
+
+class BucketDown(Exception):
+    """The blob storage did not do what it was asked."""
+
+
+class BucketFull(BucketDown):
+    """The disk has no room."""
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (BaseError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
+        raise (BucketFull if full else BucketDown)(str(error).partition("\n")[0]) from error
+
+
+class Bucket:
+    """Files by key. Each appears whole or not at all; a missing one raises `FileNotFoundError`."""
+
+    def __init__(self, store: ObjectStore, spool: Path) -> None:
+        self._store = store
+        self.spool = spool
+
+    def draft(self) -> Path:
+        """The name for a file that is still being written, to be given to `adopt`."""
+        return self.spool / f"gradserve-draft-{os.urandom(12).hex()}"
+
+    async def put(self, key: str, content: bytes) -> None:
+        with storage_errors():
+            await obstore.put_async(self._store, key, content)
+
+    async def adopt(self, key: str, draft: Path, size: int) -> None:
+        with storage_errors():
+            await obstore.put_async(self._store, key, draft, chunk_size=8 * 2**20, max_concurrency=3)
+            await asyncio.to_thread(draft.unlink)
+
+    async def size(self, key: str) -> int | None:
+        with storage_errors(), suppress(FileNotFoundError):
+            return (await obstore.head_async(self._store, key))["size"]
+        return None
+
+    async def open(self, key: str) -> BinaryIO:
+        """A read-only file with a descriptor of its own."""
+        with storage_errors(), tempfile.NamedTemporaryFile(dir=self.spool, prefix="gradserve-draft-") as copy:
+            async for piece in await obstore.get_async(self._store, key):
+                await asyncio.to_thread(copy.write, piece)
+            copy.flush()
+            return _open_to_read(copy.name)
+
+    async def delete(self, key: str) -> None:
+        with storage_errors(), suppress(FileNotFoundError):
+            await obstore.delete_async(self._store, key)
+
+
+class Folder(Bucket):
+    """A bucket on this machine's disk, where a file is opened or renamed instead of copied."""
+
+    def __init__(self, root: Path) -> None:
+        (root / "drafts").mkdir(parents=True, exist_ok=True)
+        super().__init__(LocalStore(root), root / "drafts")
+        self._root = root
+
+    async def put(self, key: str, content: bytes) -> None:
+        with storage_errors():
+            obstore.put(self._store, key, content, use_multipart=False)
+
+    async def adopt(self, key: str, draft: Path, size: int) -> None:
+        with storage_errors():
+            if size >= SYNC_FROM_BYTES:
+                await asyncio.to_thread(_sync, draft)
+            obstore.rename(self._store, f"drafts/{draft.name}", key)
+
+    async def size(self, key: str) -> int | None:
+        with storage_errors(), suppress(FileNotFoundError):
+            return os.stat(f"{self._root}/{key}").st_size  # noqa: PTH116 (a Path costs more than the call)
+        return None
+
+    async def open(self, key: str) -> BinaryIO:
+        with storage_errors():
+            return _open_to_read(f"{self._root}/{key}")
+
+
+def open_bucket(url: str) -> Bucket:
+    try:
+        if url.startswith("s3://"):
+            store = S3Store.from_url(url, client_options={"timeout": timedelta(hours=1)})
+            return Bucket(store, Path(tempfile.gettempdir()))
+        return Folder(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url).resolve())
+    except (BaseError, OSError) as error:
+        raise Misconfigured(f"GRADSERVE_BLOB_URL cannot be used: {error}") from None
+
+
+def _open_to_read(path: str) -> BinaryIO:
+    return open(path, "rb", buffering=0)  # noqa: PTH123
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

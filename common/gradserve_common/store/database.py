@@ -1,0 +1,71 @@
+"""The connection to Redis, and the scripts in `lua/` that make each of our steps atomic."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, Self, TypeVar
+
+import structlog
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.exceptions import NoScriptError, RedisError
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+RETRY_SECONDS = 0.25
+REPLY_SECONDS = 15
+
+
+class DatabaseDown(Exception):
+    """Redis did not do what it was asked."""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        pool = BlockingConnectionPool.from_url(
+            url, max_connections=32, timeout=None, decode_responses=True, socket_timeout=None, socket_connect_timeout=5
+        )
+        self.redis = Redis.from_pool(pool)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.redis.aclose()
+
+    async def run(self, script: str, *arguments: str | bytes | float) -> Any:
+        sha, text = _script(script)
+        try:
+            async with asyncio.timeout(REPLY_SECONDS):
+                try:
+                    return await self.redis.execute_command("EVALSHA", sha, 0, *arguments)
+                except NoScriptError:
+                    return await self.redis.execute_command("EVAL", text, 0, *arguments)
+        except (RedisError, OSError) as error:
+            raise DatabaseDown(str(error) or f"no answer in {REPLY_SECONDS} s") from error
+
+
+async def persist(step: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a step until Redis answers."""
+    warned = False
+    while True:
+        try:
+            return await step()
+        except DatabaseDown as error:
+            if not warned:
+                log.warning("waiting for Redis", cause=str(error))
+            warned = True
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+def pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files(__package__) / "lua"
+    text = (folder / "prelude.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest(), text

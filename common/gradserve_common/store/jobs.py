@@ -1,0 +1,109 @@
+"""Jobs as their tenants see them: submitted, read, listed, canceled and forgotten."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.files import files_in
+from gradserve_common.protocol.records import JobPage, JobRecord
+from gradserve_common.protocol.requests import Request
+from gradserve_common.store.blobs import Blobs, Incoming
+from gradserve_common.store.bucket import Bucket, log_key, result_key
+from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.tickets import Tickets
+from gradserve_common.store.views import VERSION, to_record
+
+# A longer request holds inline tensors or a great many batches. It is kept as a blob, out of Redis's memory.
+MAX_REQUEST_IN_REDIS = 4096
+
+
+class Jobs:
+    def __init__(self, database: Database, bucket: Bucket, blobs: Blobs, tickets: Tickets, max_queued: int) -> None:
+        self._database, self._bucket, self._blobs, self._tickets = database, bucket, blobs, tickets
+        self._max_queued = max_queued
+
+    async def submit(
+        self, tenant: str, request: Request, parts: Iterable[Incoming] = (), *, job_id: str = "", once: str = ""
+    ) -> JobRecord:
+        """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key."""
+        text = request.model_dump_json(exclude_defaults=True)
+        sizes: dict[str, int | str] = {str(file.blob): "" for file in files_in(request)}
+        for part in parts:
+            await self._blobs.write(tenant, part)
+            sizes[part.digest] = part.size
+        if len(text) > MAX_REQUEST_IN_REDIS:
+            text, size = await self._store_request(tenant, text)
+            sizes[text] = size
+        job_id = job_id or new_job_id()
+        head = json.dumps({"id": job_id, "kind": request.kind, "tags": request.tags}, ensure_ascii=False)
+        verdict, answer = await self._database.run(
+            "submit",
+            *(VERSION, tenant, job_id, head, text, request.device, once and _hash(once), _hash(text), self._max_queued),
+            *chain.from_iterable(sizes.items()),
+        )
+        if verdict == "conflict":
+            message = (
+                f"This Idempotency-Key was used for job {answer}, with other content. Use a new key for a new job."
+            )
+            raise Refusal("conflict", message, job=answer)
+        if verdict == "blob_missing":
+            message = f"{len(answer)} of the job's blobs are not here, such as {answer[0]}. Upload them to /v1/blobs."
+            raise Refusal("blob_missing", message, blobs=answer)
+        if verdict == "queue_full":
+            message = f"You have {self._max_queued:,} queued jobs, the limit (GRADSERVE_MAX_QUEUED_JOBS). Let some end."
+            raise Refusal("queue_full", message, limit=self._max_queued)
+        if verdict == "accepted":
+            with suppress(DatabaseDown):  # the job is accepted all the same: reconciling adds its ticket
+                await self._tickets.add(answer[9])
+        return to_record(answer)
+
+    async def read(self, tenant: str, job_id: str) -> JobRecord:
+        return _found(job_id, await self._database.run("read", tenant, job_id))
+
+    async def cancel(self, tenant: str, job_id: str) -> JobRecord:
+        return _found(job_id, await self._database.run("cancel", tenant, job_id))
+
+    async def page(self, tenant: str, filters: Mapping[str, str | None], limit: int, cursor: str | None) -> JobPage:
+        indexes = [f"{field}:{value}" for field, value in filters.items() if value is not None] or ["all"]
+        found = await self._database.run("list", tenant, cursor or "+inf", limit + 1, *indexes)
+        return JobPage(
+            items=[to_record(view) for _, view in found[:limit]],
+            next_cursor=str(found[limit - 1][0]) if len(found) > limit else None,
+        )
+
+    async def forget(self, tenant: str, job_id: str) -> None:
+        record = await self.read(tenant, job_id)
+        if not record.ended:
+            raise Refusal("conflict", f"Job {job_id} is still {record.status}. Cancel it, or wait for it to end.")
+        # The files go first: if we stop halfway, the record still leads to what is left.
+        for attempt in range(1, record.attempts + 1):
+            await self._bucket.delete(result_key(tenant, job_id, attempt))
+            await self._bucket.delete(log_key(tenant, job_id, attempt))
+        await self._database.run("forget", tenant, job_id)
+
+    async def _store_request(self, tenant: str, text: str) -> tuple[str, int]:
+        blob = Incoming(self._bucket)
+        try:
+            await blob.write(text.encode())
+            await self._blobs.write(tenant, blob)
+        finally:
+            blob.discard()
+        return blob.digest, blob.size
+
+
+def new_job_id() -> str:
+    return os.urandom(10).hex()
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _found(job_id: str, view: list[object] | None) -> JobRecord:
+    if view is None:
+        raise Refusal("not_found", f"There is no job {job_id!r}. It may have been deleted; GET /v1/jobs lists yours.")
+    return to_record(view)

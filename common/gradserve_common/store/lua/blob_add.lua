@@ -1,0 +1,2 @@
+-- Note a blob that has just been stored.
+use_blob(unpack(ARGV))

@@ -1,0 +1,6 @@
+-- End a job that has not ended. Its worker, if it has one, finds out when it next reports.
+local tenant, id = unpack(ARGV)
+local job = load(id)
+if not job or job.tenant ~= tenant then return end
+if job.status == 'queued' or job.status == 'running' then move(job, 'canceled', 'ended_at', now) end
+return view(id)

@@ -1,0 +1,97 @@
+-- Stands before every script: the names of our keys, and the steps that several scripts share.
+-- Times are seconds on Redis's clock, the only one that every machine shares.
+
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] .. '.' .. string.format('%06d', clock[2])
+
+local MAX_ATTEMPTS = 3
+local OTHER_POOL = {cpu = 'cuda', cuda = 'cpu'}
+
+local COUNTER = 'gs:counter'  -- numbers jobs and turns
+local LEASES = 'gs:leases'    -- running job -> when its lease lapses
+local SERVED = 'gs:served'    -- tenant -> its last turn
+local WORKERS = 'gs:workers'  -- slot -> its description
+local CHANGES = 'gs:changes'  -- the channel that gives a job and its status at each change
+
+local function job_key(id) return 'gs:job:' .. id end
+local function once_key(tenant, key) return 'gs:once:' .. tenant .. ':' .. key end     -- an idempotency key's job
+local function index_key(tenant, name) return 'gs:index:' .. tenant .. ':' .. name end -- job -> its number
+local function line_key(pool, tenant) return 'gs:line:' .. pool .. ':' .. tenant end   -- queued job -> its number
+local function turns_key(pool) return 'gs:turns:' .. pool end                          -- waiting tenant -> last turn
+local function movable_key(pool) return 'gs:movable:' .. pool end                      -- queued `auto` jobs
+local function alive_key(pool) return 'gs:alive:' .. pool end                          -- slot -> when it lapses
+local function sizes_key(tenant) return 'gs:blob-sizes:' .. tenant end                 -- digest -> bytes
+local function uses_key(tenant) return 'gs:blob-uses:' .. tenant end                   -- digest -> last use
+
+local function has_workers(pool)
+  return call('ZCOUNT', alive_key(pool), now, '+inf') > 0
+end
+
+local function use_blob(tenant, digest, size)
+  call('HSET', sizes_key(tenant), digest, size)
+  call('ZADD', uses_key(tenant), now, digest)
+end
+
+local function load(id)
+  local f = call('HMGET', job_key(id), 'tenant', 'number', 'status', 'attempts', 'device', 'pool')
+  if not f[1] then return nil end
+  return {
+    id = id, key = job_key(id), tenant = f[1], number = f[2], status = f[3], attempts = f[4], device = f[5], pool = f[6],
+  }
+end
+
+-- The job, if `attempt` is the one that may still change it. This is the fence.
+local function held(id, attempt)
+  local job = load(id)
+  if job and job.status == 'running' and job.attempts == attempt then return job end
+end
+
+local function join_line(job)
+  call('ZADD', line_key(job.pool, job.tenant), job.number, job.id)
+  call('ZADD', turns_key(job.pool), 'NX', call('HGET', SERVED, job.tenant) or 0, job.tenant)
+  if job.device == 'auto' then call('SADD', movable_key(job.pool), job.id) end
+end
+
+local function leave_line(job)
+  local line = line_key(job.pool, job.tenant)
+  call('ZREM', line, job.id)
+  call('SREM', movable_key(job.pool), job.id)
+  if call('EXISTS', line) == 0 then call('ZREM', turns_key(job.pool), job.tenant) end
+end
+
+-- Every change of status goes through here. `...` are other fields to set.
+local function move(job, status, ...)
+  if job.status == 'queued' then leave_line(job) end
+  if job.status == 'running' then call('ZREM', LEASES, job.id) end
+  if job.status then call('ZREM', index_key(job.tenant, 'status:' .. job.status), job.id) end
+  job.status = status
+  call('HSET', job.key, 'status', status, ...)
+  call('ZADD', index_key(job.tenant, 'status:' .. status), job.number, job.id)
+  if status == 'queued' then join_line(job) end
+  call('PUBLISH', CHANGES, job.id .. ' ' .. status)
+end
+
+local function retry_or_fail(job, outcome)
+  if tonumber(job.attempts) < MAX_ATTEMPTS then
+    call('HDEL', job.key, 'progress', 'started_at')
+    move(job, 'queued')
+  else
+    move(job, 'failed', 'outcome', outcome, 'ended_at', now)
+  end
+end
+
+local function take_back_lapsed(outcome)
+  for _, id in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now)) do
+    retry_or_fail(load(id), outcome)
+  end
+end
+
+-- What a record is built from, and whether a worker could take the job.
+local function view(id)
+  local fields = call('HMGET', job_key(id),
+    'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', 'outcome', 'pool')
+  fields[11] = (fields[3] ~= 'queued' or has_workers(fields[10])) and 1 or 0
+  return fields
+end
+

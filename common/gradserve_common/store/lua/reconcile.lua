@@ -1,0 +1,25 @@
+-- Queue the jobs of lost workers again, and move `auto` jobs to where the workers are.
+-- Answers how many jobs wait in each pool.
+take_back_lapsed(ARGV[1])
+
+for pool, other in pairs(OTHER_POOL) do
+  if not has_workers(pool) and has_workers(other) then
+    for _, id in ipairs(call('SRANDMEMBER', movable_key(pool), 1000)) do
+      local job = load(id)
+      leave_line(job)
+      job.pool = other
+      call('HSET', job.key, 'pool', other)
+      join_line(job)
+    end
+  end
+end
+
+local waiting = {}
+for pool in pairs(OTHER_POOL) do
+  local count = 0
+  for _, tenant in ipairs(call('ZRANGE', turns_key(pool), 0, -1)) do
+    count = count + call('ZCARD', line_key(pool, tenant))
+  end
+  waiting[#waiting + 1] = {pool, count}
+end
+return waiting

@@ -1,0 +1,37 @@
+-- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
+local version, tenant, id, head, request, device, once, fingerprint, max_queued = unpack(ARGV, 1, 9)
+
+if once ~= '' then
+  local earlier = call('GET', once_key(tenant, once))
+  if earlier then
+    if call('HGET', job_key(earlier), 'fingerprint') ~= fingerprint then return {'conflict', earlier} end
+    return {'repeated', view(earlier)}
+  end
+end
+
+local blobs, missing = {}, {}
+for i = 10, #ARGV, 2 do
+  local digest = ARGV[i]
+  local size = ARGV[i + 1] ~= '' and ARGV[i + 1] or call('HGET', sizes_key(tenant), digest)
+  if size then
+    use_blob(tenant, digest, size)
+    blobs[#blobs + 1] = digest .. ' ' .. size
+  else
+    missing[#missing + 1] = digest
+  end
+end
+if #missing > 0 then return {'blob_missing', missing} end
+if call('ZCARD', index_key(tenant, 'status:queued')) >= tonumber(max_queued) then return {'queue_full', 0} end
+
+local job = {id = id, key = job_key(id), tenant = tenant, number = call('INCR', COUNTER), device = device}
+job.pool = device ~= 'auto' and device or has_workers('cuda') and 'cuda' or 'cpu'
+move(job, 'queued', 'version', version, 'tenant', tenant, 'number', job.number, 'head', head, 'request', request,
+  'blobs', table.concat(blobs, ' '), 'device', device, 'pool', job.pool, 'attempts', 0, 'created_at', now,
+  'once', once, 'fingerprint', fingerprint)
+if once ~= '' then call('SET', once_key(tenant, once), id) end
+
+local described = cjson.decode(head)
+call('ZADD', index_key(tenant, 'all'), job.number, id)
+call('ZADD', index_key(tenant, 'kind:' .. described.kind), job.number, id)
+for _, tag in ipairs(described.tags) do call('ZADD', index_key(tenant, 'tag:' .. tag), job.number, id) end
+return {'accepted', view(id)}

@@ -1,0 +1,56 @@
+"""From a job's fields in Redis to its record.
+
+A record is kept as several fields, so that no script has to rewrite JSON (Lua would round its numbers).
+"""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from gradserve_common.protocol.errors import ErrorInfo, Refusal
+from gradserve_common.protocol.records import JobRecord, Stats, TensorInfo
+
+VERSION = "1"
+
+
+class Ending(BaseModel):
+    """The part of a record that an attempt writes when it ends."""
+
+    values: dict[str, Any] = Field(default_factory=dict)
+    tensors: dict[str, TensorInfo] = Field(default_factory=dict)
+    result_bytes: int = 0
+    warnings: list[str] = Field(default_factory=list)
+    stats: Stats = Field(default_factory=Stats)
+    error: ErrorInfo | None = None
+
+
+def to_record(view: list[Any]) -> JobRecord:
+    """`view` is what the function of that name in `lua/prelude.lua` answers."""
+    version, head, status, attempts, created, started, ended, progress, outcome, pool, has_workers = view
+    if version != VERSION:
+        raise Refusal("unavailable", f"This record has version {version}, from a newer gradserve. Upgrade the service.")
+    fields = json.loads(head) | json.loads(outcome or "{}")
+    if progress:
+        fields["progress"] = json.loads(progress)
+    record = JobRecord(
+        **fields,
+        status=status,
+        attempts=attempts,
+        created_at=_time(created),
+        started_at=_time(started) if started else None,
+        ended_at=_time(ended) if ended else None,
+    )
+    if started:
+        record.stats.queued_s = round(float(started) - float(created), 6)
+    if not has_workers:
+        record.warnings.append(
+            f"No live worker has a {pool} device, so this job waits for one. "
+            f"Start one with `gradserve worker --device {pool}`, or cancel the job and send it with another device."
+        )
+    return record
+
+
+def _time(seconds: str) -> datetime:
+    return datetime.fromtimestamp(float(seconds), UTC)

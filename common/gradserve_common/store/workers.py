@@ -1,0 +1,25 @@
+"""Which slots are alive."""
+
+from gradserve_common.protocol.records import WorkerInfo
+from gradserve_common.store.database import Database
+from gradserve_common.store.tickets import Pool
+
+
+class Workers:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._lifetime = min(lease_seconds, 10)
+        self.announce_every = self._lifetime / 4
+
+    async def announce(self, pool: Pool, slot: WorkerInfo) -> None:
+        await self._database.run("worker_announce", pool, slot.id, self._lifetime, slot.model_dump_json())
+
+    async def withdraw(self, pool: Pool, slot_id: str) -> None:
+        await self._database.run("worker_announce", pool, slot_id, 0, "")
+
+    async def live(self) -> list[WorkerInfo]:
+        slots = [
+            WorkerInfo.model_validate_json(description).model_copy(update={"busy": bool(busy)})
+            for description, busy in await self._database.run("worker_list")
+        ]
+        return sorted(slots, key=lambda slot: slot.id)

@@ -1,0 +1,55 @@
+"""Puts the service together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+import structlog
+from fastapi import FastAPI
+
+from gradserve_common.settings import Settings
+from gradserve_common.store import Store, open_store
+from gradserve_common.store.changes import Changes
+from gradserve_common.store.database import persist
+from gradserve_service import openapi, problems
+from gradserve_service.context import Context
+from gradserve_service.gate import Gate
+from gradserve_service.routes import blobs, health, jobs, outputs, submit
+
+log = structlog.get_logger()
+
+
+def create_app(settings: Settings) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Context]]:
+        async with open_store(settings) as store, asyncio.TaskGroup() as tasks:
+            changes = Changes(store.database)
+            chores = [tasks.create_task(changes.listen()), tasks.create_task(_reconcile(store, settings))]
+            yield {"context": Context(settings, store, changes)}
+            for chore in chores:
+                chore.cancel()
+
+    app = FastAPI(
+        title="gradserve",
+        summary="Send a PyTorch model and batches; get derivatives that are right, or an error that says why not.",
+        version=version("gradserve"),
+        lifespan=lifespan,
+        redoc_url=None,
+        responses=openapi.REFUSALS,
+    )
+    for routes in (submit, jobs, outputs, blobs, health):
+        app.include_router(routes.router)
+    problems.install(app)
+    openapi.install(app)
+    app.add_middleware(Gate, tenants_by_key=settings.tenants_by_key)
+    return app
+
+
+async def _reconcile(store: Store, settings: Settings) -> None:
+    while True:
+        try:
+            await persist(store.attempts.reconcile)
+        except Exception:
+            log.exception("reconciling failed")
+        await asyncio.sleep(min(settings.lease_seconds / 4, 1))

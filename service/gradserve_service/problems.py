@@ -1,0 +1,72 @@
+"""Every refusal leaves the service here, as `application/problem+json`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import structlog
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gradserve_common.protocol.errors import REFUSAL_STATUS, Problem, Refusal
+from gradserve_common.protocol.faults import invalid_request
+from gradserve_common.store.bucket import BucketDown, BucketFull
+from gradserve_common.store.database import DatabaseDown
+
+MEDIA_TYPE = "application/problem+json"
+HEADERS = {
+    "unauthorized": {"WWW-Authenticate": "Bearer"},
+    "queue_full": {"Retry-After": "5"},
+    "unavailable": {"Retry-After": "1"},
+}
+log = structlog.get_logger()
+
+
+def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
+    status = REFUSAL_STATUS[refusal.code]
+    body = Problem(
+        title=HTTPStatus(status).phrase,
+        status=status,
+        code=refusal.code,
+        detail=refusal.message,
+        details=refusal.details,
+    )
+    return Response(json.dumps(body.model_dump()), status, headers or HEADERS.get(refusal.code), MEDIA_TYPE)
+
+
+def install(app: FastAPI) -> None:
+    async def answer(request: Request, error: Exception) -> Response:
+        return problem(_refusal(request, error), error.headers if isinstance(error, HTTPException) else None)
+
+    expected = Refusal, RequestValidationError, HTTPException, ClientDisconnect, DatabaseDown, BucketDown
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, answer)
+
+
+def _refusal(request: Request, error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case RequestValidationError():
+            return invalid_request(_without_place(error.errors()))
+        case HTTPException(status_code=405):
+            return Refusal("method_not_allowed", f"{request.scope['path']} does not take {request.method}. See /docs.")
+        case HTTPException():
+            return Refusal("not_found", f"There is no route {request.scope['path']}. See /docs.")
+        case ClientDisconnect():
+            return Refusal("invalid_request", "The request ended before its body did.")
+        case BucketFull():
+            return Refusal("storage_full", "The service's disk is full. Delete jobs or add room, then try again.")
+        case DatabaseDown() | BucketDown():
+            part = "Redis" if isinstance(error, DatabaseDown) else "The blob storage"
+            log.warning("unavailable", part=part, cause=str(error))
+            return Refusal("unavailable", f"{part} is not answering. Try again shortly.")
+    return Refusal("internal", "The service failed, through no fault of this request. Its log has the cause.")
+
+
+def _without_place(faults: Iterable[Any]) -> list[Any]:
+    """FastAPI starts each location with `query`, `path` or `header`."""
+    return [fault | {"loc": fault["loc"][1:]} for fault in faults]

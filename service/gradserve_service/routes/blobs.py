@@ -1,0 +1,44 @@
+"""Uploading files ahead of a job."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request, Response
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.files import DIGEST_PATTERN
+from gradserve_common.protocol.records import BlobInfo
+from gradserve_common.store.blobs import Incoming
+from gradserve_service.context import caller
+from gradserve_service.limits import enforce
+from gradserve_service.openapi import BLOB_BODY
+
+router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
+EXCESS = "The blob has more than {:,} bytes"
+
+
+@router.post("", status_code=201, openapi_extra={"requestBody": BLOB_BODY})
+async def upload_blob(request: Request) -> BlobInfo:
+    """Store the raw body, and give the digest that names it."""
+    context, tenant = caller(request)
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise Refusal("invalid_request", "A blob is the raw body, not a form. With curl, use --data-binary @FILE.")
+    enforce(context.settings, "max_blob_bytes", int(request.headers.get("content-length", 0)), EXCESS)
+    blob = Incoming(context.store.bucket)
+    try:
+        async for piece in request.stream():
+            enforce(context.settings, "max_blob_bytes", blob.size + len(piece), EXCESS)
+            await blob.write(piece)
+        await context.store.blobs.add(tenant, blob)
+    finally:
+        blob.discard()
+    return BlobInfo(blob=blob.digest, size=blob.size)
+
+
+@router.head("/{digest}", response_class=Response)
+async def check_blob(request: Request, digest: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> Response:
+    """Whether the blob is here. Asking renews its retention."""
+    context, tenant = caller(request)
+    size = await context.store.blobs.renew(tenant, digest)
+    if size is None:
+        raise Refusal("not_found", f"There is no blob {digest}.")
+    return Response(headers={"Content-Length": str(size)})

@@ -1,0 +1,31 @@
+"""The state of the service and its workers."""
+
+from fastapi import APIRouter, Request
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.records import WorkerList
+from gradserve_service.context import caller
+
+router = APIRouter(tags=["service"])
+
+
+@router.get("/v1/workers")
+async def list_workers(request: Request) -> WorkerList:
+    """Each slot of each live worker."""
+    return WorkerList(items=await caller(request)[0].store.workers.live())
+
+
+@router.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    """The service's process answers."""
+    return {"status": "alive"}
+
+
+@router.get("/readyz")
+async def is_ready(request: Request) -> dict[str, str]:
+    """Redis, the blob storage and a worker answer."""
+    store = caller(request)[0].store
+    await store.bucket.size("readyz")
+    if not await store.workers.live():
+        raise Refusal("unavailable", "No worker is alive. Start one with `gradserve worker`.")
+    return {"status": "ready"}

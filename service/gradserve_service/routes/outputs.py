@@ -1,0 +1,67 @@
+"""What a job leaves: its result and what it printed."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import BinaryIO, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.records import JobRecord
+from gradserve_common.settings import MIB
+from gradserve_common.store.bucket import Bucket, log_key, result_key
+from gradserve_service.context import caller
+from gradserve_service.limits import enforce
+from gradserve_service.result_json import to_json
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+
+@router.get("/{id}/result", responses={200: {"content": {"application/octet-stream": {}}}})
+async def read_result(request: Request, id: str, format: Literal["safetensors", "json"] = "safetensors") -> Response:
+    """The job's arrays, under names like `hvp/fc.weight`."""
+    context, tenant = caller(request)
+    record = await context.store.jobs.read(tenant, id)
+    if record.status != "succeeded":
+        advice = "Its record says why." if record.ended else "Wait for it with `Prefer: wait=60` on its record."
+        raise Refusal("conflict", f"Job {id} has no result: its status is {record.status}. {advice}")
+    if format == "json":
+        excess = "format: JSON is for small results, and this one has more than {:,} bytes"
+        enforce(context.settings, "max_job_bytes", record.result_bytes, excess)
+        with await _open_result(context.store.bucket, tenant, record) as file:
+            return Response(await asyncio.to_thread(lambda: to_json(file.read())), media_type="application/json")
+    headers = {
+        "Content-Length": str(record.result_bytes),
+        "Content-Disposition": f'attachment; filename="{record.id}.safetensors"',
+    }
+    pieces = _pieces(await _open_result(context.store.bucket, tenant, record))
+    return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+
+
+@router.get("/{id}/logs", response_class=PlainTextResponse)
+async def read_logs(request: Request, id: str) -> Response:
+    """The end of what the job's latest attempt has printed."""
+    context, tenant = caller(request)
+    record = await context.store.jobs.read(tenant, id)
+    text = ""
+    with suppress(FileNotFoundError), await context.store.bucket.open(log_key(tenant, id, record.attempts)) as file:
+        text = file.read().decode(errors="replace")
+    return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
+
+
+async def _open_result(bucket: Bucket, tenant: str, record: JobRecord) -> BinaryIO:
+    with suppress(FileNotFoundError):
+        file = await bucket.open(result_key(tenant, record.id, record.attempts))
+        if os.fstat(file.fileno()).st_size == record.result_bytes:
+            return file
+        file.close()
+    raise Refusal("not_found", f"The result of job {record.id} is no longer whole in the blob storage. Run it again.")
+
+
+async def _pieces(file: BinaryIO) -> AsyncIterator[bytes]:
+    with file:
+        while piece := await asyncio.to_thread(file.read, MIB):
+            yield piece

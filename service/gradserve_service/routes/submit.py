@@ -1,0 +1,45 @@
+"""Sending a job."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+
+from gradserve_common.protocol.records import JobReply
+from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.jobs import new_job_id
+from gradserve_service.context import caller
+from gradserve_service.openapi import JOB_BODY, PREFER, header
+from gradserve_service.submission import Submission
+from gradserve_service.waiting import preferences, reply, wait_for_end
+
+router = APIRouter(tags=["jobs"])
+ONCE = header("Idempotency-Key", "Sending the same job again with the same key gives the first one's record.")
+
+
+@router.post(
+    "/v1/jobs",
+    status_code=202,
+    response_model=JobReply,
+    responses={200: {"model": JobReply, "description": "The job ended in time, failed or not."}},
+    openapi_extra={"requestBody": JOB_BODY, "parameters": [PREFER, ONCE]},
+)
+async def submit_job(request: Request) -> Response:
+    """Queue a job, given as JSON, or as the part `job` beside the files that it names."""
+    context, tenant = caller(request)
+    wishes, job_id = preferences(request), new_job_id()
+    with context.changes.watch(job_id, only_end=True) as watch:
+        with Submission(context.settings, context.store.bucket) as submission:
+            job = await submission.read(request.headers.get("content-type", ""), request.stream())
+            once = request.headers.get("idempotency-key", "")
+            record = await context.store.jobs.submit(tenant, job, submission.parts.values(), job_id=job_id, once=once)
+        # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
+        with suppress(DatabaseDown):
+            if record.id == job_id:
+                record = await wait_for_end(request, record, watch, wishes.wait)
+            else:
+                with context.changes.watch(record.id, only_end=True) as earlier:
+                    earlier.wake()
+                    record = await wait_for_end(request, record, earlier, wishes.wait)
+    response = await reply(request, record, wishes, 200 if wishes.wait and record.ended else 202)
+    response.headers["Location"] = f"/v1/jobs/{record.id}"
+    return response

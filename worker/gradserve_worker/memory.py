@@ -1,0 +1,40 @@
+"""A process's memory, as Linux reports it, and the error for having too little."""
+
+import os
+import re
+from typing import NamedTuple
+
+from gradserve_common.protocol.errors import JobFailure
+
+FIELDS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s*(\d+)", re.MULTILINE)
+
+
+class Memory(NamedTuple):
+    """All in MiB."""
+
+    peak: float
+    resident: float
+    owned: float  # resident, less the mapped files that the kernel can drop
+    reserved: float  # what RLIMIT_DATA counts
+
+
+def measure(status: int) -> Memory | None:
+    """Read a descriptor of `/proc/PID/status`. None if the process has ended."""
+    try:
+        mib = {name: int(kib) / 1024 for name, kib in FIELDS.findall(os.pread(status, 8192, 0))}
+        return Memory(mib[b"VmHWM"], mib[b"VmRSS"], mib[b"RssAnon"] + mib[b"RssShmem"], mib[b"VmData"])
+    except (ProcessLookupError, KeyError):
+        return None
+
+
+def out_of_memory(place: str, limit_mib: int, peak_mib: float, wanted_mib: float | None = None) -> JobFailure:
+    wanted = f" when it asked for {wanted_mib:,.0f} MiB more" if wanted_mib and wanted_mib >= 1 else ""
+    return JobFailure(
+        "out_of_memory",
+        f"The job ran out of memory{place}: its limit is {limit_mib:,} MiB, and it had reached "
+        f"{peak_mib:,.0f} MiB{wanted}.",
+        "Send smaller batches, or raise limits.memory_mib up to the worker's own limit (see /v1/workers).",
+        memory="host",
+        limit_mib=limit_mib,
+        peak_mib=round(peak_mib, 1),
+    )

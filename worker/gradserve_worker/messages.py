@@ -1,0 +1,123 @@
+"""All that the supervisor, the zygote and a sandbox say to each other: JSON, each message after its length."""
+
+import socket
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from gradserve_common.protocol.errors import ErrorInfo
+
+LENGTH_BYTES = 4
+MAX_DESCRIPTORS = 16
+
+
+class Fork(BaseModel):
+    """To the zygote, with the new sandbox's socket, output pipe and fault pipe."""
+
+    type: Literal["fork"] = "fork"
+
+
+class Deadline(BaseModel):
+    """To the zygote: kill this sandbox in so many seconds, in case the supervisor cannot. None lifts it."""
+
+    type: Literal["deadline"] = "deadline"
+    pid: int
+    seconds: float | None
+
+
+class Forked(BaseModel):
+    type: Literal["forked"] = "forked"
+    pid: int
+
+
+class Exited(BaseModel):
+    type: Literal["exited"] = "exited"
+    pid: int
+    status: int  # negative for a signal
+
+
+class Probe(BaseModel):
+    """To a sandbox: show that the device works."""
+
+    type: Literal["probe"] = "probe"
+
+
+class Run(BaseModel):
+    """To a sandbox, with the result's file and then one for each of `blobs`. It asks for the others."""
+
+    type: Literal["run"] = "run"
+    request: str
+    blobs: list[str]
+    memory_mib: int
+    device_memory_mib: int | None = None
+
+
+class Opened(BaseModel):
+    """To a sandbox, with the file that it asked for."""
+
+    type: Literal["opened"] = "opened"
+
+
+class Ready(BaseModel):
+    """The sandbox is clean, and waits for a job."""
+
+    type: Literal["ready"] = "ready"
+
+
+class Open(BaseModel):
+    type: Literal["open"] = "open"
+    blob: str
+
+
+class Code(BaseModel):
+    """A file of the user's, so that the supervisor can quote it once the sandbox is dead."""
+
+    type: Literal["code"] = "code"
+    path: str  # as tracebacks give it
+    name: str  # as the user knows it
+    text: str
+
+
+class Advanced(BaseModel):
+    type: Literal["advanced"] = "advanced"
+    done: int = Field(ge=0, lt=2**63)
+    total: int = Field(ge=0, lt=2**63)
+    unit: str = Field(max_length=40)
+
+
+class Done(BaseModel):
+    type: Literal["done"] = "done"
+    values: dict[str, Any] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    error: ErrorInfo | None = None
+
+
+ToZygote = Fork | Deadline
+FromZygote = Forked | Exited
+ToSandbox = Probe | Run | Opened
+FromSandbox = Ready | Open | Code | Advanced | Done
+Message = ToZygote | FromZygote | ToSandbox | FromSandbox
+MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def frame(message: Message) -> bytes:
+    body = message.model_dump_json().encode()
+    return len(body).to_bytes(LENGTH_BYTES, "little") + body
+
+
+def receive(connection: socket.socket) -> tuple[Message, Sequence[int]]:
+    """Block for the next message, and the descriptors that came with it."""
+    length, descriptors, _, _ = socket.recv_fds(connection, LENGTH_BYTES, MAX_DESCRIPTORS)
+    length += _read(connection, LENGTH_BYTES - len(length))
+    return MESSAGE.validate_json(_read(connection, int.from_bytes(length, "little"))), descriptors
+
+
+def _read(connection: socket.socket, count: int) -> bytearray:
+    data = bytearray()
+    while len(data) < count:
+        piece = connection.recv(count - len(data))
+        if not piece:
+            raise EOFError
+        data += piece
+    return data

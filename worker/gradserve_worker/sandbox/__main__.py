@@ -1,0 +1,10 @@
+"""Run a slot's zygote: `python -m gradserve_worker.sandbox DESCRIPTOR DEVICE`."""
+
+import socket
+import sys
+
+from gradserve_worker.sandbox.zygote import Zygote, preload
+
+if __name__ == "__main__":
+    preload()
+    Zygote(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]).serve()

@@ -1,0 +1,18 @@
+"""The slot's device, from inside a sandbox."""
+
+import importlib
+
+import torch
+
+
+def select(name: str) -> torch.device:
+    if name == "lazy":
+        importlib.import_module("torch._lazy.ts_backend").init()
+    return torch.device(name) if name == "cpu" else torch.device(name, 0)
+
+
+def seed(device: torch.device, value: int) -> None:
+    """As `torch.manual_seed`, which is slow for visiting every kind of device."""
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(value)

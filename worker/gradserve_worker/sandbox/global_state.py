@@ -1,0 +1,89 @@
+"""What a job could leave behind in its process. A sandbox in which any of it has changed is not used again."""
+
+import _thread
+import builtins
+import gc
+import os
+import sys
+
+import torch
+from torch import nn
+
+# The namespaces that people patch, such as `F.relu = …` or `nn.Linear.forward = …`.
+NAMESPACES = (
+    *(builtins, torch, torch.autograd, torch.linalg, torch.Tensor, nn, nn.functional, nn.init, nn.Parameter),
+    *{base for layer in vars(nn).values() if isinstance(layer, type) for base in layer.__mro__},
+)
+GLOBAL_HOOKS = [
+    hooks for name, hooks in vars(nn.modules.module).items() if name.startswith("_global_") and hooks is not None
+]
+SETTINGS = (
+    torch.get_default_dtype,
+    torch.get_num_threads,
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.is_anomaly_enabled,
+    torch.is_anomaly_check_nan_enabled,
+    torch.is_warn_always_enabled,
+    torch.is_autocast_cache_enabled,
+    torch.get_deterministic_debug_mode,
+    torch._C._is_any_autocast_enabled,
+    torch._C._is_fwd_grad_enabled,
+    torch._C._is_multithreading_enabled,
+    torch._C._len_torch_function_stack,  # the default device is one of these modes
+    torch._C._len_torch_dispatch_stack,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_mkldnn_deterministic,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_cudnn_benchmark,
+    torch._C._get_cudnn_deterministic,
+    torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+    torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch.backends.mha.get_fastpath_enabled,
+    torch.__future__.get_overwrite_module_params_on_conversion,
+    torch.__future__.get_swap_module_params_on_conversion,
+    _thread._count,
+    gc.isenabled,
+    os.getcwd,
+    sys.getrecursionlimit,
+    sys.gettrace,
+    sys.getprofile,
+)
+# Not `allow_tf32`, which can raise once `fp32_precision` is set.
+PRECISIONS = [("generic", "all")] + [
+    (backend, operation) for backend in ("cuda", "mkldnn") for operation in ("all", "matmul", "conv", "rnn")
+]
+
+
+class GlobalState:
+    def __init__(self) -> None:
+        self._settings = _settings()
+        self._namespaces = [(vars(owner), dict(vars(owner)), isinstance(owner, type)) for owner in NAMESPACES]
+
+    def is_intact(self) -> bool:
+        try:
+            # A module may gain a name, as it does when one of its submodules is imported.
+            return _settings() == self._settings and all(
+                now == before if is_class else now == before or before.items() <= now.items()
+                for now, before, is_class in self._namespaces
+            )
+        except Exception:  # whatever was put there cannot even be compared
+            return False
+
+
+def _settings() -> list[object]:
+    return [
+        *(read() for read in SETTINGS),
+        *(torch._C._get_fp32_precision_getter(*which) for which in PRECISIONS),
+        *(torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
+        *(len(hooks) for hooks in GLOBAL_HOOKS),
+        nn.modules.module._global_is_full_backward_hook,
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        sys.float_info.min / 2 > 0,  # false once denormals are flushed
+        dict(os.environ._data),  # type: ignore[attr-defined]  # decoding it all would take longer than the rest
+        (sys.stdout, sys.stderr, *sys.path),
+    ]

@@ -1,0 +1,69 @@
+"""What a job sees of the world: the supervisor, at the other end of a socket."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from gradserve_common.protocol.files import File
+from gradserve_worker.messages import Advanced, Code, Done, Open, frame, receive
+from gradserve_worker.sandbox.explaining import printable
+
+PROGRESS_SECONDS = 0.1
+MAX_CODE_CHARACTERS = 2**20
+
+
+class SupervisorHost:
+    def __init__(self, supervisor: socket.socket, scratch: Path) -> None:
+        self._supervisor = supervisor
+        self.scratch = scratch
+        self.code: dict[str, Code] = {}
+        self._ahead: dict[str, int] = {}
+        self._unsent: tuple[int, int, str] | None = None
+        self._last_progress = 0.0
+
+    @contextmanager
+    def serving(self, blobs: list[str], descriptors: list[int]) -> Iterator[None]:
+        """One job, and the blobs that came with it."""
+        self._ahead = dict(zip(blobs, descriptors, strict=True))
+        self._last_progress = time.monotonic()
+        try:
+            yield
+        finally:
+            for descriptor in self._ahead.values():
+                os.close(descriptor)
+
+    def open(self, file: File) -> BinaryIO:
+        descriptor = self._ahead.pop(str(file.blob), None)
+        if descriptor is None:
+            self._supervisor.sendall(frame(Open(blob=str(file.blob))))
+            _, (descriptor,) = receive(self._supervisor)
+        return os.fdopen(descriptor, "rb")
+
+    def progress(self, done: int, total: int, unit: str) -> None:
+        self._unsent = done, total, unit
+        if time.monotonic() - self._last_progress >= PROGRESS_SECONDS:
+            self._supervisor.sendall(self._take_progress())
+
+    def declare_code(self, filename: str, text: str) -> None:
+        known = self.code.get(filename)
+        if known is None or known.text != text:
+            path = Path(filename)
+            name = (
+                str(Path(*path.relative_to(self.scratch).parts[1:])) if path.is_relative_to(self.scratch) else filename
+            )
+            self.code[filename] = Code(path=filename, name=name, text=printable(text, MAX_CODE_CHARACTERS))
+            self._supervisor.sendall(frame(self.code[filename]))
+
+    def finish(self, done: Done) -> None:
+        self._supervisor.sendall(self._take_progress() + frame(done))
+
+    def _take_progress(self) -> bytes:
+        if self._unsent is None:
+            return b""
+        (done, total, unit), self._unsent = self._unsent, None
+        self._last_progress = time.monotonic()
+        return frame(Advanced(done=done, total=total, unit=unit))

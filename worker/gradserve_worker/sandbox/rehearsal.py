@@ -1,0 +1,78 @@
+"""Work that a sandbox does before any job: to copy the pages that a job will touch, and to show that a device works."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import nn
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.files import File
+from gradserve_common.wire import tensors
+from gradserve_common.wire.modules import pack
+from gradserve_worker.sandbox.job import Host, Outcome
+
+
+class _MemoryHost:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._blobs: dict[str | None, bytes] = {}
+
+    def add(self, content: bytes) -> dict[str, str]:
+        digest = "sha256:" + hashlib.sha256(content).hexdigest()
+        self._blobs[digest] = content
+        return {"blob": digest}
+
+    def add_tensors(self, tree: object) -> dict[str, str]:
+        return self.add(b"".join(map(bytes, tensors.encode(tree))))
+
+    def open(self, file: File) -> BinaryIO:
+        descriptor = os.memfd_create("rehearsal")
+        os.pwrite(descriptor, self._blobs[file.blob], 0)
+        return os.fdopen(descriptor, "rb")
+
+    def progress(self, done: int, total: int, unit: str) -> None:
+        """No one is watching."""
+
+    def declare_code(self, filename: str, text: str) -> None:
+        """None of it is a user's."""
+
+
+@contextmanager
+def stage(scratch: Path) -> Iterator[tuple[str, Host, BinaryIO]]:
+    """A tiny job's request, its host, and a file for its result."""
+    host = _MemoryHost(scratch)
+    packed = pack(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), {})
+    request = {
+        "kind": "grad",
+        "loss": "cross_entropy",
+        "data": [host.add_tensors((torch.randn(4, 4), torch.tensor([0, 1, 1, 0])))],
+        "model": {
+            "format": "module",
+            "version": packed.version,
+            "structure": host.add(packed.structure),
+            "source": host.add(packed.source),
+            "checkpoint": host.add_tensors(packed.tensors),
+        },
+    }
+    with os.fdopen(os.memfd_create("rehearsal"), "wb") as result:
+        yield json.dumps(request), host, result
+
+
+def convolve(device: torch.device) -> Outcome:
+    try:
+        layer = nn.Conv2d(2, 2, 3).to(device)
+        layer(torch.ones(1, 2, 5, 5, device=device)).sum().backward()
+        assert layer.weight.grad is not None
+        total = layer.weight.grad.sum().item()
+    except Exception as error:
+        raise JobFailure("device_error", f"{error}.", "Check the driver, and that torch was built for it.") from error
+    # Each of the 36 weights meets a one at each of the 9 outputs.
+    if total != 36 * 9:
+        raise JobFailure("device_error", f"a trial convolution gave {total}, not 324.", "Check the device.")
+    return Outcome()

@@ -1,0 +1,95 @@
+"""A sandbox's main loop: run a job, answer, clean up, and exit if anything of that job would remain."""
+
+import gc
+import importlib
+import os
+import random
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.wire import tensors
+from gradserve_worker.messages import Done, Probe, Ready, Run, frame, receive
+from gradserve_worker.sandbox import device, jobs, rehearsal
+from gradserve_worker.sandbox.explaining import explain, printable
+from gradserve_worker.sandbox.global_state import GlobalState
+from gradserve_worker.sandbox.host import SupervisorHost
+from gradserve_worker.sandbox.job import Host, Job, Outcome
+from gradserve_worker.sandbox.loading.code import forget_user_code
+from gradserve_worker.sandbox.memory_limit import MemoryLimit
+from gradserve_worker.sandbox.process import LIBC
+
+MAX_WARNINGS, MAX_WARNING_CHARACTERS = 50, 2000
+LONG_JOB_SECONDS = 0.25  # after one, giving memory back costs little in comparison
+
+
+class Runner:
+    def __init__(self, supervisor: socket.socket, device_name: str, scratch: Path) -> None:
+        self._supervisor = supervisor
+        self._device = device.select(device_name)
+        self._host = SupervisorHost(supervisor, scratch)
+        if self._device.type == "cpu":  # a spare leaves a GPU alone: a context costs hundreds of MiB
+            with rehearsal.stage(scratch) as (request, host, result):
+                self._compute(request, host, result)
+            forget_user_code()
+        self._memory = MemoryLimit(self._device)
+        self._state = GlobalState()
+
+    def serve(self) -> None:
+        with suppress(EOFError, ConnectionError):
+            while self._state.is_intact():
+                self._supervisor.sendall(frame(Ready()))
+                match receive(self._supervisor):
+                    case Probe(), _:
+                        self._answer(lambda: rehearsal.convolve(self._device))
+                    case Run() as run, (result, *blobs):
+                        self._run(run, result, blobs)
+
+    def _run(self, run: Run, result: int, blobs: list[int]) -> None:
+        def compute() -> Outcome:
+            with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs), self._memory.applied(run):
+                return self._compute(run.request, self._host, file)
+
+        started = time.monotonic()
+        self._answer(compute)
+        forget_user_code()
+        if time.monotonic() - started > LONG_JOB_SECONDS or self._memory.has_grown():
+            gc.collect()
+            getattr(LIBC, "malloc_trim", int)(0)  # only glibc has it
+
+    def _compute(self, text: str, host: Host, result: BinaryIO) -> Outcome:
+        request = JOB_REQUEST.validate_json(text)
+        random.seed(request.seed)
+        np.random.seed([request.seed % 2**32, request.seed >> 32])
+        device.seed(self._device, request.seed)
+        kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
+        outcome: Outcome = kind.run(Job(request, self._device, host))
+        tensors.write(outcome.tensors, result)
+        return outcome
+
+    def _answer(self, compute: Callable[[], Outcome]) -> None:
+        said: dict[str, None] = {}
+
+        def collect(message: Warning | str, *_: object, **__: object) -> None:
+            if len(said) < MAX_WARNINGS:
+                said[printable(str(message), MAX_WARNING_CHARACTERS)] = None
+
+        with warnings.catch_warnings():
+            warnings.showwarning = collect
+            try:
+                done = Done(values=compute().values)
+            except BaseException as error:
+                done = Done(error=explain(error, self._host.code, self._memory))
+        done.warnings = list(said)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        self._host.finish(done)

@@ -1,0 +1,130 @@
+"""Imports torch once, and forks sandboxes.
+
+It runs no torch operation: OpenMP's threads, autograd's threads and CUDA would each break a later fork.
+"""
+
+import gc
+import importlib
+import os
+import pkgutil
+import select
+import shutil
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from gradserve_worker.messages import Deadline, Exited, Fork, Forked, frame, receive
+from gradserve_worker.sandbox import jobs, process
+from gradserve_worker.sandbox.runner import Runner
+
+# What torch and NumPy import only when first needed, which would be once in every sandbox.
+IMPORTED_LATE = (
+    "torch._dynamo",
+    "torch.func",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.nn.attention",
+    "torch.utils.checkpoint",
+    "numpy.random",
+)
+
+
+def preload() -> None:
+    gc.disable()  # nearly all that importing makes is kept
+    for name in IMPORTED_LATE:
+        importlib.import_module(name)
+    for kind in pkgutil.iter_modules(jobs.__path__):
+        importlib.import_module(f"{jobs.__name__}.{kind.name}")
+    gc.freeze()  # a collection in a sandbox would touch, and so copy, every page
+    gc.enable()
+
+
+class Zygote:
+    def __init__(self, supervisor: socket.socket, device: str) -> None:
+        self._supervisor, self._device = supervisor, device
+        self._root = Path.cwd()
+        self._scratch: dict[int, Path] = {}
+        self._deadlines: dict[int, float] = {}
+
+    def serve(self) -> NoReturn:
+        """Until the supervisor goes, however it goes."""
+        signals, wakeup = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # A SIGTERM to the whole group is the worker's to act on, once its job has finished.
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        events = select.poll()
+        for source in (self._supervisor, signals):
+            events.register(source, select.POLLIN)
+        try:
+            with suppress(EOFError, ConnectionError):
+                while True:
+                    for source, _ in events.poll(1000):
+                        if source == signals:
+                            os.read(signals, 4096)
+                            self._reap()
+                        else:
+                            self._obey()
+                    self._enforce_deadlines()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            for pid in self._scratch:
+                _kill(pid)
+            for pid in self._scratch:
+                os.waitpid(pid, 0)
+            shutil.rmtree(self._root, ignore_errors=True)
+            os._exit(0)
+
+    def _obey(self) -> None:
+        match receive(self._supervisor):
+            case Fork(), descriptors:
+                self._fork(descriptors)
+            case Deadline(pid=pid, seconds=seconds), _:
+                self._deadlines.pop(pid, None)
+                if seconds is not None and pid in self._scratch:
+                    self._deadlines[pid] = time.monotonic() + seconds
+
+    def _fork(self, descriptors: Sequence[int]) -> None:
+        scratch = Path(tempfile.mkdtemp(dir=self._root))
+        zygote, pid = os.getpid(), os.fork()
+        if pid == 0:
+            try:
+                connection, output, faults = descriptors
+                self._supervisor.close()
+                process.become_sandbox(zygote, scratch, connection, output, faults)
+                Runner(socket.socket(fileno=connection), self._device, scratch).serve()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                process.exit_quietly(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._scratch[pid] = scratch
+        self._supervisor.sendall(frame(Forked(pid=pid)))
+
+    def _reap(self) -> None:
+        while self._scratch and (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            pid = child.si_pid
+            _kill(pid)  # whatever it started, while its id cannot be reused
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            self._deadlines.pop(pid, None)
+            scratch = self._scratch.pop(pid)
+            self._supervisor.sendall(frame(Exited(pid=pid, status=status)))
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _enforce_deadlines(self) -> None:
+        for pid, deadline in self._deadlines.items():
+            if time.monotonic() > deadline:
+                _kill(pid)
+
+
+def _kill(pid: int) -> None:
+    for send in (os.killpg, os.kill):  # a new sandbox may not lead its group yet
+        with suppress(ProcessLookupError):
+            send(pid, signal.SIGKILL)

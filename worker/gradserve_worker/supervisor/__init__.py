@@ -1,0 +1,1 @@
+"""Starts sandboxes, watches them, and turns however they end into records. Never imports torch."""

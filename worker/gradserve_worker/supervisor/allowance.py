@@ -1,0 +1,28 @@
+"""What a job may use: what it asked for, up to what its slot has."""
+
+from typing import NamedTuple
+
+from gradserve_common.protocol.requests import Limits
+from gradserve_common.settings import Settings
+from gradserve_worker.supervisor.devices import Device
+
+
+class Allowance(NamedTuple):
+    memory_mib: int
+    device_memory_mib: int | None
+    run_s: float
+
+
+def allowance(asked: Limits, device: Device, settings: Settings) -> tuple[Allowance, list[str]]:
+    """With a warning for each limit that was lowered."""
+    allowed = Allowance(device.memory_mib, device.gpu.memory_mib if device.gpu else None, settings.max_run_seconds)
+    warnings = []
+    for name, most in allowed._asdict().items():
+        wanted = getattr(asked, name)
+        if wanted is None or most is None:
+            continue
+        if wanted > most:
+            warnings.append(f"limits.{name} is {wanted:g}, above this worker's own limit of {most:g}, which applies.")
+        else:
+            allowed = allowed._replace(**{name: wanted})
+    return allowed, warnings

@@ -1,0 +1,105 @@
+"""One attempt at one job: from its claim to its record, however it ends."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.records import Stats
+from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.settings import Settings
+from gradserve_common.store import Store
+from gradserve_common.store.attempts import Claim
+from gradserve_common.store.bucket import BucketDown, BucketFull
+from gradserve_common.store.database import DatabaseDown, persist
+from gradserve_common.store.views import Ending
+from gradserve_worker.supervisor.allowance import allowance
+from gradserve_worker.supervisor.devices import Device
+from gradserve_worker.supervisor.execution import Execution
+from gradserve_worker.supervisor.job_files import JobFiles
+from gradserve_worker.supervisor.sandboxes import Sandboxes
+
+REPORT_SECONDS = 0.2  # also how soon a job that was canceled stops
+LOG_SECONDS = 1.0
+BACKSTOP_SECONDS = 5.0
+# Errors that the sandbox raises in good order. After any other, it is not used again.
+HARMLESS = frozenset(
+    {"invalid_model", "invalid_data", "non_finite", "not_converged", "not_invertible", "not_differentiable"}
+)
+log = structlog.get_logger()
+
+
+class Attempt:
+    def __init__(self, claim: Claim, device: Device, settings: Settings, store: Store, sandboxes: Sandboxes) -> None:
+        self._claim, self._device, self._settings, self._store = claim, device, settings, store
+        self._sandboxes = sandboxes
+        self._files = JobFiles(claim, store)
+        self._execution = Execution(self._files)
+
+    async def run(self) -> None:
+        started = time.monotonic()
+        reporting = asyncio.create_task(self._report())
+        ending = Ending(stats=Stats(device=self._device.label))
+        try:
+            with self._files:
+                await self._execute(ending)
+        except Exception as error:
+            ending.error = self._explain(error).info()
+        finally:
+            reporting.cancel()
+        ending.stats.run_s = round(time.monotonic() - started, 6)
+        status = await persist(lambda: self._store.attempts.finish(self._claim, self._execution.progress, ending))
+        if status is None:
+            await self._files.withdraw_result()
+        outcome = "abandoned" if status is None else ending.error.code if ending.error else status
+        log.info("attempt ended", job=self._claim.job_id, outcome=outcome, run_s=ending.stats.run_s)
+
+    async def _execute(self, ending: Ending) -> None:
+        text = await self._files.request()
+        request = JOB_REQUEST.validate_json(text)
+        allowed, ending.warnings = allowance(request.limits, self._device, self._settings)
+        owner = (self._claim.tenant, *request.code()) if request.isolation == "warm" else None
+        sandbox = await self._sandboxes.take(owner)
+        try:
+            await self._sandboxes.zygote.set_deadline(sandbox, allowed.run_s + BACKSTOP_SECONDS)
+            done = await self._execution.run(sandbox, text, allowed)
+            await self._sandboxes.zygote.set_deadline(sandbox, None)
+            ending.stats.peak_memory_mib = sandbox.peak_mib()
+            ending.warnings += done.warnings
+            ending.error = done.error
+            await self._files.save_log(sandbox.output)
+            if done.error is None:
+                ending.tensors, ending.result_bytes = await self._files.save_result()
+                ending.values = done.values
+        except BaseException:
+            sandbox.retire()
+            raise
+        if owner is not None and (done.error is None or done.error.code in HARMLESS):
+            self._sandboxes.keep(sandbox, owner)
+        else:
+            sandbox.retire()
+
+    async def _report(self) -> None:
+        logged = time.monotonic()
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            with suppress(DatabaseDown):  # the job goes on, and its answer waits for Redis
+                if not await self._store.attempts.report(self._claim, self._execution.progress):
+                    self._execution.abandon()
+                    return
+            if self._execution.sandbox and time.monotonic() - logged >= LOG_SECONDS:
+                logged = time.monotonic()
+                await self._files.save_log(self._execution.sandbox.output)
+
+    def _explain(self, error: Exception) -> JobFailure:
+        if isinstance(error, JobFailure):
+            return error
+        if isinstance(error, BucketFull):
+            hint = "Delete old jobs, or give the blob storage more room; then send the job again."
+            return JobFailure("storage_full", "There is no room for the job's result.", hint)
+        log.error("attempt failed", job=self._claim.job_id, exc_info=error)
+        part = "The blob storage" if isinstance(error, BucketDown) else "The worker"
+        hint = "The fault is ours, and the worker's log has its cause. Send the job again."
+        return JobFailure("internal", f"{part} failed ({type(error).__name__}).", hint)

@@ -1,0 +1,44 @@
+"""The environment of a slot's zygote. It is built from nothing, so that no secret is ever in a sandbox's memory."""
+
+import os
+import site
+from pathlib import Path
+
+from gradserve_worker.supervisor.devices import Device
+
+PASSED_ON = (
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "PYTHONHOME",
+    "TZ",
+    "OPENBLAS_CORETYPE",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
+# glibc would hand every large tensor back to the kernel, and fault it in again for the next batch.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
+
+
+def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
+    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ} | ALLOCATOR
+    if paths := os.environ.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
+    if device.shares_cores:
+        environment["OMP_WAIT_POLICY"] = "PASSIVE"
+    return environment | {
+        "HOME": str(scratch),
+        "TMPDIR": str(scratch),
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONHASHSEED": "0",  # the order of a set is the same on every worker
+        "OMP_NUM_THREADS": str(device.threads),
+        "MKL_NUM_THREADS": str(device.threads),
+        # By UUID, since NVML's indices need not be CUDA's.
+        "CUDA_VISIBLE_DEVICES": device.gpu.uuid if device.gpu else "",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # A sandbox runs no compiler.
+        "TORCHDYNAMO_DISABLE": "1",
+        "TORCH_DISABLE_NATIVE_JIT": "1",
+        "USE_PYTORCH_KERNEL_CACHE": "0",
+    }

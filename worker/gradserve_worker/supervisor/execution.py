@@ -1,0 +1,80 @@
+"""Runs a job in a sandbox, and stops it when it is out of time, out of memory or no longer wanted."""
+
+import asyncio
+from contextlib import ExitStack
+
+from gradserve_common.protocol.records import Progress
+from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, Run
+from gradserve_worker.supervisor import post_mortem
+from gradserve_worker.supervisor.allowance import Allowance
+from gradserve_worker.supervisor.job_files import JobFiles
+from gradserve_worker.supervisor.link import Garbled
+from gradserve_worker.supervisor.post_mortem import Stop
+from gradserve_worker.supervisor.sandbox import Sandbox
+
+POLL_SECONDS = 0.01
+BLOBS_SENT_AHEAD = 8  # all that a small job needs
+
+
+class Execution:
+    def __init__(self, files: JobFiles) -> None:
+        self._files = files
+        self._abandoned = False
+        self._stop = Stop.TIMEOUT
+        self.progress = Progress()
+        self.sandbox: Sandbox | None = None
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    async def run(self, sandbox: Sandbox, request: str, allowed: Allowance) -> Done:
+        """What the sandbox answered, or, if it did not, why."""
+        self.sandbox = sandbox
+        try:
+            async with asyncio.timeout(allowed.run_s) as deadline:
+                watching = asyncio.create_task(self._watch(sandbox, allowed, deadline))
+                try:
+                    return await self._converse(sandbox, request, allowed)
+                finally:
+                    watching.cancel()
+        except EOFError:
+            await sandbox.last_words()
+            return Done(error=post_mortem.died(sandbox, allowed))
+        except TimeoutError:
+            await sandbox.stop()
+            return Done(error=post_mortem.stopped(sandbox, allowed, self._stop))
+        except Garbled as fault:
+            await sandbox.stop()
+            return Done(error=post_mortem.garbled(sandbox, str(fault)))
+
+    async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance) -> Done:
+        ahead = self._files.blobs[:BLOBS_SENT_AHEAD]
+        with ExitStack() as opened:
+            descriptors = [opened.enter_context(await self._files.open(blob)).fileno() for blob in ahead]
+            run = Run(
+                request=request, blobs=ahead, memory_mib=allowed.memory_mib, device_memory_mib=allowed.device_memory_mib
+            )
+            await sandbox.link.send(run, [self._files.result, *descriptors])
+        while True:
+            match message := await sandbox.link.receive():
+                case Done():
+                    return message
+                case Advanced(done=done, total=total, unit=unit):
+                    self.progress = Progress(done=done, total=total, unit=unit)
+                case Code():
+                    sandbox.remember(message)
+                case Open(blob=blob):
+                    with await self._files.open(blob) as file:
+                        await sandbox.link.send(Opened(), [file.fileno()])
+                case _:
+                    raise Garbled(f"the message {message.type!r} out of turn")
+
+    async def _watch(self, sandbox: Sandbox, allowed: Allowance, deadline: asyncio.Timeout) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if deadline.expired():
+                return
+            if self._abandoned or sandbox.used_mib() > allowed.memory_mib:
+                self._stop = Stop.ABANDONED if self._abandoned else Stop.MEMORY
+                deadline.reschedule(0)
+                return

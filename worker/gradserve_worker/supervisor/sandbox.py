@@ -1,0 +1,87 @@
+"""One sandbox, seen from outside. Nothing that it says or writes is trusted."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+from gradserve_worker.memory import Memory, measure
+from gradserve_worker.messages import Code, Ready
+from gradserve_worker.supervisor.link import Garbled, Link
+from gradserve_worker.supervisor.tail import Tail
+
+MAX_CODE_CHARACTERS = 32 * 2**20
+LAST_WORDS_SECONDS = 0.5
+
+
+class Sandbox:
+    def __init__(self, pid: int, exited: asyncio.Future[int | None], link: Link, output: Tail, faults: Tail) -> None:
+        """`exited` gets the exit status, or None if the zygote went first."""
+        self.pid, self.exited, self.link, self.output, self.faults = pid, exited, link, output, faults
+        self.code: dict[str, Code] = {}
+        self._code_characters = 0
+        self._idle: Memory | None = None
+        self._status = self._peak_reset = -1
+        self._peak_mib = 0.0
+
+    async def ready(self, within: float) -> bool:
+        """Whether it came clean in time. If so, its output and its peak start again from nothing."""
+        try:
+            async with asyncio.timeout(within):
+                if not isinstance(await self.link.receive(), Ready):
+                    return False
+            if self._idle is None:
+                self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
+                self._idle = measure(self._status)
+                with suppress(OSError):  # without it, a peak may be an earlier job's
+                    self._peak_reset = os.open(f"/proc/{self.pid}/clear_refs", os.O_WRONLY)
+            if self._peak_reset >= 0:
+                os.write(self._peak_reset, b"5")
+        except (EOFError, Garbled, OSError):
+            return False
+        self._peak_mib = 0.0
+        self.output.clear()
+        self.faults.clear()
+        return self._idle is not None and not self.exited.done()
+
+    def remember(self, code: Code) -> None:
+        self._code_characters += len(code.path) + len(code.name) + len(code.text) + 1000
+        if self._code_characters <= MAX_CODE_CHARACTERS:
+            self.code[code.path] = code
+
+    def used_mib(self) -> float:
+        """The memory that it holds beyond what a new sandbox does."""
+        now = measure(self._status)
+        if now is None or self._idle is None:
+            return 0.0
+        self._peak_mib = max(self._peak_mib, now.peak - self._idle.resident)
+        return now.owned - self._idle.owned
+
+    def peak_mib(self) -> float:
+        self.used_mib()
+        return round(self._peak_mib, 1)
+
+    async def stop(self) -> None:
+        """Have it dump its stack, and die."""
+        self._signal(signal.SIGUSR1)
+        await self.last_words()
+
+    async def last_words(self) -> None:
+        await asyncio.wait([self.exited], timeout=LAST_WORDS_SECONDS)
+        if not self.exited.done():
+            self._signal(signal.SIGKILL)
+            await asyncio.wait([self.exited], timeout=10 * LAST_WORDS_SECONDS)
+
+    def retire(self) -> None:
+        self._signal(signal.SIGKILL)
+        for end in (self.link, self.output, self.faults):
+            end.close()
+        for descriptor in (self._status, self._peak_reset):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._status = self._peak_reset = -1
+
+    def _signal(self, number: int) -> None:
+        if not self.exited.done():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
