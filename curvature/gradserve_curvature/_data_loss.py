@@ -44,6 +44,7 @@ class DataLoss:
         output_key: The part of a structured output that the loss reads.
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
         seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+        keep_generators: Put the global random generators back as they were. False saves 0.1 ms a pass.
         device, dtype: Where batches go, and what their floats become. By default, those of the model's weights.
     """
 
@@ -61,6 +62,7 @@ class DataLoss:
         wrt: Literal["params", "input", "both"] = "params",
         seed: int = 0,
         first_batch: int = 0,
+        keep_generators: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -69,7 +71,7 @@ class DataLoss:
         if wrt == "input" and params is not None:
             raise ModelError("params does not apply with wrt='input'.", "Leave it out, or use wrt='both'.")
         self.model, self.batches = model, batches_in(data)
-        self.wrt, self.seed, self.first_batch = wrt, seed, first_batch
+        self.wrt, self.seed, self.first_batch, self.keep_generators = wrt, seed, first_batch, keep_generators
         self.parameters = {} if wrt == "input" else select(model, params)
         weights = chain(model.parameters(), model.buffers())
         weight = next((it for it in weights if it.is_floating_point()), None)

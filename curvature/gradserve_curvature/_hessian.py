@@ -1,6 +1,6 @@
 """The Hessian of the loss over a whole data set, known by its products (Pearlmutter, 1994)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -112,7 +112,8 @@ class _Product:
             raise DataError(f"The stack of vectors is empty in {listed(empty)}.", "Give at least one vector.")
 
     def __call__(self, step: Step) -> list[Tensor | None]:
-        directions = [*(self.vector or [None] * self._count), *self._input_directions(step)]
+        by_parameters: Sequence[Tensor | None] = [None] * self._count if self.vector is None else self.vector
+        directions = [*by_parameters, *self._input_directions(step)]
         refuse_fused_weight_norm(step.loss)
         with self._audit.watching(step):
             gradients = differentiate([step.loss], step.variables, create_graph=True)
@@ -136,7 +137,7 @@ class _Product:
         columns = zip(step.variables, gradients, zip(*products, strict=True), strict=True)
         return [None if g is None and column[0] is None else self._stacked(column, it) for it, g, column in columns]
 
-    def _input_directions(self, step: Step) -> list[Tensor] | list[None]:
+    def _input_directions(self, step: Step) -> Sequence[Tensor | None]:
         if self._sent_input_vector is None:
             return [None] * len(step.inputs)
         if self.input_vector is None:  # only an input can tell one vector from a stack of them

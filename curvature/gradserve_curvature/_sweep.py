@@ -77,7 +77,8 @@ class Sweep:
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(generators_kept(self._of.device))
+        if self._of.keep_generators:
+            undo.enter_context(generators_kept(self._of.device))
         undo.enter_context(self._buffers)
         use_exact_kernels(undo, self._modules, self._of.device, self._rule.order)
         for parameter in self._of.parameters.values():

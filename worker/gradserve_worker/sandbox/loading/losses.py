@@ -28,6 +28,7 @@ def load_loss(job: Job[LossRequest]) -> dict[str, Any]:
         "params": request.params,
         "seed": request.seed,
         "first_batch": request.first_batch,
+        "keep_generators": False,  # the next job seeds them anew
         "device": job.device,
         "dtype": dtype,
     }
