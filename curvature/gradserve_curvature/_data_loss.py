@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from gradserve_curvature._batches import BatchReader, batches_in
 from gradserve_curvature._errors import ModelError
-from gradserve_curvature._losses import BatchLoss, LossFunction, choose_loss
+from gradserve_curvature._loss_choice import choose_loss
+from gradserve_curvature._losses import BatchLoss
+from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import select
 from gradserve_curvature._trees import Tree
 

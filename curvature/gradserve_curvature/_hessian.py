@@ -13,7 +13,7 @@ from gradserve_curvature._errors import DataError, ModelError, NonFiniteError, l
 from gradserve_curvature._finite import check_finite
 from gradserve_curvature._graphs import differentiate
 from gradserve_curvature._inputs import InputVector
-from gradserve_curvature._losses import LossFunction
+from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_vector
 from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step, Sweep
