@@ -70,7 +70,10 @@ class Client(Kinds):
         try:
             while True:
                 step = flow.send(reply)
-                reply = self._exchange(step) if isinstance(step, Call) else time.sleep(step)
+                if isinstance(step, Call):
+                    reply = self._exchange(step)
+                else:
+                    time.sleep(step)
         except StopIteration as stop:
             value: T = stop.value
             return value

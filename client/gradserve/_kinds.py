@@ -32,7 +32,7 @@ class Kind(Generic[P, R]):
     @overload
     def __get__(self, client: "AsyncClient", owner: type) -> Callable[P, Awaitable[R]]: ...
     def __get__(self, client: Any, owner: type) -> Any:
-        return self._run.__get__(client, owner)  # type: ignore[attr-defined]
+        return self._run.__get__(client, owner)
 
 
 def returns(_: type[R]) -> Callable[[Callable[Concatenate[Any, P], Fields]], Kind[P, R]]:
@@ -41,12 +41,12 @@ def returns(_: type[R]) -> Callable[[Callable[Concatenate[Any, P], Fields]], Kin
 
 class Kinds:
     @returns(GradResult)
-    def grad(self, model: Any, data: Any, **fields: Any) -> Fields:
+    def grad(self, /, model: Any, data: Any, **fields: Any) -> Fields:
         """The gradient of `loss` (or `objective`) over `data`, by `wrt`: "params", "input" or "both"."""
         return {"model": model, "data": data, **fields}
 
     @returns(HvpResult)
-    def hvp(self, model: Any, data: Any, **fields: Any) -> Fields:
+    def hvp(self, /, model: Any, data: Any, **fields: Any) -> Fields:
         """The Hessian of `loss` (or `objective`) over `data`, times `vector` and/or `input_vector`.
 
         A vector is a mapping by parameter name, a list in that order, or one flat tensor. Stack several on axis 0.

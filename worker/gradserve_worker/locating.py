@@ -8,6 +8,7 @@ from gradserve_common.protocol.errors import Where
 from gradserve_worker.messages import Code
 
 BLOCK = re.compile(r"(class|def|async def)\s+(\w+)")
+OUR_CODE = re.compile(r"/gradserve_(worker|common|curvature)/|^<frozen runpy>")
 
 
 class Frame(NamedTuple):

@@ -19,6 +19,7 @@ class Child:
     environment: Mapping[str, str]
     descriptors: Sequence[int] = ()
     stdin: bytes = b""
+    stdout: int | None = None
     process: "subprocess.Popen[bytes]" = field(init=False)
 
     def start(self) -> "Child":
@@ -33,6 +34,7 @@ class Child:
             self.command,
             env=self.environment,
             stdin=subprocess.PIPE,
+            stdout=self.stdout,
             pass_fds=self.descriptors,
             start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
             preexec_fn=die_with_parent,

@@ -4,6 +4,7 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -115,7 +116,7 @@ class Machine:
             time.sleep(TICK_SECONDS / 5)
 
     def _start_redis(self, redis: EmbeddedRedis) -> str:
-        child = self._add(Child("Redis", redis.command, os.environ, stdin=redis.configuration))
+        child = self._add(Child("Redis", redis.command, os.environ, stdin=redis.configuration, stdout=subprocess.DEVNULL))
         while not redis.is_listening() and self._wanted():
             if child.process.poll() is not None:
                 raise CannotStart(f"Redis could not start. See {redis.log}.")

@@ -9,13 +9,12 @@ import torch
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_curvature import CurvatureError
-from gradserve_worker.locating import Frame, locate
+from gradserve_worker.locating import OUR_CODE, Frame, locate
 from gradserve_worker.memory import out_of_memory
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.memory_limit import MIB, MemoryLimit
 
 MAX_MESSAGE_CHARACTERS, MAX_TRACEBACK_CHARACTERS = 2000, 20_000
-OUR_CODE = re.compile(r"/gradserve_(worker|common|curvature|layers)/")
 STARVED = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|could not create a primitive$|can't start new thread"
     r"|std::bad_alloc|Cannot allocate memory"
@@ -39,9 +38,7 @@ def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit)
         failure = _device_out_of_memory(place, memory.device_mib)
     else:
         failure = _name(error, place)
-    trace = "".join(traceback.format_exception(error))
-    for file in code.values():
-        trace = trace.replace(f'File "{file.path}"', f'File "{file.name}"')
+    trace = _traceback(error, code, with_ours=failure.code == "internal")
     return failure.info().model_copy(
         update={
             "message": printable(failure.message, MAX_MESSAGE_CHARACTERS),
@@ -49,6 +46,18 @@ def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit)
             "traceback": printable(trace[-MAX_TRACEBACK_CHARACTERS:], MAX_TRACEBACK_CHARACTERS),
         }
     )
+
+
+def _traceback(error: BaseException, code: Mapping[str, Code], *, with_ours: bool) -> str:
+    described = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = described
+    while link is not None and not with_ours:
+        link.stack[:] = [frame for frame in link.stack if not OUR_CODE.search(frame.filename)]
+        link = link.__cause__ or link.__context__
+    text = "".join(described.format())
+    for file in code.values():
+        text = text.replace(f'File "{file.path}"', f'File "{file.name}"')
+    return text
 
 
 def _name(error: BaseException, place: str) -> JobFailure:

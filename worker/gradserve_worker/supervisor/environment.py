@@ -25,6 +25,8 @@ def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
     if device.shares_cores:
         environment["OMP_WAIT_POLICY"] = "PASSIVE"
+    else:  # enough to bridge two operations; the default spins on for milliseconds after a job has ended
+        environment["GOMP_SPINCOUNT"] = "2000"
     return environment | {
         "HOME": str(scratch),
         "TMPDIR": str(scratch),

@@ -5,7 +5,7 @@ import signal
 from enum import Enum, auto
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
-from gradserve_worker.locating import Frame, locate
+from gradserve_worker.locating import OUR_CODE, Frame, locate
 from gradserve_worker.memory import out_of_memory
 from gradserve_worker.supervisor.allowance import Allowance
 from gradserve_worker.supervisor.sandbox import Sandbox
@@ -53,6 +53,7 @@ class Dump:
         lines = [
             f'  File "{self._code[path].name if path in self._code else path}", line {line}, in {function}\n'
             for path, line, function in reversed(self._frames[:MAX_TRACEBACK_FRAMES])
+            if not OUR_CODE.search(path)
         ]
         traceback = "Traceback (most recent call last):\n" + "".join(lines) if lines else None
         return failure.info().model_copy(update={"where": self.where, "traceback": traceback})

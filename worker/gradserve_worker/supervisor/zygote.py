@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from gradserve_worker.messages import Deadline, Exited, Fork, Forked
 from gradserve_worker.supervisor.devices import Device
@@ -99,6 +100,7 @@ class Zygote:
                         case Exited(pid=pid, status=status):
                             self._exits.pop(pid).set_result(status)
         finally:
-            for waiting in (*self._forks, *self._exits.values()):
+            unanswered: list[asyncio.Future[Any]] = [*self._forks, *self._exits.values()]
+            for waiting in unanswered:
                 if not waiting.done():
                     waiting.set_result(None)

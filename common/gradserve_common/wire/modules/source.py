@@ -93,6 +93,9 @@ def _user_files(definitions: list[Definition]) -> dict[str, str]:
             lines = files.setdefault(definition.file, {})
             for number, line in enumerate(definition.text.split("\n"), definition.line):
                 lines[number] = _overlaid(lines.get(number, ""), line)
+    for definition in definitions:
+        if definition.owner and not definition.library:  # so that an error can say `Net.forward`
+            files[definition.file].setdefault(definition.line - 1, f"class {definition.owner}:")
     return {
         file: "".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1))
         for file, lines in files.items()

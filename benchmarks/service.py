@@ -1,0 +1,92 @@
+"""What the service adds to a computation: for a tiny job, for a long one, and after a crash."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import gradserve
+from benchmarks.bare import bare_request
+from benchmarks.measuring import Figure, medians, seconds
+from benchmarks.workloads import images, resnet20
+
+
+class Tiny(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(torch.tanh(self.first(x)))
+
+
+class Segfaults(Tiny):
+    def forward(self, x: Tensor) -> Tensor:
+        ctypes.string_at(0)
+        return x
+
+
+def figures(device: str) -> Iterator[Figure]:
+    with gradserve.local(device=device, threads=2) as client, bare_request() as bare:
+        yield tiny_job(client, bare)
+        yield after_a_crash(client, bare)
+        yield long_job(client, device)
+
+
+def tiny_grad(client: gradserve.Client, model: nn.Module) -> None:
+    # As in training, neither the weights nor the batch has been sent before.
+    with torch.no_grad():
+        next(model.parameters()).add_(1e-4)
+    client.grad(model, (torch.randn(8, 8), torch.randint(4, (8,))), loss="cross_entropy")
+
+
+def tiny_job(client: gradserve.Client, bare: Callable[[], object]) -> Figure:
+    model = Tiny()
+    ours, peer = medians(lambda: tiny_grad(client, model), bare, rounds=20, repeats=50)
+    return Figure("A tiny warm grad job, in bare requests", ours / peer, f"{ours * 1e3:.2f} / {peer * 1e3:.2f} ms", 10)
+
+
+def after_a_crash(client: gradserve.Client, bare: Callable[[], object]) -> Figure:
+    sound, broken = Tiny(), Segfaults()
+
+    def crash_and_go_on() -> None:
+        try:
+            tiny_grad(client, broken)
+        except gradserve.Crashed:
+            tiny_grad(client, sound)
+        else:
+            raise AssertionError("the job did not crash")
+
+    crashes, requests = [], []
+    for _ in range(15):
+        time.sleep(0.5)  # a crash is an event in a settled service, which has its spares
+        requests += [seconds(bare) for _ in range(50)]
+        crashes.append(seconds(crash_and_go_on))
+    ours, peer = statistics.median(crashes), statistics.median(requests)
+    detail = f"{ours * 1e3:.1f} / {peer * 1e3:.2f} ms"
+    return Figure("A segfault's error and the next answer, in bare requests", ours / peer, detail, 50)
+
+
+def long_job(client: gradserve.Client, device: str) -> Figure:
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # as in a job
+    model, batches = resnet20().eval().to(device), [images(32) for _ in range(20)]
+    parameters = dict(model.named_parameters())
+    vector = {name: torch.randn_like(parameter) for name, parameter in parameters.items()}
+    data = client.upload(batches)
+
+    def by_hand() -> list[Tensor]:
+        total = [torch.zeros_like(parameter) for parameter in parameters.values()]
+        for x, y in batches:
+            loss = F.cross_entropy(model(x.to(device)), y.to(device)) / len(batches)
+            gradient = torch.autograd.grad(loss, list(parameters.values()), create_graph=True)
+            product = torch.autograd.grad(gradient, list(parameters.values()), list(vector.values()))
+            torch._foreach_add_(total, product)
+        return [part.cpu() for part in total]
+
+    ours, peer = medians(lambda: client.hvp(model, data, vector=vector, loss="cross_entropy"), by_hand, rounds=7)
+    return Figure("hvp on resnet20, 20 batches, against one's own process", ours / peer, f"{ours:.2f} / {peer:.2f} s", 1.15)
