@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
 FIRST_CONTACT_SECONDS = 2  # a service that has never answered is more likely absent than restarting
 QUIET_SECONDS = 120  # for a reply, beyond any time that we asked the service to wait
+CONNECTIONS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=30)
 PASSING_STATUSES = (502, 503, 504)
 
 
@@ -58,9 +60,13 @@ class Api:
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")
 
     @property
-    def is_local(self) -> bool:
-        """If so, no proxy from the environment applies."""
-        return self._base.host in ("localhost", "127.0.0.1", "::1")
+    def proxy(self) -> str | None:
+        """The one that the environment names for this address."""
+        host, proxies = self._base.host, getproxies()
+        if host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(host):
+            return None
+        proxy = proxies.get(self._base.scheme) or proxies.get("all")
+        return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
     def call(
         self,
@@ -86,7 +92,7 @@ class Api:
                 if reply.is_success:
                     return reply
                 if reply.status_code not in PASSING_STATUSES:
-                    raise _refusal(reply)
+                    raise _refusal(reply, url)
             now = time.monotonic()
             failing_since = failing_since or now
             if now >= deadline:
@@ -95,7 +101,7 @@ class Api:
                 self._retry_for, float("inf") if self._has_answered else FIRST_CONTACT_SECONDS
             ):
                 if isinstance(reply, httpx.Response):
-                    raise _refusal(reply)
+                    raise _refusal(reply, url)
                 raise Unreachable(
                     f"No gradserve answers at {self.url}: {str(reply) or type(reply).__name__}. "
                     "Start one with `gradserve serve`, or set GRADSERVE_URL."
@@ -104,12 +110,12 @@ class Api:
             pause = min(2 * pause, 1.0)
 
 
-def _refusal(reply: httpx.Response) -> RequestError:
+def _refusal(reply: httpx.Response, url: httpx.URL) -> RequestError:
     status = reply.status_code
     try:
         problem: dict[str, Any] = reply.json()
         return RequestError(problem["detail"], code=problem["code"], details=problem.get("details"), status=status)
     except (ValueError, KeyError, TypeError):  # a HEAD, a proxy, or some other server
         code = {401: "unauthorized", 403: "forbidden", 404: "not_found", 413: "too_large"}.get(status, "unavailable")
-        message = f"{reply.request.url} answered {status} {reply.reason_phrase}. Is that gradserve's address, and key?"
+        message = f"{url} answered {status} {reply.reason_phrase}. Is that gradserve's address, and key?"
         return RequestError(message, code=code, status=status)

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from gradserve import _flows as flows
-from gradserve._api import Api, Call, Flow
+from gradserve._api import CONNECTIONS, Api, Call, Flow
 from gradserve._data import batches
 from gradserve._inputs import FilePath, Uploaded
 from gradserve._kinds import Kinds, fields_of
@@ -24,7 +24,7 @@ class AsyncClient(Kinds):
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60) -> None:
         self._api = Api(url, api_key, retry_for)
-        self._http = httpx.AsyncClient(trust_env=not self._api.is_local, limits=httpx.Limits(max_connections=None))
+        self._http = httpx.AsyncHTTPTransport(proxy=self._api.proxy, limits=CONNECTIONS)
         self.url = self._api.url
 
     async def __aenter__(self) -> Self:
@@ -73,7 +73,7 @@ class AsyncClient(Kinds):
     async def _exchange(self, call: Call) -> httpx.Response | httpx.TransportError:
         content = call.body if call.body is None or isinstance(call.body, bytes) else _in_thread(call.body)
         try:
-            response = await self._http.send(call.request(content), stream=True)
+            response = await self._http.handle_async_request(call.request(content))
             try:
                 if call.sink and response.is_success:
                     async for piece in response.aiter_bytes():

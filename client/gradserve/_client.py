@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from gradserve import _flows as flows
-from gradserve._api import Api, Call, Flow
+from gradserve._api import CONNECTIONS, Api, Call, Flow
 from gradserve._data import batches
 from gradserve._inputs import FilePath, Uploaded
 from gradserve._kinds import Kinds, fields_of
@@ -27,7 +27,7 @@ class Client(Kinds):
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60) -> None:
         self._api = Api(url, api_key, retry_for)
-        self._http = httpx.Client(trust_env=not self._api.is_local, limits=httpx.Limits(max_connections=None))
+        self._http = httpx.HTTPTransport(proxy=self._api.proxy, limits=CONNECTIONS)
         self.url = self._api.url
 
     def __enter__(self) -> Self:
@@ -80,7 +80,7 @@ class Client(Kinds):
 
     def _exchange(self, call: Call) -> httpx.Response | httpx.TransportError:
         try:
-            response = self._http.send(call.request(call.body), stream=True)
+            response = self._http.handle_request(call.request(call.body))
             try:
                 if call.sink and response.is_success:
                     for piece in response.iter_bytes():

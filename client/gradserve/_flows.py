@@ -181,4 +181,4 @@ def _parse(shape: type[M], reply: httpx.Response) -> M:
     try:
         return shape.model_validate_json(reply.content)
     except ValidationError as error:
-        raise Unreachable(f"What answers at {reply.request.url} is not gradserve. Check GRADSERVE_URL.") from error
+        raise Unreachable("What answers at this address is not gradserve. Check the url, or GRADSERVE_URL.") from error

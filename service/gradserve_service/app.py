@@ -1,6 +1,7 @@
 """Puts the service together."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -26,6 +27,7 @@ def create_app(settings: Settings) -> FastAPI:
         async with open_store(settings) as store, asyncio.TaskGroup() as tasks:
             changes = Changes(store.database)
             chores = [tasks.create_task(changes.listen()), tasks.create_task(_reconcile(store, settings))]
+            gc.freeze()  # or each full collection would stall a request, to walk all that was imported
             yield {"context": Context(settings, store, changes)}
             for chore in chores:
                 chore.cancel()

@@ -41,7 +41,7 @@ async def wait_for_end(request: Request, record: JobRecord, watch: Watch, second
     deadline = time.monotonic() + seconds
     while not record.ended and (left := deadline - time.monotonic()) > 0:
         await watch.changed(left)
-        record = await context.store.jobs.read(tenant, record.id)
+        record = watch.ending or await context.store.jobs.read(tenant, record.id)
         if not record.ended and await request.is_disconnected():
             break
     return record

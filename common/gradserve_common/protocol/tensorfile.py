@@ -56,13 +56,14 @@ def looks_like_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES
 
 
-def read_header(data: bytes | memoryview) -> Header:
-    """Parse and check the header of the whole file `data`."""
+def read_header(data: bytes | memoryview, size: int | None = None) -> Header:
+    """Parse and check the header of a file. `data` is all of it, or the start of one that has `size` bytes."""
+    size = len(data) if size is None else size
     if not looks_like_safetensors(bytes(data[:9])):
         raise TensorFileError("it is not a safetensors file")
     body = 8 + int.from_bytes(data[:8], "little")
-    if body > len(data):
-        raise TensorFileError(f"it is cut off: it has {len(data):,} bytes, and its header alone needs {body:,}")
+    if body > size:
+        raise TensorFileError(f"it is cut off: it has {size:,} bytes, and its header alone needs {body:,}")
     try:
         fields = json.loads(bytes(data[8:body]))
         metadata = dict(fields.pop("__metadata__", None) or {})
@@ -70,8 +71,8 @@ def read_header(data: bytes | memoryview) -> Header:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise TensorFileError(f"its header is damaged ({error!r})") from None
     needed = max((entry.end for entry in entries.values()), default=0)
-    if needed > len(data):
-        raise TensorFileError(f"it is cut off: it has {len(data):,} of {needed:,} bytes")
+    if needed > size:
+        raise TensorFileError(f"it is cut off: it has {size:,} of {needed:,} bytes")
     return Header(entries, metadata)
 
 

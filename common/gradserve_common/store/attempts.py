@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from gradserve_common.protocol.errors import RETRIED, JobFailure
 from gradserve_common.protocol.records import Progress
-from gradserve_common.store.database import Database, DatabaseDown, pairs
+from gradserve_common.store.database import Database, DatabaseDown, Wait, pairs
 from gradserve_common.store.tickets import Pool, Tickets
 from gradserve_common.store.views import Ending
 
+LINGER_SECONDS = 1
 LOST = Ending(
     error=JobFailure(
         "worker_lost",
@@ -32,8 +33,13 @@ class Attempts:
     def __init__(self, database: Database, tickets: Tickets, lease_seconds: float) -> None:
         self._database, self._tickets, self._lease = database, tickets, lease_seconds
 
-    async def claim(self, pool: Pool, slot: str) -> Claim | None:
-        answer = await self._database.run("claim", pool, slot, self._lease, LOST)
+    async def claim_next_to_arrive(self, pool: Pool, slot: str) -> Claim | None:
+        """Linger on the ticket in hand. Small jobs come in runs, and a new ticket is a fifth of such a job's time."""
+        bell = await self._database.run("linger", pool, slot, LINGER_SECONDS)
+        return await self.claim(pool, slot, (bell, LINGER_SECONDS)) if bell else None
+
+    async def claim(self, pool: Pool, slot: str, after: Wait | None = None) -> Claim | None:
+        answer = await self._database.run("claim", pool, slot, self._lease, LOST, after=after)
         if answer is None:
             return None
         job_id, tenant, attempt, request, blobs = answer

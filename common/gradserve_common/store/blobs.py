@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from gradserve_common.store.bucket import Bucket, blob_key, storage_errors
+from gradserve_common.store.bucket import Bucket, blob_key, discard, storage_errors
 from gradserve_common.store.database import Database
 
 BUFFER_BYTES = 2**20
@@ -18,12 +19,13 @@ class Incoming:
     def __init__(self, bucket: Bucket) -> None:
         self.size = 0
         self.buffer = bytearray()
-        self.draft: Path | None = None
+        self.draft: str | None = None
         self._bucket = bucket
         self._drafted = hashlib.sha256()
 
-    @property
+    @cached_property
     def digest(self) -> str:
+        """Ask only once all of it has arrived."""
         whole = self._drafted.copy()
         whole.update(self.buffer)
         return "sha256:" + whole.hexdigest()
@@ -41,10 +43,10 @@ class Incoming:
 
     def discard(self) -> None:
         if self.draft is not None:
-            self.draft.unlink(missing_ok=True)
+            discard(self.draft)
 
-    def _append(self, draft: Path) -> None:
-        with storage_errors(), draft.open("ab") as file:
+    def _append(self, draft: str) -> None:
+        with storage_errors(), Path(draft).open("ab") as file:
             file.write(self.buffer)
         self._drafted.update(self.buffer)
         self.buffer = bytearray()

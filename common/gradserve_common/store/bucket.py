@@ -60,18 +60,18 @@ class Bucket:
         self._store = store
         self.spool = spool
 
-    def draft(self) -> Path:
+    def draft(self) -> str:
         """The name for a file that is still being written, to be given to `adopt`."""
-        return self.spool / f"gradserve-draft-{os.urandom(12).hex()}"
+        return f"{self.spool}/gradserve-draft-{os.urandom(12).hex()}"
 
     async def put(self, key: str, content: bytes) -> None:
         with storage_errors():
             await obstore.put_async(self._store, key, content)
 
-    async def adopt(self, key: str, draft: Path, size: int) -> None:
+    async def adopt(self, key: str, draft: str, size: int) -> None:
         with storage_errors():
-            await obstore.put_async(self._store, key, draft, chunk_size=8 * 2**20, max_concurrency=3)
-            await asyncio.to_thread(draft.unlink)
+            await obstore.put_async(self._store, key, Path(draft), chunk_size=8 * 2**20, max_concurrency=3)
+            await asyncio.to_thread(discard, draft)
 
     async def size(self, key: str) -> int | None:
         with storage_errors(), suppress(FileNotFoundError):
@@ -92,27 +92,41 @@ class Bucket:
 
 
 class Folder(Bucket):
-    """A bucket on this machine's disk, where a file is opened or renamed instead of copied."""
+    """A bucket on this machine's disk. What a job waits for is done here at once, not on obstore's threads."""
 
     def __init__(self, root: Path) -> None:
         (root / "drafts").mkdir(parents=True, exist_ok=True)
         super().__init__(LocalStore(root), root / "drafts")
-        self._root = root
+        self._root = str(root)
 
     async def put(self, key: str, content: bytes) -> None:
-        with storage_errors():
-            obstore.put(self._store, key, content, use_multipart=False)
+        draft = self.draft()
+        try:
+            with storage_errors(), open(draft, "xb", buffering=0) as file:
+                rest = memoryview(content)
+                while rest:
+                    rest = rest[file.write(rest) :]
+            await self.adopt(key, draft, len(content))
+        except BaseException:
+            discard(draft)
+            raise
 
-    async def adopt(self, key: str, draft: Path, size: int) -> None:
+    async def adopt(self, key: str, draft: str, size: int) -> None:
+        path = f"{self._root}/{key}"
         with storage_errors():
             if size >= SYNC_FROM_BYTES:
                 await asyncio.to_thread(_sync, draft)
-            obstore.rename(self._store, f"drafts/{draft.name}", key)
+            try:
+                os.rename(draft, path)
+            except FileNotFoundError:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                os.rename(draft, path)
 
     async def size(self, key: str) -> int | None:
-        with storage_errors(), suppress(FileNotFoundError):
-            return os.stat(f"{self._root}/{key}").st_size  # noqa: PTH116 (a Path costs more than the call)
-        return None
+        try:
+            return os.stat(f"{self._root}/{key}").st_size
+        except OSError:
+            return None
 
     async def open(self, key: str) -> BinaryIO:
         with storage_errors():
@@ -129,10 +143,15 @@ def open_bucket(url: str) -> Bucket:
         raise Misconfigured(f"GRADSERVE_BLOB_URL cannot be used: {error}") from None
 
 
+def discard(draft: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(draft)
+
+
 def _open_to_read(path: str) -> BinaryIO:
-    return open(path, "rb", buffering=0)  # noqa: PTH123
+    return open(path, "rb", buffering=0)
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
+def _sync(path: str) -> None:
+    with _open_to_read(path) as file:
         os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """Wakes those who wait on a job. They all share one subscription, so their number costs Redis nothing."""
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,10 @@ from itertools import chain
 
 from redis.exceptions import RedisError
 
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.records import JobRecord
 from gradserve_common.store.database import RETRY_SECONDS, Database
+from gradserve_common.store.views import to_record
 
 CHANNEL = "gs:changes"
 # A connection can die unnoticed, and a worker can come or go: look again this often, whatever was heard.
@@ -18,6 +22,7 @@ LOOK_AGAIN_SECONDS = 5
 class Watch:
     def __init__(self) -> None:
         self._changed = asyncio.Event()
+        self.ending: JobRecord | None = None  # the last record, if it was heard
 
     def wake(self) -> None:
         self._changed.set()
@@ -61,11 +66,11 @@ class Changes:
 
     def _hear(self, change: str | None) -> None:
         if change is None:  # subscribed anew, so anything may have been missed
-            woken = list(chain(*self._watches.values(), *self._endings.values()))
-        else:
-            job_id, _, status = change.partition(" ")
-            woken = list(self._watches.get(job_id, ()))
-            if status not in ("queued", "running"):
-                woken += self._endings.get(job_id, ())
-        for watch in woken:
+            for watch in chain(*self._watches.values(), *self._endings.values()):
+                watch.wake()
+            return
+        job_id, _, view = change.partition(" ")
+        for watch in chain(self._watches.get(job_id, ()), self._endings.get(job_id, ()) if view else ()):
+            with suppress(Refusal):  # which its reader meets too
+                watch.ending = to_record(json.loads(view)) if view else None
             watch.wake()

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, Self, TypeVar
@@ -12,6 +12,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import NoScriptError, RedisError
 
 T = TypeVar("T")
+Wait = tuple[str, float]  # for a list to get an item, for at most so many seconds
 log = structlog.get_logger()
 
 RETRY_SECONDS = 0.25
@@ -35,16 +36,31 @@ class Database:
     async def __aexit__(self, *_: object) -> None:
         await self.redis.aclose()
 
-    async def run(self, script: str, *arguments: str | bytes | float) -> Any:
+    async def run(self, script: str, *arguments: str | bytes | float, after: Wait | None = None) -> Any:
+        """With `after`, Redis runs the script as soon as that wait is over, with no round trip in between."""
         sha, text = _script(script)
+        waits = [("BLPOP", *after)] if after else []
         try:
             async with asyncio.timeout(REPLY_SECONDS):
                 try:
-                    return await self.redis.execute_command("EVALSHA", sha, 0, *arguments)
+                    return await self._exchange([*waits, ("EVALSHA", sha, 0, *arguments)])
                 except NoScriptError:
-                    return await self.redis.execute_command("EVAL", text, 0, *arguments)
+                    return await self._exchange([("EVAL", text, 0, *arguments)])
         except (RedisError, OSError) as error:
             raise DatabaseDown(str(error) or f"no answer in {REPLY_SECONDS} s") from error
+
+    async def _exchange(self, commands: Sequence[tuple[Any, ...]]) -> Any:
+        """The last command's answer. Not through redis-py's client, which would send a script twice on its own."""
+        pool = self.redis.connection_pool
+        connection = await pool.get_connection()
+        try:
+            await connection.send_packed_command(connection.pack_commands(commands))
+            return [await connection.read_response() for _ in commands][-1]
+        except BaseException:
+            await connection.disconnect(nowait=True)  # an answer may still be on its way
+            raise
+        finally:
+            await pool.release(connection)
 
 
 async def persist(step: Callable[[], Awaitable[T]]) -> T:

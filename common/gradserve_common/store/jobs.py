@@ -56,7 +56,7 @@ class Jobs:
         if verdict == "queue_full":
             message = f"You have {self._max_queued:,} queued jobs, the limit (GRADSERVE_MAX_QUEUED_JOBS). Let some end."
             raise Refusal("queue_full", message, limit=self._max_queued)
-        if verdict == "accepted":
+        if verdict == "needs_ticket":
             with suppress(DatabaseDown):  # the job is accepted all the same: reconciling adds its ticket
                 await self._tickets.add(answer[9])
         return to_record(answer)

@@ -1,7 +1,8 @@
 """Delivery of work to slots, by pydocket, which no other module imports.
 
 A ticket names no job: it entitles one slot to claim whichever job's turn it is. A spare ticket finds nothing
-and ends, so the only rule is that a pool has at least as many tickets as queued jobs.
+and ends, so the only rule is that a pool has a ticket for each queued job: one in the stream, or one that an
+idle slot has kept.
 """
 
 import asyncio
@@ -64,11 +65,16 @@ class Tickets:
             raise DatabaseDown(str(error)) from error
         return int(issued - taken)
 
-    async def serve(self, pool: Pool, slot: str, redeem: Callable[[], Awaitable[None]]) -> None:
-        """Call `redeem` for one ticket at a time. Cancelling this waits for the call in hand."""
+    async def serve(self, pool: Pool, slot: str, redeem: Callable[[Callable[[], bool]], Awaitable[None]]) -> None:
+        """Call `redeem` for one ticket at a time, with a way to ask whether more work is wanted.
+
+        Cancelling this waits for the call in hand.
+        """
+        serving = asyncio.current_task()
+        assert serving is not None
 
         async def ticket() -> None:
-            await redeem()
+            await redeem(lambda: not serving.cancelling())
 
         async with self._docket(pool) as docket:
             docket.register(ticket, [TASK])

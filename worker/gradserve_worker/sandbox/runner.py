@@ -60,6 +60,7 @@ class Runner:
 
         started = time.monotonic()
         self._answer(compute)
+        os.sched_yield()  # to the supervisor, if it has woken on this core: cleaning up can wait
         forget_user_code()
         if time.monotonic() - started > LONG_JOB_SECONDS or self._memory.has_grown():
             gc.collect()

@@ -23,7 +23,6 @@ from gradserve_worker.supervisor.sandboxes import Sandboxes
 
 REPORT_SECONDS = 0.2  # also how soon a job that was canceled stops
 LOG_SECONDS = 1.0
-BACKSTOP_SECONDS = 5.0
 # Errors that the sandbox raises in good order. After any other, it is not used again.
 HARMLESS = frozenset(
     {"invalid_model", "invalid_data", "non_finite", "not_converged", "not_invertible", "not_differentiable"}
@@ -63,9 +62,7 @@ class Attempt:
         owner = (self._claim.tenant, *request.code()) if request.isolation == "warm" else None
         sandbox = await self._sandboxes.take(owner)
         try:
-            await self._sandboxes.zygote.set_deadline(sandbox, allowed.run_s + BACKSTOP_SECONDS)
             done = await self._execution.run(sandbox, text, allowed)
-            await self._sandboxes.zygote.set_deadline(sandbox, None)
             ending.stats.peak_memory_mib = sandbox.peak_mib()
             ending.warnings += done.warnings
             ending.error = done.error

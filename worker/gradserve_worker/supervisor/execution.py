@@ -13,6 +13,7 @@ from gradserve_worker.supervisor.post_mortem import Stop
 from gradserve_worker.supervisor.sandbox import Sandbox
 
 POLL_SECONDS = 0.01
+BACKSTOP_SECONDS = 5.0  # past the limit, the zygote kills what a frozen worker cannot
 BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
 
@@ -55,6 +56,7 @@ class Execution:
                 request=request, blobs=ahead, memory_mib=allowed.memory_mib, device_memory_mib=allowed.device_memory_mib
             )
             await sandbox.link.send(run, [self._files.result, *descriptors])
+        await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
         while True:
             match message := await sandbox.link.receive():
                 case Done():

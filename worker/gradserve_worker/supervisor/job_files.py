@@ -1,16 +1,15 @@
 """The files of one attempt: the blobs that it may read, its result and its log."""
 
-import mmap
 import os
 from contextlib import suppress
 from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import TensorInfo
-from gradserve_common.protocol.tensorfile import TensorFileError, read_header
+from gradserve_common.protocol.tensorfile import MAX_HEADER_BYTES, TensorFileError, read_header
 from gradserve_common.store import Store
 from gradserve_common.store.attempts import Claim
-from gradserve_common.store.bucket import BucketDown, log_key, result_key, storage_errors
+from gradserve_common.store.bucket import BucketDown, discard, log_key, result_key, storage_errors
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.tail import Tail
 
@@ -33,7 +32,7 @@ class JobFiles:
     def __exit__(self, *_: object) -> None:
         os.close(self.result)
         if not self._saved:
-            self._draft.unlink(missing_ok=True)
+            discard(self._draft)
 
     async def request(self) -> str:
         if self._claim.request not in self._claim.blob_sizes:
@@ -59,9 +58,10 @@ class JobFiles:
         """The arrays in the result, and its size."""
         size = os.fstat(self.result).st_size
         try:
-            with mmap.mmap(self.result, size, access=mmap.ACCESS_READ) as mapped, memoryview(mapped) as content:
-                entries = read_header(content).entries
-        except (TensorFileError, ValueError) as error:
+            # Read, not mapped: were the sandbox to cut the file short, a mapping would kill this process.
+            length = min(size, MAX_HEADER_BYTES, 8 + int.from_bytes(os.pread(self.result, 8, 0), "little"))
+            entries = read_header(os.pread(self.result, length, 0), size).entries
+        except TensorFileError as error:
             raise JobFailure(
                 "crashed",
                 f"The job's result cannot be read: {error}.",

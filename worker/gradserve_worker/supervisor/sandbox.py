@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from gradserve_worker.memory import Memory, measure
-from gradserve_worker.messages import Code, Ready
+from gradserve_worker.messages import Code, Deadline, Ready
 from gradserve_worker.supervisor.link import Garbled, Link
 from gradserve_worker.supervisor.tail import Tail
 
@@ -15,9 +15,12 @@ LAST_WORDS_SECONDS = 0.5
 
 
 class Sandbox:
-    def __init__(self, pid: int, exited: asyncio.Future[int | None], link: Link, output: Tail, faults: Tail) -> None:
+    def __init__(
+        self, pid: int, exited: asyncio.Future[int | None], zygote: Link, link: Link, output: Tail, faults: Tail
+    ) -> None:
         """`exited` gets the exit status, or None if the zygote went first."""
         self.pid, self.exited, self.link, self.output, self.faults = pid, exited, link, output, faults
+        self._zygote = zygote
         self.code: dict[str, Code] = {}
         self._code_characters = 0
         self._idle: Memory | None = None
@@ -39,10 +42,15 @@ class Sandbox:
                 os.write(self._peak_reset, b"5")
         except (EOFError, Garbled, OSError):
             return False
+        await self.set_deadline(None)
         self._peak_mib = 0.0
         self.output.clear()
         self.faults.clear()
         return self._idle is not None and not self.exited.done()
+
+    async def set_deadline(self, seconds: float | None) -> None:
+        if not self.exited.done():
+            await self._zygote.send(Deadline(pid=self.pid, seconds=seconds))
 
     def remember(self, code: Code) -> None:
         self._code_characters += len(code.path) + len(code.name) + len(code.text) + 1000

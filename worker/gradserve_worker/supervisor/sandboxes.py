@@ -21,7 +21,7 @@ RESTOCK_AFTER_SECONDS = 0.05
 class Sandboxes:
     def __init__(self, device: Device, settings: Settings) -> None:
         self._device, self._settings = device, settings
-        self.zygote = Zygote(device, settings.max_log_bytes)
+        self._zygote = Zygote(device, settings.max_log_bytes)
         self._spares: deque[asyncio.Task[Sandbox | None]] = deque()
         self._warm: tuple[Hashable, asyncio.Task[Sandbox | None]] | None = None
         self._restocking: asyncio.TimerHandle | None = None
@@ -35,9 +35,9 @@ class Sandboxes:
                 return sandbox
         self._drop_warm()
         for _ in range(SPARES + 2):
-            if not self.zygote.alive:
-                await self.zygote.close()
-                self.zygote = Zygote(self._device, self._settings.max_log_bytes)
+            if not self._zygote.alive:
+                await self._zygote.close()
+                self._zygote = Zygote(self._device, self._settings.max_log_bytes)
             if not self._spares:
                 self._restock()
             if sandbox := await _collect(self._spares.popleft()):
@@ -63,7 +63,7 @@ class Sandboxes:
         self._drop_warm()
         while self._spares:
             _discard(self._spares.pop())
-        await self.zygote.close()
+        await self._zygote.close()
 
     def _restock(self) -> None:
         if self._restocking:
@@ -74,7 +74,7 @@ class Sandboxes:
 
     async def _start(self) -> Sandbox | None:
         with suppress(ZygoteGone):
-            return await _once_ready(await self.zygote.fork(), START_SECONDS)
+            return await _once_ready(await self._zygote.fork(), START_SECONDS)
         return None
 
     def _drop_warm(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
@@ -80,11 +81,13 @@ class Slot:
             await persist(lambda: self._store.workers.announce(self._device.pool, self._info))
             await asyncio.sleep(self._store.workers.announce_every)
 
-    async def _redeem(self) -> None:
+    async def _redeem(self, wanted: Callable[[], bool]) -> None:
+        attempts, names = self._store.attempts, (self._device.pool, self._info.id)
         try:
-            claim = await persist(lambda: self._store.attempts.claim(self._device.pool, self._info.id))
-            if claim is not None:
+            claim = await persist(lambda: attempts.claim(*names))
+            while claim is not None:
                 await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
+                claim = await persist(lambda: attempts.claim_next_to_arrive(*names)) if wanted() else None
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses")
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gradserve_worker.messages import Deadline, Exited, Fork, Forked
+from gradserve_worker.messages import Exited, Fork, Forked
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.environment import zygote_environment
 from gradserve_worker.supervisor.link import Link
@@ -70,11 +70,7 @@ class Zygote:
             theirs.close()
             os.close(their_output)
             os.close(their_faults)
-        return Sandbox(forked[0], forked[1], *ends)
-
-    async def set_deadline(self, sandbox: Sandbox, seconds: float | None) -> None:
-        if self.alive:
-            await self._link.send(Deadline(pid=sandbox.pid, seconds=seconds))
+        return Sandbox(forked[0], forked[1], self._link, *ends)
 
     async def close(self) -> None:
         """Losing its socket makes the zygote kill its sandboxes and exit, as it does if the worker is killed."""

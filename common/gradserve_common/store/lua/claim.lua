@@ -1,5 +1,6 @@
 -- Start the next job of the tenant that was served longest ago.
 local pool, slot, lease, lost_outcome = unpack(ARGV)
+call('ZREM', idle_key(pool), slot)
 
 -- A ticket that is delivered again finds its job here, back at the head of its line.
 take_back_lapsed(lost_outcome)

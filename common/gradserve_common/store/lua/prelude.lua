@@ -12,7 +12,7 @@ local COUNTER = 'gs:counter'  -- numbers jobs and turns
 local LEASES = 'gs:leases'    -- running job -> when its lease lapses
 local SERVED = 'gs:served'    -- tenant -> its last turn
 local WORKERS = 'gs:workers'  -- slot -> its description
-local CHANGES = 'gs:changes'  -- the channel that gives a job and its status at each change
+local CHANGES = 'gs:changes'  -- the channel that names each job as it changes, with its view once it has ended
 
 local function job_key(id) return 'gs:job:' .. id end
 local function once_key(tenant, key) return 'gs:once:' .. tenant .. ':' .. key end     -- an idempotency key's job
@@ -21,6 +21,8 @@ local function line_key(pool, tenant) return 'gs:line:' .. pool .. ':' .. tenant
 local function turns_key(pool) return 'gs:turns:' .. pool end                          -- waiting tenant -> last turn
 local function movable_key(pool) return 'gs:movable:' .. pool end                      -- queued `auto` jobs
 local function alive_key(pool) return 'gs:alive:' .. pool end                          -- slot -> when it lapses
+local function idle_key(pool) return 'gs:idle:' .. pool end                            -- lingering slot -> until when
+local function bell_key(slot) return 'gs:bell:' .. slot end                            -- wakes a lingering slot
 local function sizes_key(tenant) return 'gs:blob-sizes:' .. tenant end                 -- digest -> bytes
 local function uses_key(tenant) return 'gs:blob-uses:' .. tenant end                   -- digest -> last use
 
@@ -60,6 +62,14 @@ local function leave_line(job)
   if call('EXISTS', line) == 0 then call('ZREM', turns_key(job.pool), job.tenant) end
 end
 
+-- What a record is built from, and whether a worker could take the job.
+local function view(id)
+  local fields = call('HMGET', job_key(id),
+    'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', 'outcome', 'pool')
+  fields[11] = (fields[3] ~= 'queued' or has_workers(fields[10])) and 1 or 0
+  return fields
+end
+
 -- Every change of status goes through here. `...` are other fields to set.
 local function move(job, status, ...)
   if job.status == 'queued' then leave_line(job) end
@@ -69,7 +79,8 @@ local function move(job, status, ...)
   call('HSET', job.key, 'status', status, ...)
   call('ZADD', index_key(job.tenant, 'status:' .. status), job.number, job.id)
   if status == 'queued' then join_line(job) end
-  call('PUBLISH', CHANGES, job.id .. ' ' .. status)
+  local ended = status ~= 'queued' and status ~= 'running'
+  call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
 end
 
 local function retry_or_fail(job, outcome)
@@ -85,13 +96,5 @@ local function take_back_lapsed(outcome)
   for _, id in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now)) do
     retry_or_fail(load(id), outcome)
   end
-end
-
--- What a record is built from, and whether a worker could take the job.
-local function view(id)
-  local fields = call('HMGET', job_key(id),
-    'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', 'outcome', 'pool')
-  fields[11] = (fields[3] ~= 'queued' or has_workers(fields[10])) and 1 or 0
-  return fields
 end
 

@@ -5,6 +5,6 @@ if not job then return 0 end
 call('ZADD', LEASES, now + lease, id)
 if call('HGET', job.key, 'progress') ~= progress then
   call('HSET', job.key, 'progress', progress)
-  call('PUBLISH', CHANGES, id .. ' running')
+  call('PUBLISH', CHANGES, id)
 end
 return 1
