@@ -89,4 +89,6 @@ def long_job(client: gradserve.Client, device: str) -> Figure:
         return [part.cpu() for part in total]
 
     ours, peer = medians(lambda: client.hvp(model, data, vector=vector, loss="cross_entropy"), by_hand, rounds=7)
-    return Figure("hvp on resnet20, 20 batches, against one's own process", ours / peer, f"{ours:.2f} / {peer:.2f} s", 1.15)
+    return Figure(
+        "hvp on resnet20, 20 batches, against one's own process", ours / peer, f"{ours:.2f} / {peer:.2f} s", 1.15
+    )

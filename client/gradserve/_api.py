@@ -55,6 +55,7 @@ class Api:
         if not (key.isascii() and key.isprintable()):
             raise RequestError("api_key: a key has only printable ASCII characters. Copy it again.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.recently_sent: frozenset[str] = frozenset()  # the digests in the last job, which the next often shares
         self._retry_for = retry_for
         self._has_answered = False
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")

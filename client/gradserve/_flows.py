@@ -29,21 +29,23 @@ PAGE = 200
 
 def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
     """Name every large file by its digest, and upload only those that the service says it lacks."""
-    content_type, body = order.body()
+    content_type, body = order.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
     if wait:
         headers["Prefer"] = f"wait={wait}, result"
     rounds = 0
     while True:
         try:
-            return _parse(JobReply, (yield from api.call("POST", "/v1/jobs", headers=headers, body=body, wait=wait)))
+            reply = yield from api.call("POST", "/v1/jobs", headers=headers, body=body, wait=wait)
+            api.recently_sent = frozenset(order.payloads)
+            return _parse(JobReply, reply)
         except RequestError as refusal:
             rounds += 1
             if refusal.code != "blob_missing" or rounds > UPLOAD_ROUNDS:
                 raise
             missing = refusal.details["blobs"]
         for digest in missing:
-            yield from _send(api, order.blobs[digest])
+            yield from _send(api, order.payloads[digest])
 
 
 def run(api: Api, order: Order) -> Flow[Result]:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from gradserve._data import batches, tensor_file
@@ -25,12 +25,11 @@ MAX_PARTS, MAX_BYTES_IN_PARTS = 64, 4 * 2**20
 
 
 class Order:
-    """One job, ready to send. Small files are `parts` of its request; the others it names by digest."""
+    """One job, ready to send. Small files are parts of its request; the others it names by digest."""
 
     def __init__(self, kind: str, fields: Mapping[str, Any]) -> None:
-        self.parts: dict[str, Payload] = {}
-        self.blobs: dict[str, Payload] = {}
-        self._bytes_in_parts = 0
+        self.payloads: dict[str, Payload] = {}
+        self._files: list[tuple[dict[str, str], Payload, bool]] = []
         job = {"kind": kind} | {name: value for name, value in fields.items() if value is not None}
         functions = self._name_functions(job)
         if "model" in job:
@@ -41,32 +40,37 @@ class Order:
             job[name] = [job[name]] if isinstance(job[name], str) else job[name]
         if "data" in job:
             job["data"] = [self._file(*batch) for batch in batches(job["data"])]
-        self.json = _to_json(job)
+        self._job = job
 
-    def body(self) -> tuple[str, bytes]:
-        """The request's content type, and its content."""
-        if not self.parts:
-            return "application/json", self.json
-        boundary = os.urandom(16).hex()
-        pieces = []
-        for name, content in (("job", [self.json]), *((name, part.pieces()) for name, part in self.parts.items())):
-            pieces += [
-                f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode(),
-                *content,
-                b"\r\n",
-            ]
+    def body(self, known: Container[str]) -> tuple[str, bytes]:
+        """The content type and the content. Files whose digests are `known` to the service are left out."""
+        parts: dict[str, Payload] = {}
+        room = MAX_BYTES_IN_PARTS
+        for file, payload, uploaded in self._files:
+            file.clear()
+            if payload.name:
+                file["name"] = payload.name
+            if uploaded or payload.digest in known or payload.size > min(SMALL_BYTES, room) or len(parts) == MAX_PARTS:
+                file["blob"] = payload.digest
+            else:
+                file["part"] = name = str(len(parts))
+                parts[name] = payload
+                room -= payload.size
+        job = _to_json(self._job)
+        if not parts:
+            return "application/json", job
+        boundary, pieces = os.urandom(16).hex(), []
+        for name, content in (("job", [job]), *((name, part.pieces()) for name, part in parts.items())):
+            start = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'
+            pieces += [start.encode(), *content, b"\r\n"]
         return f"multipart/form-data; boundary={boundary}", b"".join([*pieces, f"--{boundary}--\r\n".encode()])
 
     def _file(self, payload: Payload, uploaded: bool = False) -> dict[str, str]:
-        file = {"name": payload.name} if payload.name else {}
-        fits = len(self.parts) < MAX_PARTS and self._bytes_in_parts + payload.size <= MAX_BYTES_IN_PARTS
-        if uploaded or payload.size > SMALL_BYTES or not fits:
-            self.blobs[payload.digest] = payload
-            return file | {"blob": payload.digest}
-        name = str(len(self.parts))
-        self.parts[name] = payload
-        self._bytes_in_parts += payload.size
-        return file | {"part": name}
+        """The file's place in the job, which `body` fills in."""
+        file: dict[str, str] = {}
+        self._files.append((file, payload, uploaded))
+        self.payloads[payload.digest] = payload
+        return file
 
     def _name_functions(self, job: dict[str, Any]) -> dict[str, object]:
         """Put each function's name in its place. Returns those that must travel with the model."""
@@ -130,13 +134,15 @@ def _torch_loss_name(function: object) -> str | None:
 
 
 def _to_json(job: dict[str, Any]) -> bytes:
-    members = []
-    for name, value in job.items():
-        try:
-            members.append(f"{json.dumps(name)}:{_ENCODER.encode(value)}")
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"{name}: {error}.") from None
-    return f"{{{','.join(members)}}}".encode()
+    try:
+        return _ENCODER.encode(job).encode()
+    except (TypeError, ValueError):
+        for name, value in job.items():
+            try:
+                _ENCODER.encode(value)
+            except (TypeError, ValueError) as error:
+                raise RequestError(f"{name}: {error}.") from None
+        raise
 
 
 def _plain(value: Any) -> Any:

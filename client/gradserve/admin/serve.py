@@ -116,7 +116,9 @@ class Machine:
             time.sleep(TICK_SECONDS / 5)
 
     def _start_redis(self, redis: EmbeddedRedis) -> str:
-        child = self._add(Child("Redis", redis.command, os.environ, stdin=redis.configuration, stdout=subprocess.DEVNULL))
+        child = self._add(
+            Child("Redis", redis.command, os.environ, stdin=redis.configuration, stdout=subprocess.DEVNULL)
+        )
         while not redis.is_listening() and self._wanted():
             if child.process.poll() is not None:
                 raise CannotStart(f"Redis could not start. See {redis.log}.")

@@ -56,7 +56,6 @@ class Execution:
                 request=request, blobs=ahead, memory_mib=allowed.memory_mib, device_memory_mib=allowed.device_memory_mib
             )
             await sandbox.link.send(run, [self._files.result, *descriptors])
-        await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
         while True:
             match message := await sandbox.link.receive():
                 case Done():
@@ -72,11 +71,11 @@ class Execution:
                     raise Garbled(f"the message {message.type!r} out of turn")
 
     async def _watch(self, sandbox: Sandbox, allowed: Allowance, deadline: asyncio.Timeout) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            if deadline.expired():
-                return
+        await asyncio.sleep(POLL_SECONDS)  # a tiny job is over by now, and has not woken the zygote
+        await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
+        while not deadline.expired():
             if self._abandoned or sandbox.used_mib() > allowed.memory_mib:
                 self._stop = Stop.ABANDONED if self._abandoned else Stop.MEMORY
                 deadline.reschedule(0)
                 return
+            await asyncio.sleep(POLL_SECONDS)

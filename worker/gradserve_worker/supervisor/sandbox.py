@@ -21,6 +21,7 @@ class Sandbox:
         """`exited` gets the exit status, or None if the zygote went first."""
         self.pid, self.exited, self.link, self.output, self.faults = pid, exited, link, output, faults
         self._zygote = zygote
+        self._deadline: float | None = None
         self.code: dict[str, Code] = {}
         self._code_characters = 0
         self._idle: Memory | None = None
@@ -49,7 +50,8 @@ class Sandbox:
         return self._idle is not None and not self.exited.done()
 
     async def set_deadline(self, seconds: float | None) -> None:
-        if not self.exited.done():
+        if seconds != self._deadline and not self.exited.done():
+            self._deadline = seconds
             await self._zygote.send(Deadline(pid=self.pid, seconds=seconds))
 
     def remember(self, code: Code) -> None:

@@ -1,0 +1,36 @@
+import os
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gradserve
+from tests.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Whatever the person running the tests has set up for their own use must not reach them.
+for name in [name for name in os.environ if name.startswith("GRADSERVE_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def client():
+    """The whole service with one CPU slot and no keys, shared by every test that does not harm it."""
+    with gradserve.local(device="cpu") as client:
+        yield client
+
+
+@pytest.fixture
+def http(client):
+    with httpx.Client(base_url=client.url, timeout=60, trust_env=False) as http:
+        yield http
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
