@@ -22,7 +22,9 @@ def measure(status: int) -> Memory | None:
     """Read a descriptor of `/proc/PID/status`. None if the process has ended."""
     try:
         mib = {name: int(kib) / 1024 for name, kib in FIELDS.findall(os.pread(status, 8192, 0))}
-        return Memory(mib[b"VmHWM"], mib[b"VmRSS"], mib[b"RssAnon"] + mib[b"RssShmem"], mib[b"VmData"])
+        resident = mib[b"VmRSS"]  # gVisor gives neither its peak nor its parts
+        owned = mib.get(b"RssAnon", resident) + mib.get(b"RssShmem", 0)
+        return Memory(mib.get(b"VmHWM", resident), resident, owned, mib[b"VmData"])
     except (ProcessLookupError, KeyError):
         return None
 

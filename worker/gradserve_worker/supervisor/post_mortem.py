@@ -43,7 +43,8 @@ class Dump:
     def __init__(self, sandbox: Sandbox) -> None:
         text = ESCAPE.sub(_unescape, sandbox.faults.content().decode(errors="replace"))
         # The thread that took the signal comes first, then the main one, which is dumped last.
-        threads = sorted(THREAD.split(text)[::-1], key=lambda thread: not thread.startswith("Current"))
+        threads = THREAD.split(text)[::-1]
+        threads.sort(key=lambda thread: not thread.startswith("Current"))
         stacks = [[Frame(path, int(line), name) for path, line, name in FRAME.findall(thread)] for thread in threads]
         stacks.sort(key=lambda stack: (not any(frame.path in sandbox.code for frame in stack), not stack))
         self._frames, self._code = stacks[0], sandbox.code

@@ -1,0 +1,43 @@
+# Each target sets up what it needs, in $(VENV). To use an environment of your own, say `make test VENV=`.
+PYTHON ?= python3
+VENV ?= .venv
+
+ifeq ($(VENV),)
+RUN = $(PYTHON)
+READY =
+else
+RUN = $(VENV)/bin/python
+READY = $(VENV)/.ready
+endif
+
+.PHONY: demo test lint bench gpu-check compose-check
+
+demo: $(READY)
+	$(RUN) examples/demo.py
+
+test: $(READY)
+	$(RUN) -m pytest
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+
+bench: $(READY)
+	$(RUN) -m benchmarks
+
+gpu-check: $(READY)
+	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs an NVIDIA GPU and a CUDA build of torch.")'
+	$(RUN) -m pytest -m gpu
+	$(RUN) -m benchmarks --device cuda
+
+COMPOSE ?= docker compose
+compose-check:
+	GRADSERVE_REDIS_PASSWORD=check GRADSERVE_API_KEYS=check:check $(COMPOSE) config --quiet
+
+$(VENV)/.ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "gradserve needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
