@@ -56,7 +56,7 @@ class Api:
             raise RequestError("api_key: a key has only printable ASCII characters. Copy it again.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.recently_sent: frozenset[str] = frozenset()  # the digests in the last job, which the next often shares
-        self._retry_for = retry_for
+        self.retry_for = retry_for
         self._has_answered = False
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")
 
@@ -99,7 +99,7 @@ class Api:
             if now >= deadline:
                 raise TimeoutError(f"{self.url} did not answer in time. The job is left as it is.")
             if now - failing_since >= min(
-                self._retry_for, float("inf") if self._has_answered else FIRST_CONTACT_SECONDS
+                self.retry_for, float("inf") if self._has_answered else FIRST_CONTACT_SECONDS
             ):
                 if isinstance(reply, httpx.Response):
                     raise _refusal(reply, url)

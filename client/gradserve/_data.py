@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from io import IOBase
 from typing import Any
 
 from gradserve._inputs import Uploaded
@@ -42,8 +43,8 @@ def _split(data: Any) -> Iterable[Any]:
     if torch_data := sys.modules.get("torch.utils.data"):  # noqa: SIM102
         if isinstance(data, torch_data.Dataset) and not isinstance(data, torch_data.IterableDataset):
             raise RequestError("data: a Dataset holds samples, not batches. Wrap it in a DataLoader.")
-    if not isinstance(data, Iterable):
-        raise RequestError(f"data: expected a batch or an iterable of batches, not {type(data).__name__}.")
+    if not isinstance(data, Iterable) or isinstance(data, bytes | bytearray | memoryview | IOBase):
+        raise RequestError(f"data: expected a batch, a file's path or an iterable of them, not {type(data).__name__}.")
     return data
 
 

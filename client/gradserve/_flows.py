@@ -53,7 +53,8 @@ def run(api: Api, order: Order) -> Flow[Result]:
     if not record.ended:
         _warn_while_waiting(record)
         record = yield from wait(api, record.id, None, with_result=True)
-    if record.error and record.error.code == "blob_missing":  # the storage lost a file, and now knows it
+    if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
+        yield from upload(api, order.payloads.values())
         record = yield from wait(api, (yield from submit(api, order)).id, None, with_result=True)
     return (yield from _result_of(api, record))
 
@@ -163,9 +164,7 @@ def _send(api: Api, payload: Payload) -> Flow[None]:
     headers = {"Content-Type": "application/octet-stream", "Content-Length": str(payload.size)}
     stored = _parse(BlobInfo, (yield from api.call("POST", "/v1/blobs", headers=headers, body=payload.pieces)))
     if stored.blob != payload.digest:
-        raise RequestError(
-            f"{payload.name or 'A tensor'} changed while it was being sent. Leave it until `submit` returns."
-        )
+        raise payload.changed()
 
 
 def _warn_while_waiting(record: JobRecord) -> None:

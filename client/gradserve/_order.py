@@ -30,6 +30,8 @@ class Order:
     def __init__(self, kind: str, fields: Mapping[str, Any]) -> None:
         self.payloads: dict[str, Payload] = {}
         self._files: list[tuple[dict[str, str], Payload, bool]] = []
+        if "kind" in fields:
+            raise RequestError(f"kind: this is already a {kind} job. Leave the field out.")
         job = {"kind": kind} | {name: value for name, value in fields.items() if value is not None}
         functions = self._name_functions(job)
         if "model" in job:

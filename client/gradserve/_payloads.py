@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,9 +27,20 @@ class Payload:
     name: str | None = None
 
     def pieces(self) -> Iterator[bytes]:
+        left = self.size
         for piece in self.read():
+            left -= len(piece)
+            if left < 0:
+                break
             for start in range(0, len(piece), PIECE_BYTES):
                 yield bytes(piece[start : start + PIECE_BYTES])
+        if left:
+            raise self.changed()
+
+    def changed(self) -> RequestError:
+        return RequestError(
+            f"{self.name or 'A tensor'} changed while it was needed. Leave it as it is, and send again."
+        )
 
 
 def from_pieces(read: Callable[[], Pieces], name: str | None = None) -> Payload:
@@ -58,7 +69,10 @@ def from_path(path: str | os.PathLike[str]) -> Payload:
         except OSError as error:
             raise RequestError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from None
 
-    return from_pieces(read, file.name.encode(errors="replace").decode())
+    name = file.name.encode(errors="replace").decode()
+    if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises where `read` has words for the fault)
+        return replace(Spool().add(read()), name=name)  # a pipe can be read only once
+    return from_pieces(read, name)
 
 
 class Spool:

@@ -8,6 +8,7 @@ import socket
 import sys
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 import structlog
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
@@ -60,13 +61,19 @@ class Settings(BaseSettings):
     def _is_redis_url(cls, value: SecretStr | None) -> SecretStr | None:
         if value and not value.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("it must start with redis://, rediss:// or unix://")
+        try:
+            _ = value and urlsplit(value.get_secret_value()).port
+        except ValueError:
+            raise ValueError("its port is not a number; percent-encode any '/', '?' or '#' in a password") from None
         return value
 
     @field_validator("blob_url")
     @classmethod
     def _is_blob_url(cls, value: str | None) -> str | None:
         if value and "://" in value and not value.startswith(("file://", "s3://")):
-            raise ValueError("it must be a folder, file://FOLDER or s3://BUCKET/PREFIX")
+            raise ValueError("it must be a folder, file:///FOLDER or s3://BUCKET/PREFIX")
+        if value and value.startswith("file://") and urlsplit(value).netloc not in ("", "localhost"):
+            raise ValueError("file:// takes an absolute path, as in file:///data/blobs")
         return value
 
     @property

@@ -23,6 +23,7 @@ class LocalClient(Client):
 
     def close(self) -> None:
         super().close()
+        self._api.retry_for = 0  # this service will not come back
         self._stop()
 
 

@@ -1,6 +1,7 @@
 """`gradserve run`: one job, from files."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -83,7 +84,14 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
-    return sorted(files, key=lambda file: (len(file.name), file.name))  # batch2 before batch10
+    if not files:
+        raise BadParameter(f"the folder {path} has no files", param_hint="--data")
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(file: Path) -> tuple[str, str]:
+    """By name, with batch2 before batch10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(30), file.name), file.name
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -12,7 +12,8 @@ Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 class Strict(BaseModel):
     """A part of a request: it has no unknown field, and no value is coerced."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # An infinity among a factory's arguments or inline numbers would otherwise be stored as null.
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, ser_json_inf_nan="constants")
 
 
 class File(Strict):

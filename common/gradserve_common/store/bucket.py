@@ -138,7 +138,7 @@ def open_bucket(url: str) -> Bucket:
         if url.startswith("s3://"):
             store = S3Store.from_url(url, client_options={"timeout": timedelta(hours=1)})
             return Bucket(store, Path(tempfile.gettempdir()))
-        return Folder(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url).resolve())
+        return Folder(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url).expanduser().resolve())
     except (BaseError, OSError) as error:
         raise Misconfigured(f"GRADSERVE_BLOB_URL cannot be used: {error}") from None
 

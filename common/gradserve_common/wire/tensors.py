@@ -26,7 +26,7 @@ def encode(tree: Tree) -> Iterator[bytes | memoryview]:
     described = dict(sorted(described.items(), key=lambda item: -ITEM_SIZES[item[1][0]]))
     yield write_header(described, {VERSION_KEY: VERSION, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))})
     for name in described:
-        tensor = _dense_on_cpu(tensors[name])
+        tensor = _dense_on_cpu(name, tensors[name])
         if tensor.nbytes:
             # Not `.numpy()`, which would forbid the caller ever to resize this tensor.
             yield memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
@@ -67,14 +67,28 @@ def _dtype_name(name: str, tensor: Tensor) -> str:
     return dtype
 
 
-def _dense_on_cpu(tensor: Tensor) -> Tensor:
+def _dense_on_cpu(name: str, tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
+    if (
+        tensor.nbytes
+        and (tensor.is_cpu or tensor.is_cuda)
+        and _bytes_reached(tensor) > tensor.untyped_storage().nbytes()
+    ):
+        raise Unsendable(f"{name} has had its storage freed. Send it while it holds its values.")
     if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if tensor.nbytes and not tensor.data_ptr():
-        raise Unsendable("A tensor has no memory of its own: its storage was freed, or it only wraps other tensors.")
+        raise Unsendable(f"{name} only wraps other tensors. Make it an ordinary dense tensor.")
     return tensor
+
+
+def _bytes_reached(tensor: Tensor) -> int:
+    """How far into its storage a tensor reads. Reading past the end would crash the caller's program."""
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
 
 
 def _view(data: bytearray | mmap.mmap, entry: Entry) -> Tensor:

@@ -11,6 +11,7 @@ Tree = Any  # a tensor, a plain value, or a tuple, list or mapping of trees
 Layout = dict[str, Any]  # a tree as JSON, with each tensor replaced by its flat name
 
 BARE = "tensor"  # the name of a tensor that is the whole tree
+LONG_DOUBLES = "gG"  # numpy's codes for the number types that torch lacks
 
 
 class Unsendable(ValueError):
@@ -23,7 +24,7 @@ def flatten(tree: Tree) -> tuple[dict[str, Tensor], Layout]:
     def visit(node: Tree, path: tuple[str, ...]) -> Layout:
         if isinstance(node, np.generic):
             node = node.item()
-        if isinstance(node, np.ndarray) and node.dtype.kind in "biufc":
+        if isinstance(node, np.ndarray) and node.dtype.kind in "biufc" and node.dtype.char not in LONG_DOUBLES:
             node = torch.from_numpy(np.array(node, dtype=node.dtype.newbyteorder("="), order="C"))
         if isinstance(node, Tensor):
             name = "/".join(path) or BARE

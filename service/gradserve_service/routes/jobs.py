@@ -12,6 +12,7 @@ from gradserve_common.protocol.records import JobPage, JobRecord, JobReply, Stat
 from gradserve_common.store.database import DatabaseDown
 from gradserve_service.context import Context, caller
 from gradserve_service.openapi import PREFER
+from gradserve_service.queries import allow_only
 from gradserve_service.waiting import preferences, reply, wait_for_end
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -27,6 +28,7 @@ async def list_jobs(
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$", description="A page's `next_cursor`.")] = None,
 ) -> JobPage:
     """Your jobs, newest first."""
+    allow_only(request, "status", "kind", "tag", "limit", "cursor")
     context, tenant = caller(request)
     return await context.store.jobs.page(tenant, {"status": status, "kind": kind, "tag": tag}, limit, cursor)
 

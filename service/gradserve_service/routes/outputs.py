@@ -15,6 +15,7 @@ from gradserve_common.settings import MIB
 from gradserve_common.store.bucket import Bucket, log_key, result_key
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
+from gradserve_service.queries import allow_only
 from gradserve_service.result_json import to_json
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -23,6 +24,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 @router.get("/{id}/result", responses={200: {"content": {"application/octet-stream": {}}}})
 async def read_result(request: Request, id: str, format: Literal["safetensors", "json"] = "safetensors") -> Response:
     """The job's arrays, under names like `hvp/fc.weight`."""
+    allow_only(request, "format")
     context, tenant = caller(request)
     record = await context.store.jobs.read(tenant, id)
     if record.status != "succeeded":
@@ -30,7 +32,7 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
         raise Refusal("conflict", f"Job {id} has no result: its status is {record.status}. {advice}")
     if format == "json":
         excess = "format: JSON is for small results, and this one has more than {:,} bytes"
-        enforce(context.settings, "max_job_bytes", record.result_bytes, excess)
+        enforce(context.settings, "max_job_bytes", record.result_bytes, excess, "Ask for safetensors")
         with await _open_result(context.store.bucket, tenant, record) as file:
             return Response(await asyncio.to_thread(lambda: to_json(file.read())), media_type="application/json")
     headers = {

@@ -1,9 +1,9 @@
--- Queue the jobs of lost workers again, and move `auto` jobs to where the workers are.
+-- Queue the jobs of lost workers again, and move `auto` jobs to a GPU if one is alive, or else to the CPU.
 -- Answers how many jobs wait in each pool.
 take_back_lapsed(ARGV[1])
 
 for pool, other in pairs(OTHER_POOL) do
-  if not has_workers(pool) and has_workers(other) then
+  if has_workers(other) and (other == 'cuda' or not has_workers(pool)) then
     for _, id in ipairs(call('SRANDMEMBER', movable_key(pool), 1000)) do
       local job = load(id)
       leave_line(job)
