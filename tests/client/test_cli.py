@@ -1,0 +1,83 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.cluster import free_port
+from tests.service.line_job import SOURCE
+
+PROGRAM = [sys.executable, "-m", "gradserve"]
+RUN = ["run", "grad", "--model", "line.py:Line", "--loss", "mse", "--data"]
+
+
+@pytest.fixture(autouse=True)
+def _project(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRADSERVE_URL", client.url)
+    (tmp_path / "line.py").write_bytes(SOURCE)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "data").mkdir()
+    for name, x in [("a2", 1.0), ("a10", 2.0), ("b1", 3.0)]:
+        np.savez(tmp_path / "data" / name, input=[x], target=[0.0])
+
+
+def cli(*arguments, exits=0):
+    done = subprocess.run([*PROGRAM, *arguments], capture_output=True, text=True)
+    assert done.returncode == exits, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr if exits else done.stdout
+
+
+def test_help_imports_no_torch():
+    imports = subprocess.run([sys.executable, "-Ximporttime", *PROGRAM[1:], "--help"], capture_output=True, text=True)
+    assert "serve" in imports.stdout
+    assert not {"torch", "httpx"} & {line.split()[-1] for line in imports.stderr.splitlines()}
+
+
+def test_run_takes_a_folder_in_natural_order_and_the_job_can_be_found_again():
+    record = json.loads(cli(*RUN, "data", "--wrt", "both", "--tag", "from-cli", "--out", "out", "--json"))
+    result = safetensors.numpy.load_file("out")
+    assert result["input_grad"] == pytest.approx([8 / 3, 16 / 3, 8])
+    assert record["id"] in cli("jobs", "--tag", "from-cli")
+    assert "grad/w" in cli("show", record["id"])
+    assert cli("logs", record["id"]) == "forward ran\n" * 3
+    assert "already succeeded" in cli("cancel", record["id"])
+
+
+def test_a_detached_job_can_be_canceled():
+    job = cli(*RUN, "data", "--device", "cuda", "--detach").strip()
+    assert "is canceled" in cli("cancel", job)
+    assert "canceled" in cli("wait", job, exits=1)
+
+
+def test_exit_codes():
+    assert "invalid_data" in cli(*RUN, "line.py", exits=1)
+    assert "limits.run_s" in cli(*RUN, "data", "--set", "limits.run_s=-1", exits=2)
+    assert "has no files" in cli(*RUN, "empty", exits=2)
+    assert "gradserve serve" in cli("jobs", "--url", f"127.0.0.1:{free_port()}", exits=3)
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_cancels(client, tmp_path):
+    stuck = b"__import__('time').sleep(120 if x.item() == 3 else 0.2)"
+    (tmp_path / "line.py").write_bytes(SOURCE.replace(b'print("forward ran")', stuck))
+    ours, theirs = pty.openpty()
+    command, environment = [*PROGRAM, *RUN, "data", "--tag", "stuck"], os.environ | {"TERM": "xterm"}
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # tests run in the background ignore it
+    program = subprocess.Popen(command, stderr=theirs, env=environment, preexec_fn=heed_ctrl_c)
+    with program, os.fdopen(ours, "rb", 0) as terminal:
+        os.close(theirs)
+        try:
+            shown = b""
+            while b"2/3 batches" not in shown:
+                shown += terminal.read(4096)
+        finally:
+            program.send_signal(signal.SIGINT)
+            program.wait()
+    assert [record.status for record in client.jobs(tag="stuck")] == ["canceled"]
