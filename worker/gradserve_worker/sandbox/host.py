@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,6 @@ from gradserve_common.protocol.files import File
 from gradserve_worker.messages import Advanced, Code, Done, Open, frame, receive
 from gradserve_worker.sandbox.explaining import printable
 
-PROGRESS_SECONDS = 0.1
 MAX_CODE_CHARACTERS = 2**20
 
 
@@ -22,14 +20,12 @@ class SupervisorHost:
         self.scratch = scratch
         self.code: dict[str, Code] = {}
         self._ahead: dict[str, int] = {}
-        self._unsent: tuple[int, int, str] | None = None
-        self._last_progress = 0.0
+        self._last_step = b""
 
     @contextmanager
     def serving(self, blobs: list[str], descriptors: list[int]) -> Iterator[None]:
         """One job, and the blobs that came with it."""
         self._ahead = dict(zip(blobs, descriptors, strict=True))
-        self._last_progress = time.monotonic()
         try:
             yield
         finally:
@@ -44,9 +40,10 @@ class SupervisorHost:
         return os.fdopen(descriptor, "rb")
 
     def progress(self, done: int, total: int, unit: str) -> None:
-        self._unsent = done, total, unit
-        if time.monotonic() - self._last_progress >= PROGRESS_SECONDS:
-            self._supervisor.sendall(self._take_progress())
+        step = frame(Advanced(done=done, total=total, unit=unit))
+        self._last_step = step if done == total else b""  # it goes with the answer, to wake the supervisor once
+        if done != total:
+            self._supervisor.sendall(step)
 
     def declare_code(self, filename: str, text: str) -> None:
         known = self.code.get(filename)
@@ -59,11 +56,5 @@ class SupervisorHost:
             self._supervisor.sendall(frame(self.code[filename]))
 
     def finish(self, done: Done) -> None:
-        self._supervisor.sendall(self._take_progress() + frame(done))
-
-    def _take_progress(self) -> bytes:
-        if self._unsent is None:
-            return b""
-        (done, total, unit), self._unsent = self._unsent, None
-        self._last_progress = time.monotonic()
-        return frame(Advanced(done=done, total=total, unit=unit))
+        self._supervisor.sendall(self._last_step + frame(done))
+        self._last_step = b""

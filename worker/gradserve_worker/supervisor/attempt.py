@@ -51,7 +51,7 @@ class Attempt:
         ending.stats.run_s = round(time.monotonic() - started, 6)
         status = await persist(lambda: self._store.attempts.finish(self._claim, self._execution.progress, ending))
         if status is None:
-            await self._files.withdraw_result()
+            await self._files.withdraw()
         outcome = "abandoned" if status is None else ending.error.code if ending.error else status
         log.info("attempt ended", job=self._claim.job_id, outcome=outcome, run_s=ending.stats.run_s)
 

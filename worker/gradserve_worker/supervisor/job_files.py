@@ -4,12 +4,13 @@ import os
 from contextlib import suppress
 from typing import BinaryIO
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, Refusal
 from gradserve_common.protocol.records import TensorInfo
 from gradserve_common.protocol.tensorfile import MAX_HEADER_BYTES, TensorFileError, read_header
 from gradserve_common.store import Store
 from gradserve_common.store.attempts import Claim
 from gradserve_common.store.bucket import BucketDown, discard, log_key, result_key, storage_errors
+from gradserve_common.store.database import DatabaseDown
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.tail import Tail
 
@@ -71,10 +72,14 @@ class JobFiles:
         self._saved = True
         return {name: TensorInfo(shape=entry.shape, dtype=entry.dtype) for name, entry in entries.items()}, size
 
-    async def withdraw_result(self) -> None:
-        if self._saved:
-            with suppress(BucketDown):
-                await self._store.bucket.delete(result_key(*self._names))
+    async def withdraw(self) -> None:
+        """The attempt does not count. Its log stays only while there is a record that leads to it."""
+        with suppress(BucketDown, DatabaseDown):
+            await self._store.bucket.delete(result_key(*self._names))
+            try:
+                await self._store.jobs.read(self._claim.tenant, self._claim.job_id)
+            except Refusal:
+                await self._store.bucket.delete(log_key(*self._names))
 
     async def save_log(self, output: Tail) -> None:
         content = output.content()
