@@ -8,7 +8,7 @@ import sys
 
 from gradserve_worker.supervisor.environment import ALLOCATOR
 
-SUITES = ("service",)
+SUITES = ("service", "deq", "reversible", "interp")
 
 
 def main() -> None:

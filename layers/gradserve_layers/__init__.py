@@ -1,1 +1,15 @@
-"""Layers whose derivatives are safe."""
+"""Layers whose derivatives are right, or an error that says why not. They need only torch."""
+
+from gradserve_layers._errors import ConvergenceError, InputError, InversionError, LayerError, NonFiniteError
+
+__all__ = [
+    "ConvergenceError",
+    "InputError",
+    "InversionError",
+    "LayerError",
+    "NonFiniteError",
+]
+
+# Pickles and tracebacks name them by this package, whatever file they are in.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
