@@ -1,6 +1,8 @@
 """Layers whose derivatives are right, or an error that says why not. They need only torch."""
 
 from gradserve_layers._errors import ConvergenceError, InputError, InversionError, LayerError, NonFiniteError
+from gradserve_layers._interp import interp1d
+from gradserve_layers._taps import Taps
 
 __all__ = [
     "ConvergenceError",
@@ -8,6 +10,8 @@ __all__ = [
     "InversionError",
     "LayerError",
     "NonFiniteError",
+    "Taps",
+    "interp1d",
 ]
 
 # Pickles and tracebacks name them by this package, whatever file they are in.

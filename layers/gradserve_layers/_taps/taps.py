@@ -1,0 +1,112 @@
+"""Gradients of values inside a model, whether or not the loss reaches them."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from gradserve_layers._errors import InputError
+from gradserve_layers._taps.attachment import Attachment, changed_view_error, dropped_call_error, running_pass
+from gradserve_layers._taps.graph import Graph
+from gradserve_layers._taps.watch import Hook, Watch
+
+# A model may run for ever with nobody attaching a loss, so what is kept under one name has bounds.
+ANCHORED_CALLS = 8
+REMEMBERED_CALLS = 1024
+
+
+class Taps:
+    """Watches tensors during a step, and gives their gradients in `grads`.
+
+    A step ends with `attach`; the next `watch` begins another. `unreached` names the watched tensors that the loss
+    does not depend on, and `untracked` those that require no gradient.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the step so far."""
+        self.grads: dict[str, Tensor] = _Grads()
+        self.unreached: list[str] = []
+        self.untracked: list[str] = []
+        self._watches: dict[str, list[Watch]] = {}
+        self._attached = False
+
+    def __reduce__(self) -> tuple[type["Taps"], tuple[()]]:
+        return type(self), ()
+
+    def watch(self, tensor: Tensor, hook: Hook | None = None, name: str | None = None) -> Tensor:
+        """Watch the value that `tensor` has now, and return `tensor`. `hook(grad)` may return a replacement."""
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"Taps.watch got a {type(tensor).__name__}.", "Watch each tensor by itself.", tap=name)
+        if hook is not None and not callable(hook):
+            raise InputError(f"The hook {hook!r} is not callable.", "Pass a name as name=….", tap=name)
+        # A forward pass within a backward pass is a checkpoint's repetition of one that was watched already.
+        if not torch.is_grad_enabled() or running_pass() != -1:
+            return tensor
+        if self._attached:
+            self.clear()
+        if name is None:
+            name = next(it for it in map(str, count(len(self._watches))) if it not in self._watches)
+        calls, watch = self._watches.setdefault(name, []), Watch(tensor, hook)
+        if calls:
+            calls[-1].find_changes()
+            if calls[-1].site() is watch.site() is not None:  # the same value again, such as a parameter
+                calls.pop()
+        calls.append(watch)
+        if len(calls) > ANCHORED_CALLS:
+            calls[-ANCHORED_CALLS - 1].anchor = None
+        if len(calls) % REMEMBERED_CALLS == 0:
+            calls[:-REMEMBERED_CALLS] = filter(Watch.may_be_in_a_graph, calls[:-REMEMBERED_CALLS])
+        return tensor
+
+    def attach(self, loss: Tensor) -> Tensor:
+        """`loss`, as a tensor whose backward pass fills `grads` and runs the hooks."""
+        if not isinstance(loss, Tensor):
+            raise InputError(f"Taps.attach got a {type(loss).__name__}.", "Pass the loss as a tensor.")
+        if not torch.is_grad_enabled():
+            return loss
+        self._attached = True
+        self.grads, self.unreached, self.untracked = _Grads(), [], []
+        graph, watches = Graph([loss]), {}
+        for name, watch, reached in self._of_this_step(graph):
+            if not watch.has_gradient:
+                if watch.hook is not None:
+                    raise InputError(
+                        f"Tap {name!r} has a hook, but its tensor requires no gradient, so the hook cannot run.",
+                        "Call requires_grad_() on the tensor before it is watched and used.",
+                        tap=name,
+                    )
+                self.untracked.append(name)
+                continue
+            if watch.region is not None and watch.region.lost:
+                raise changed_view_error(name)
+            if not reached:
+                if watch.hook is not None and watch.anchor is None:
+                    raise dropped_call_error(name)
+                self.unreached.append(name)
+            watches[name] = watch
+        return Attachment(watches, list(self.unreached), self.grads).attach(loss, graph)
+
+    def _of_this_step(self, graph: Graph) -> Iterator[tuple[str, Watch, bool]]:
+        """Each watch under a name of its own, and whether it is reached. Abandoned forward passes are left out."""
+        for name, calls in self._watches.items():
+            repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
+            first = True
+            for watch in calls:
+                watch.find_changes()
+                reached = watch.is_reached(graph)
+                if reached or watch is calls[-1] or watch.sequence_nr > graph.oldest:
+                    yield name if first else next(repeats), watch, reached
+                    first = False
+
+
+class _Grads(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(
+            f"No gradient has arrived at {name!r}; there are {list(self)}. Watch a tensor that requires a gradient, "
+            "then differentiate what attach(loss) returns, by that tensor or by something it depends on."
+        )

@@ -1,0 +1,116 @@
+"""One call of `Taps.watch`, and the place in the graph that it names."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gradserve_layers._taps.graph import Graph, Node
+from gradserve_layers._taps.region import Region
+
+Hook = Callable[[Tensor], Tensor | None]
+
+
+class Site:
+    """A value in the graph, and torch's hook on it. Its node owns it; it does nothing until somebody listens."""
+
+    def __init__(self) -> None:
+        self.listeners: list[weakref.WeakMethod[Callable[[Site, Tensor | None], Tensor | None]]] = []
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Site":
+        edge = get_gradient_edge(tensor)
+        node: Node = edge.node
+        for mark, output in node.metadata.items():
+            if isinstance(mark, Site) and output == edge.output_nr:
+                return mark
+        site = Site()
+        node.metadata[site] = edge.output_nr
+        if tensor.is_leaf:  # its hooks outlive its node
+            weakref.finalize(site, tensor.register_hook(_Forwarder(site)).remove)
+        else:
+            # `register_hook` would join the hooks that the tensor got before its last in-place change.
+            theirs, tensor._backward_hooks = tensor._backward_hooks, OrderedDict({0: site})
+            node._register_hook_dict(tensor)
+            tensor._backward_hooks = theirs
+        return site
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        self.listeners = [it for it in self.listeners if it() is not None]
+        for reference in self.listeners:
+            if (listener := reference()) is not None:
+                grad = listener(self, grad)
+        return grad
+
+
+class _Forwarder:
+    __torch_unserializable__ = True  # saving a watched parameter is no cause for a warning
+
+    def __init__(self, site: Site) -> None:
+        self._site = weakref.ref(site)
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        site = self._site()
+        return None if site is None else site(grad)
+
+
+class _Anchor(torch.autograd.Function):
+    """An empty tensor that depends on a value as it is now. Through it a backward pass reaches that value."""
+
+    twice_differentiable = True  # it gives a constant
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.gradient = None
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> Tensor | None:
+        gradient: Tensor | None
+        gradient, ctx.gradient = ctx.gradient, None
+        return gradient
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.new_empty(0)
+
+
+class Watch:
+    def __init__(self, tensor: Tensor, hook: Hook | None) -> None:
+        self.hook = hook
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.has_gradient = tensor.requires_grad
+        self.anchor: Tensor | None = None
+        self.region: Region | None = None
+        self.site: Callable[[], Site | None] = lambda: None
+        self.hooked_in: int | None = None  # the last backward pass that ran the hook
+        if tensor.requires_grad:
+            # A leaf's node lives only while it is held, and holds no graph.
+            self._leaf = get_gradient_edge(tensor) if tensor.is_leaf else None
+            self.site = weakref.ref(Site.of(tensor))
+            if hook is not None:
+                self.anchor = _Anchor.apply(tensor)
+            if tensor._base is not None and not tensor.is_leaf:
+                self.region = Region(tensor, tensor._base)
+        self.sequence_nr: int = torch.autograd._get_sequence_nr()
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def is_reached(self, graph: Graph) -> bool:
+        return graph.reaches(self.site()) or (self.region is not None and self.region.is_read_after_change(graph))
+
+    def find_changes(self) -> None:
+        if self.region is not None:
+            self.region.find_changes()
+
+    def may_be_in_a_graph(self) -> bool:
+        return self.site() is not None or (self.region is not None and self.region.change_is_alive())
