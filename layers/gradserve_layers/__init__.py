@@ -1,15 +1,19 @@
 """Layers whose derivatives are right, or an error that says why not. They need only torch."""
 
+from gradserve_layers._deq import DEQ, DEQReport, SolveReport
 from gradserve_layers._errors import ConvergenceError, InputError, InversionError, LayerError, NonFiniteError
 from gradserve_layers._interp import interp1d
 from gradserve_layers._taps import Taps
 
 __all__ = [
+    "DEQ",
     "ConvergenceError",
+    "DEQReport",
     "InputError",
     "InversionError",
     "LayerError",
     "NonFiniteError",
+    "SolveReport",
     "Taps",
     "interp1d",
 ]
