@@ -3,19 +3,33 @@
 from gradserve_layers._deq import DEQ, DEQReport, SolveReport
 from gradserve_layers._errors import ConvergenceError, InputError, InversionError, LayerError, NonFiniteError
 from gradserve_layers._interp import interp1d
+from gradserve_layers._reversible import (
+    AdditiveCoupling,
+    AffineCoupling,
+    Invertibility,
+    Reversible,
+    ReversibleReport,
+    is_invertible,
+)
 from gradserve_layers._taps import Taps
 
 __all__ = [
     "DEQ",
+    "AdditiveCoupling",
+    "AffineCoupling",
     "ConvergenceError",
     "DEQReport",
     "InputError",
     "InversionError",
+    "Invertibility",
     "LayerError",
     "NonFiniteError",
+    "Reversible",
+    "ReversibleReport",
     "SolveReport",
     "Taps",
     "interp1d",
+    "is_invertible",
 ]
 
 # Pickles and tracebacks name them by this package, whatever file they are in.

@@ -1,0 +1,28 @@
+"""How close a rebuilt tensor is to the original, and how close it has to be."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def relative_error(rebuilt: Tensor, original: Tensor) -> float:
+    """‖rebuilt − original‖ / ‖original‖; the root mean square where the original is zero; infinity for NaN."""
+    if rebuilt.shape != original.shape:
+        return math.inf
+    if not original.numel():
+        return 0.0
+    wide = torch.promote_types(original.dtype, torch.float32)
+    rebuilt, original = rebuilt.detach().to(wide), original.detach().to(wide)
+    largest = float(original.abs().amax()) or 1.0  # dividing by it keeps the squares in range
+    difference, size = (float(torch.linalg.vector_norm(it / largest)) for it in (rebuilt - original, original))
+    error = difference / (size or math.sqrt(original.numel()))
+    return math.inf if math.isnan(error) else error
+
+
+def default_tolerance(x: Tensor) -> float:
+    """Above the rounding of a sound network of a hundred blocks, or in half precision of a few."""
+    if x.dtype in (torch.float64, torch.complex128):
+        return 1e-7
+    autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return 5e-2 if autocast or x.dtype in (torch.float16, torch.bfloat16) else 3e-3

@@ -1,0 +1,57 @@
+"""Blocks that are invertible whatever their two functions are."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradserve_layers._errors import InputError
+from gradserve_layers._reversible.fixed_point import ExactStep, Grid
+from gradserve_layers._reversible.half_steps import AdditiveStep, AffineStep
+from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, run
+
+
+class Coupling(nn.Module):
+    """Splits its input in two along `dim`; of an odd size, the first half is the larger."""
+
+    def __init__(self, f: nn.Module, g: nn.Module, dim: int = 1) -> None:
+        super().__init__()
+        for name, function in (("f", f), ("g", g)):
+            if not isinstance(function, nn.Module):
+                raise InputError(
+                    f"`{name}` of {type(self).__name__} is a {type(function).__name__}, not a module.",
+                    "Wrap it in an nn.Module, so that its parameters and buffers are known.",
+                )
+        self.f, self.g, self.dim = f, g, dim
+
+    def forward(self, x: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+        """y, or with `logdet=True` also log|det ∂y/∂x| for each sample. Extra arguments reach `f` and `g`."""
+        return self._run(x, Call(self, x, args, kwargs, inverse=False, logdet=logdet))
+
+    def inverse(self, y: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+        """x, or with `logdet=True` also log|det ∂x/∂y| for each sample."""
+        return self._run(y, Call(self, y, args, kwargs, inverse=True, logdet=logdet))
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"
+
+    def _run(self, x: Tensor, call: Call) -> Any:
+        steps = [Split(call, "", None, self.dim), *half_steps(self, call, ""), Join(call, "", None, self.dim)]
+        state, logdet = run(steps, State((x,)), call)
+        return (state.values[0], logdet) if call.logdet else state.values[0]
+
+
+class AdditiveCoupling(Coupling):
+    """y1 = x1 + f(x2), y2 = x2 + g(y1), where x1 and x2 are the halves of x along `dim`."""
+
+
+class AffineCoupling(Coupling):
+    """y1 = x1·exp(s) + t with (s, t) = f(x2), then y2 = x2·exp(s) + t with (s, t) = g(y1)."""
+
+
+def half_steps(coupling: Coupling, call: Call, name: str, grid: Grid | None = None) -> list[Step]:
+    order = [(coupling.g, 1), (coupling.f, 0)] if call.inverse else [(coupling.f, 0), (coupling.g, 1)]
+    if isinstance(coupling, AffineCoupling):
+        return [AffineStep(call, name, module, target, coupling.dim) for module, target in order]
+    if grid is not None:
+        return [ExactStep(call, name, module, target, grid) for module, target in order]
+    return [AdditiveStep(call, name, module, target) for module, target in order]

@@ -1,0 +1,155 @@
+"""A sequence of invertible blocks that keeps no activations."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_layers._errors import InputError
+from gradserve_layers._reversible.couplings import AdditiveCoupling, Coupling, half_steps
+from gradserve_layers._reversible.fixed_point import Grid
+from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, WholeBlock, run
+from gradserve_layers._reversible.tape import Tape, can_record
+
+
+@dataclass(frozen=True)
+class ReversibleReport:
+    """The relative error of the input that the last backward pass rebuilt, and the bound that it was held to."""
+
+    reconstruction_error: float | None = None
+    tol: float | None = None
+
+
+class Reversible(nn.Module):
+    """Like `nn.Sequential`, but the backward pass rebuilds each block's input from its output.
+
+    A block is any module with an `inverse` method. `exact=True` carries additive couplings in fixed point, so that
+    nothing drifts. If the rebuilt input is further than `tol` (by default, set by its dtype) from the true one, the
+    backward pass raises `InversionError`.
+    """
+
+    exact: bool = False
+    tol: float | None = None
+    report: ReversibleReport = ReversibleReport()
+
+    def __init__(self, *blocks: nn.Module, exact: bool = False, tol: float | None = None) -> None:
+        super().__init__()
+        if tol is not None and not tol >= 0:
+            raise InputError(f"tol is {tol}.", "Give a relative error of zero or more, or None for the default.")
+        self.exact, self.tol = exact, tol
+        for index, block in enumerate(blocks):
+            if not isinstance(block, nn.Module) or not callable(getattr(block, "inverse", None)):
+                raise InputError(
+                    f"Block {index} ({type(block).__name__}) is not a module with an `inverse` method.",
+                    "Pass the blocks one by one, as in Reversible(*blocks). AdditiveCoupling(f, g) makes an "
+                    "invertible block of any two modules.",
+                    block=str(index),
+                )
+            self.add_module(str(index), block)
+        self._check_blocks(inverse=False, logdet=False)
+
+    @property
+    def blocks(self) -> tuple[nn.Module, ...]:
+        return tuple(block for block in self._modules.values() if block is not None)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.blocks)
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        if isinstance(index, slice):
+            return Reversible(*self.blocks[index], exact=self.exact, tol=self.tol)
+        return self.blocks[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "report"}
+
+    def extra_repr(self) -> str:
+        return f"exact={self.exact}, tol={self.tol}"
+
+    def forward(self, x: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+        """y, or with `logdet=True` also log|det ∂y/∂x| for each sample. Extra arguments reach every block."""
+        return self._run(x, Call(self, x, args, kwargs, inverse=False, logdet=logdet, tol=self.tol))
+
+    def inverse(self, y: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+        """x, or with `logdet=True` also log|det ∂x/∂y| for each sample."""
+        return self._run(y, Call(self, y, args, kwargs, inverse=True, logdet=logdet, tol=self.tol))
+
+    def _run(self, x: Tensor, call: Call) -> Any:
+        if torch.compiler.is_compiling():  # a compiled graph would save other tensors than its replay
+            return torch.compiler.disable(self._run)(x, call)
+        self._check_blocks(call.inverse, call.logdet)
+        # Choosing a grid reads the data, which vmap forbids; and under torch.func nothing is rebuilt anyway.
+        grid = Grid(x, call) if self.exact and not torch._C._are_functorch_transforms_active() else None
+        start = State((x,)) if grid is None else grid.snap(x)
+        steps = self._steps(call, grid)
+
+        def report(error: float) -> None:
+            self.report = ReversibleReport(error, call.tol)
+
+        end, logdet = Tape(call, start, report).record(steps, start) if can_record() else run(steps, start, call)
+        if grid is not None:
+            grid.check_range()
+        return (end.values[0], logdet) if call.logdet else end.values[0]
+
+    def _named_blocks(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+        """With those of nested networks, each of which would otherwise keep its own input and output."""
+        for name, block in self._modules.items():
+            if isinstance(block, Reversible) and is_plain(block, Reversible) and self._has_settings_of(block):
+                yield from block._named_blocks(f"{prefix}{name}.")
+            elif block is not None:
+                yield prefix + name, block
+
+    def _has_settings_of(self, other: "Reversible") -> bool:
+        return (self.exact or not other.exact) and other.tol in (None, self.tol)
+
+    def _steps(self, call: Call, grid: Grid | None) -> list[Step]:
+        blocks = list(self._named_blocks())
+        steps: list[Step] = []
+        for name, block in reversed(blocks) if call.inverse else blocks:
+            if not (isinstance(block, Coupling) and is_plain(block, Coupling)):
+                steps.append(WholeBlock(call, name, block))
+                continue
+            if steps and isinstance(steps[-1], Join) and steps[-1].dim == block.dim:
+                steps.pop()
+            else:
+                steps.append(Split(call, name, None, block.dim))
+            steps += [*half_steps(block, call, name, grid), Join(call, name, None, block.dim)]
+        return steps
+
+    def _check_blocks(self, inverse: bool, logdet: bool) -> None:
+        for name, block in self._named_blocks() if self.exact or logdet else ():
+            if self.exact and not (isinstance(block, AdditiveCoupling) and is_plain(block, Coupling)):
+                raise InputError(
+                    f"exact=True takes only AdditiveCouplings with no hooks and no methods of their own, "
+                    f"and block {name} ({type(block).__name__}) is not one.",
+                    "Put that block between two exact Reversibles, or leave `exact` off. Hooks on f and g are fine.",
+                    layer=self,
+                    block=name,
+                )
+            if logdet and not takes_logdet(block.inverse if inverse else block.forward):
+                raise InputError(
+                    f"Block {name} ({type(block).__name__}) cannot give its log-determinant.",
+                    "Give its `forward` and `inverse` the argument `logdet=False`; with True, return "
+                    "`(output, logdet)`.",
+                    layer=self,
+                    block=name,
+                )
+
+
+def is_plain(block: nn.Module, base: type[Coupling] | type[Reversible]) -> bool:
+    """Whether running the block's parts is the same as calling it."""
+    hooks = (block._forward_pre_hooks, block._forward_hooks, block._backward_pre_hooks, block._backward_hooks)
+    return not any(hooks) and all(
+        getattr(getattr(block, name), "__func__", None) is getattr(base, name) for name in ("forward", "inverse")
+    )
+
+
+def takes_logdet(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters
+    return "logdet" in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values())
