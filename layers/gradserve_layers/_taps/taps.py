@@ -1,7 +1,7 @@
 """Gradients of values inside a model, whether or not the loss reaches them."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 from typing import NoReturn
 
 import torch
@@ -71,6 +71,8 @@ class Taps:
             return loss
         self._attached = True
         self.grads, self.unreached, self.untracked = _Grads(), [], []
+        for watch in chain.from_iterable(self._watches.values()):
+            watch.find_changes()
         graph, watches = Graph([loss]), {}
         for name, watch, reached in self._of_this_step(graph):
             if not watch.has_gradient:
@@ -97,7 +99,6 @@ class Taps:
             repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
             first = True
             for watch in calls:
-                watch.find_changes()
                 reached = watch.is_reached(graph)
                 if reached or watch is calls[-1] or watch.sequence_nr > graph.oldest:
                     yield name if first else next(repeats), watch, reached
