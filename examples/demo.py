@@ -75,9 +75,8 @@ def main():
         try:
             client.grad(Segfaults(), data, loss="cross_entropy")
         except gradserve.Crashed as crash:
-            print(
-                f"  code     {crash.code}\n  message  {crash.message}\n  where    {crash.where}\n  hint     {crash.hint}"
-            )
+            for field in ("code", "message", "where", "hint"):
+                print(f"  {field:<8} {getattr(crash, field)}")
 
         started = time.perf_counter()
         result = client.grad(model, data, loss="cross_entropy")

@@ -32,7 +32,15 @@ if TYPE_CHECKING:
     from gradserve._async_client import AsyncClient, AsyncJob
     from gradserve._client import Client, Job
     from gradserve._inputs import Source, Uploaded
-    from gradserve._results import GradResult, HvpResult, Result
+    from gradserve._results import (
+        DeqResult,
+        GradResult,
+        HvpResult,
+        Interp1dResult,
+        InvertibleResult,
+        ProbeResult,
+        Result,
+    )
     from gradserve.admin.local import local
 
 # Imported when first used, so that the command line starts at once.
@@ -40,7 +48,7 @@ _LAZY = {
     "_async_client": ("AsyncClient", "AsyncJob"),
     "_client": ("Client", "Job"),
     "_inputs": ("Source", "Uploaded"),
-    "_results": ("GradResult", "HvpResult", "Result"),
+    "_results": ("DeqResult", "GradResult", "HvpResult", "Interp1dResult", "InvertibleResult", "ProbeResult", "Result"),
     "admin.local": ("local",),
 }
 
@@ -51,14 +59,17 @@ __all__ = [
     "Canceled",
     "Client",
     "Crashed",
+    "DeqResult",
     "DeviceError",
     "FreedStorage",
     "GradResult",
     "GradserveError",
     "HvpResult",
     "InternalError",
+    "Interp1dResult",
     "InvalidData",
     "InvalidModel",
+    "InvertibleResult",
     "Job",
     "JobError",
     "JobTimeout",
@@ -68,6 +79,7 @@ __all__ = [
     "NotDifferentiable",
     "NotInvertible",
     "OutOfMemory",
+    "ProbeResult",
     "RequestError",
     "Result",
     "SandboxViolation",

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from gradserve._results import GradResult, HvpResult, Result
+from gradserve._results import DeqResult, GradResult, HvpResult, Interp1dResult, InvertibleResult, ProbeResult, Result
 
 if TYPE_CHECKING:
     from gradserve._async_client import AsyncClient
@@ -53,10 +53,31 @@ class Kinds:
         """
         return {"model": model, "data": data, **fields}
 
+    @returns(DeqResult)
+    def deq(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """The fixed point of the cell `model(z, x)`, and the gradient of `loss` through it. Takes `DEQ`'s options."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(InvertibleResult)
+    def invertible(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """The gradient of `loss` through a model with `inverse`, or a `Sequential` of such, storing no activations."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(Interp1dResult)
+    def interp1d(self, /, x: Any, y: Any, xnew: Any, grad_output: Any = None, **fields: Any) -> Fields:
+        """The line through `x` and `y`, at `xnew`, and the gradient by each: of its sum, without `grad_output`."""
+        batch = {"x": x, "y": y, "xnew": xnew} | ({} if grad_output is None else {"grad_output": grad_output})
+        return {"data": batch, **fields}
+
+    @returns(ProbeResult)
+    def probe(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """The gradient at the outputs of the modules that `taps` match. `replace` gives some of them anew, by name."""
+        return {"model": model, "data": data, **fields}
+
 
 def fields_of(kind: str, args: tuple[Any, ...], kwargs: Fields) -> Fields:
     method = vars(Kinds).get(kind)
-    if isinstance(method, Kind):
+    if isinstance(method, Kind) and (args or "data" not in kwargs):  # a `data` by name is the job's own field
         return method.fields(None, *args, **kwargs)
     # The service may be newer than we are. If it is not, it says which kinds there are.
     return dict(zip(("model", "data"), args, strict=False)) | kwargs

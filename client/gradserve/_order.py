@@ -11,8 +11,8 @@ from gradserve._inputs import Source
 from gradserve._payloads import SMALL_BYTES, Payload, from_bytes, from_path
 from gradserve.errors import RequestError
 
-TENSOR_FIELDS = ("vector", "input_vector")
-LIST_FIELDS = ("params", "tags")
+TENSOR_FIELDS = ("vector", "input_vector", "replace")
+LIST_FIELDS = ("params", "tags", "taps")
 FUNCTION_FIELDS = ("loss", "objective")
 TORCH_LOSSES = {
     "cross_entropy": "cross_entropy",

@@ -39,8 +39,9 @@ class Result:
 
 class LossResult(Result):
     loss: float
-    loss_weight: float
+    loss_weight: float | None
     parameters: list[str]
+    reports: dict[str, Any]
 
 
 class GradResult(LossResult):
@@ -58,4 +59,30 @@ class HvpResult(LossResult):
     input_hvp: Any
 
 
-RESULT_TYPES: dict[str, type[Result]] = {"grad": GradResult, "hvp": HvpResult}
+class DeqResult(GradResult):
+    output: Any
+
+
+class InvertibleResult(GradResult):
+    output: Any
+    reconstruction_error: float
+
+
+class Interp1dResult(Result):
+    output: "Tensor"
+    input_grad: "dict[str, Tensor]"
+
+
+class ProbeResult(GradResult):
+    taps: "dict[str, Tensor]"
+    unreached: list[str]
+
+
+RESULT_TYPES: dict[str, type[Result]] = {
+    "grad": GradResult,
+    "hvp": HvpResult,
+    "deq": DeqResult,
+    "invertible": InvertibleResult,
+    "interp1d": Interp1dResult,
+    "probe": ProbeResult,
+}

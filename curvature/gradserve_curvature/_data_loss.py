@@ -47,6 +47,7 @@ class DataLoss:
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
         seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
         keep_generators: Put the global random generators back as they were. False saves 0.1 ms a pass.
+        through: A module that wraps `model` and is called in its place. Names stay those of `model`.
         device, dtype: Where batches go, and what their floats become. By default, those of the model's weights.
     """
 
@@ -65,6 +66,7 @@ class DataLoss:
         seed: int = 0,
         first_batch: int = 0,
         keep_generators: bool = True,
+        through: nn.Module | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -79,7 +81,8 @@ class DataLoss:
         weight = next((it for it in weights if it.is_floating_point()), None)
         self.device = torch.device(device) if device is not None else None if weight is None else weight.device
         self.dtype = dtype or (None if weight is None else weight.dtype)
-        self._reader = BatchReader(model, self.device, self.dtype, free_form=objective is not None)
+        called = model if through is None else through
+        self._reader = BatchReader(called, self.device, self.dtype, free_form=objective is not None)
         self._choice = (loss, objective, loss_args or {}, reduction, output_key)
         self.batch_loss()  # so that a wrong option is refused now
 

@@ -18,6 +18,7 @@ def track_input(batch: Batch) -> dict[str, Tensor]:
         raise DataError(
             f"The input is {describe(batch.input)}, with no floating-point tensor: integers have no derivative.",
             "Use wrt='params', or send floating-point inputs, such as embeddings in place of token ids.",
+            expected="floats",
         )
     batch.input = map_leaves(lambda path, it: it.clone() if path in tracked else it, batch.input)
     return tracked

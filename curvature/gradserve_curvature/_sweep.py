@@ -29,6 +29,7 @@ class Step:
     variables: list[Tensor]  # the chosen parameters, then `inputs`
     inputs: dict[str, Tensor]
     rerun: Callable[[], object]  # computes the same loss again
+    scale: float  # what the loss is multiplied by in the sum over batches
 
 
 class Rule(Protocol):
@@ -112,7 +113,7 @@ class Sweep:
         value = term.value.item()
         if not math.isfinite(value):
             raise explain_loss(value, index, sent, of.model, rerun)
-        terms = self._rule(Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun))
+        terms = self._rule(Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun, term.scale))
         check_finite(self._rule.title, [*of.parameters, *map(_input_name, inputs)], terms, index)
         self._sums.add(terms[: len(of.parameters)], term.scale)
         self._inputs.add(inputs, terms[len(of.parameters) :], term.scale, self._rule.stack)

@@ -21,6 +21,7 @@ def test_by_parameters_and_input_over_ragged_batches(jobs):
     weight, bias, by_input = torch.autograd.grad(loss, [model.fc.weight, model.fc.bias, x])
     assert_close(outcome.tensors, {"grad": {"fc.weight": weight, "fc.bias": bias}, "input_grad": by_input})
     assert outcome.values == {
+        "reports": {},
         "loss": pytest.approx(loss.item()),
         "loss_weight": pytest.approx(6.2),
         "parameters": ["fc.weight", "fc.bias"],

@@ -25,7 +25,8 @@ from gradserve_worker.supervisor.environment import zygote_environment
 devices = worker.plan_devices(load_settings())
 assert "torch" not in sys.modules
 print(json.dumps([
-    [d.label, zygote_environment(d, pathlib.Path())["CUDA_VISIBLE_DEVICES"], d.gpu and d.gpu.memory_mib] for d in devices
+    [d.label, zygote_environment(d, pathlib.Path())["CUDA_VISIBLE_DEVICES"], d.gpu and d.gpu.memory_mib]
+    for d in devices
 ]))
 """
 FIRST, SECOND, CPU = ["GPU-aaaa1111", 16384], ["GPU-bbbb2222", 32768], ["cpu", "", None]

@@ -12,7 +12,7 @@ from gradserve.cli.options import Json, Out, Url
 
 
 def run(
-    kind: Annotated[str, Argument(help="grad or hvp.")],
+    kind: Annotated[str, Argument(help="grad, hvp, deq, invertible, interp1d or probe.")],
     data: Annotated[list[Path], Option(help="A batch, or a folder of them. Repeat it for more.")],
     model: Annotated[str | None, Option(metavar="FILE:NAME", help="The class or function that builds it.")] = None,
     kwargs: Annotated[str, Option(metavar="JSON", help="Its keyword arguments.")] = "{}",
@@ -22,6 +22,8 @@ def run(
     objective: Annotated[str | None, Option(metavar="FILE:NAME", help="In place of --loss.")] = None,
     vector: Annotated[Path | None, Option(help="Shaped like the parameters.")] = None,
     input_vector: Annotated[Path | None, Option(help="Shaped like the input.")] = None,
+    tap: Annotated[list[str] | None, Option(metavar="PATTERN", help="Modules whose outputs to probe.")] = None,
+    replace: Annotated[Path | None, Option(help="Gradients by tap name.")] = None,
     wrt: Annotated[str | None, Option(help="params, input or both.")] = None,
     params: Annotated[list[str] | None, Option(metavar="PATTERN", help="Only these, such as 'fc.*'.")] = None,
     mode: Annotated[str | None, Option(help="train or eval.")] = None,
@@ -53,7 +55,7 @@ def run(
         "objective": _source("--objective", objective),
         "tags": tag,
     }
-    fields.update(vector=vector, input_vector=input_vector, wrt=wrt, params=params)
+    fields.update(vector=vector, input_vector=input_vector, wrt=wrt, params=params, taps=tap, replace=replace)
     fields.update(mode=mode, dtype=dtype, device=device, seed=seed)
     for assignment in other or ():
         _assign(fields, assignment)

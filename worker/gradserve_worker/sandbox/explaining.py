@@ -9,6 +9,7 @@ import torch
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_curvature import CurvatureError
+from gradserve_layers import LayerError
 from gradserve_worker.locating import OUR_CODE, Frame, locate
 from gradserve_worker.memory import out_of_memory
 from gradserve_worker.messages import Code
@@ -64,7 +65,7 @@ def _name(error: BaseException, place: str) -> JobFailure:
     kind = type(error).__name__
     if isinstance(error, JobFailure):
         return error
-    if isinstance(error, CurvatureError):
+    if isinstance(error, CurvatureError | LayerError):
         return JobFailure(error.code, error.message, error.hint, **error.details)
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else int(error.code is not None)

@@ -2,16 +2,16 @@
 
 from gradserve_common.protocol.requests import GradRequest
 from gradserve_curvature import DataLoss, Derivative, gradient
-from gradserve_worker.sandbox.derivatives import batch_progress, outcome_of
+from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.batches import Batches, over_batches
+from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
 
 
 def run(job: Job[GradRequest]) -> Outcome:
     loss = load_loss(job)
 
-    def compute(batches: Batches) -> Derivative:
-        return gradient(DataLoss(data=batches, wrt=job.request.wrt, **loss), batch_progress(job))
+    def compute(batches: Batches, progress: Progress) -> Derivative:
+        return gradient(DataLoss(data=batches, wrt=job.request.wrt, **loss), progress)
 
-    return outcome_of(over_batches(job, compute), "grad")
+    return differentiate(job, loss, "grad", compute)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -15,31 +16,39 @@ from gradserve_worker.sandbox.loading.tensor_files import read_tensors
 from gradserve_worker.sandbox.loading.torch_files import Stub
 
 T = TypeVar("T")
-Batches = Iterator[Tree]
 
 # How torch, and the curvature library, name the dtype when they refuse integers.
 _ABOUT_INTEGERS = re.compile(r"\blong\b|Long|no floating-point tensor")
 _NEVER_FLOATS = re.compile(r"y|arr_1|targets?|labels?|.*(ids|index|indices|mask|lengths)", re.IGNORECASE)
 
 
-def read_batches(job: Job[Request], *, inline_inputs_are_floats: bool = False) -> Batches:
-    """One pass that keeps none of them, so memory does not grow with their number."""
-    for index, file in enumerate(job.request.data):
-        batch = read_tensors(job, file, what=f"batch {index}", code="invalid_data")
-        _refuse_objects(batch, index)
-        yield _with_float_inputs(batch) if inline_inputs_are_floats and file.inline is not None else batch
+@dataclass(frozen=True)
+class Batches:
+    """It keeps none of them, so memory does not grow with their number."""
+
+    job: Job[Request]
+    inline_inputs_are_floats: bool = False
+
+    def __len__(self) -> int:
+        return len(self.job.request.data)
+
+    def __iter__(self) -> Iterator[Tree]:
+        for index, file in enumerate(self.job.request.data):
+            batch = read_tensors(self.job, file, what=f"batch {index}", code="invalid_data")
+            _refuse_objects(batch, index)
+            yield _with_float_inputs(batch) if self.inline_inputs_are_floats and file.inline is not None else batch
 
 
 def over_batches(job: Job[Request], compute: Callable[[Batches], T]) -> T:
     """JSON does not tell 1 from 1.0. Whole numbers are integers, unless the model then refuses them as such."""
     try:
-        return compute(read_batches(job))
+        return compute(Batches(job))
     except (RuntimeError, ValueError, CurvatureError) as error:
         if all(file.inline is None for file in job.request.data) or not _ABOUT_INTEGERS.search(str(error)):
             raise
         as_integers = error
     try:
-        return compute(read_batches(job, inline_inputs_are_floats=True))
+        return compute(Batches(job, inline_inputs_are_floats=True))
     except (RuntimeError, ValueError, CurvatureError) as error:
         if not _ABOUT_INTEGERS.search(str(error)):
             raise

@@ -1,0 +1,46 @@
+"""The fixed point of a cell, and the gradient of the loss through it."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.requests import DeqRequest
+from gradserve_common.wire.trees import Tree
+from gradserve_layers import DEQ
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.wrapped_gradient import gradient_through
+
+OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter"}
+
+
+class _CalledByBatch(DEQ):
+    """A batch passes a tuple by position, but to a DEQ it is the scales of one input."""
+
+    def forward(self, *scales: Tree, z0: Tree = None) -> Any:  # type: ignore[override]
+        return super().forward(scales[0] if len(scales) == 1 else scales, z0)
+
+
+def run(job: Job[DeqRequest]) -> Outcome:
+    request, loss = job.request, load_loss(job)
+    cell, options = loss["model"], request.model_dump(include=OPTIONS)
+    if isinstance(cell, DEQ):  # sent already wrapped: its options hold where the job gives none
+        given = request.model_dump(include=OPTIONS & request.model_fields_set)
+        cell, options = cell.cell, {name: getattr(cell, name) for name in OPTIONS} | given
+    _check_is_cell(cell)
+    layer = (_CalledByBatch if request.objective is None else DEQ)(cell, **options)
+    return gradient_through(job, loss, layer)
+
+
+def _check_is_cell(cell: nn.Module) -> None:
+    signature = inspect.signature(cell.forward)
+    try:
+        signature.bind("z", "x")
+    except TypeError:
+        raise JobFailure(
+            "invalid_model",
+            f"{type(cell).__name__}.forward takes {', '.join(signature.parameters)}, but a cell is called as f(z, x).",
+            "Send the cell alone. For a model that has a DEQ inside, use the kind `grad`.",
+        ) from None

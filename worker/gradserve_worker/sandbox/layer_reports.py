@@ -1,0 +1,51 @@
+"""What our layers inside a model have to say: their reports, and which of them an error comes from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_layers import DEQ, LayerError, Reversible
+
+
+class LayerReports:
+    """By each layer's name in the model. One that is the model, or wraps it, is `deq` or `reversible`."""
+
+    def __init__(self, model: nn.Module, wrapper: nn.Module | None = None) -> None:
+        modules = [*model.named_modules(), *([("", wrapper)] if wrapper is not None else [])]
+        self._names = {
+            layer: name or ("deq" if isinstance(layer, DEQ) else "reversible")
+            for name, layer in modules
+            if isinstance(layer, DEQ | Reversible)
+        }
+        self._done = 0
+        self.worst: dict[str, Any] = {}
+
+    def after_batch(self, done: int) -> None:
+        self._done = done
+        for layer, name in self._names.items():
+            self.worst[name] = _worse(self.worst.get(name), asdict(layer.report))
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except LayerError as error:
+            name = next((name for layer, name in self._names.items() if layer is error.layer), None)
+            place = f"Batch {self._done}" + (f", layer {name}" if name else "")
+            details = error.details | {"batch": self._done} | ({"layer": name} if name else {})
+            raise JobFailure(error.code, f"{place}: {error.message}", error.hint, **details) from error
+
+
+def _worse(first: Any, second: Any) -> Any:
+    """Field by field: the larger number, and false over true."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, dict):
+        return {key: _worse(first[key], second[key]) for key in first}
+    if isinstance(first, bool):
+        return first and second
+    return max(first, second) if isinstance(first, int | float) else second
