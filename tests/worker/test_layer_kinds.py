@@ -92,6 +92,10 @@ class TestDeq:
         assert result.warnings
         assert result.reports["deq"]["forward"]["converged"] is False
 
+    def test_a_state_unlike_the_input_asks_for_z0(self, client):
+        with pytest.raises(gradserve.ModelError, match="send a z0"):
+            client.deq(Cell(), torch.ones(2, 3), loss="sum")
+
     def test_nan_is_an_error(self, client):
         with pytest.raises(gradserve.NonFinite):
             client.deq(Cell(gain=float("nan")), labelled(), loss="cross_entropy")
@@ -134,6 +138,11 @@ class TestInvertible:
         assert_close(result.output, output, **CLOSE)
         assert_gradients(result, blocks, F.cross_entropy(output, y), x)
         assert 0 <= result.reconstruction_error < 1e-12
+
+    def test_a_batch_may_call_its_entries_x_and_y(self, client):
+        blocks, (x, y) = couplings(), labelled()
+        result = client.invertible(blocks, {"x": x, "y": y}, loss="cross_entropy")
+        assert_gradients(result, blocks, F.cross_entropy(stored(blocks, x.requires_grad_()), y), x)
 
     def test_train_mode_moves_each_statistic_once(self, client):
         blocks, (x, y) = couplings().train(), labelled()

@@ -161,6 +161,7 @@ class InvertibleRequest(LossRequest):
 
     kind: Literal["invertible"]
     exact: bool | None = None
+    tol: Tolerance | None = None
     direction: Literal["forward", "inverse"] = "forward"
 
     @model_validator(mode="after")

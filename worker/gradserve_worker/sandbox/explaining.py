@@ -83,6 +83,7 @@ def _name(error: BaseException, place: str) -> JobFailure:
         hint = "The fault is ours. Please report it, with the traceback."
         return JobFailure("internal", f"gradserve raised {kind}: {_text(error)}", hint, exception=kind)
     hint = "Run the model and its loss on one batch in your own process: they should raise the same."
+    hint = printable(" ".join(map(str, getattr(error, "__notes__", ()))), MAX_MESSAGE_CHARACTERS) or hint
     return JobFailure("model_error", f"The model raised {kind}{place}: {_text(error)}", hint, exception=kind)
 
 

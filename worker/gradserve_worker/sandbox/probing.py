@@ -72,7 +72,7 @@ class Probe:
         if hidden := [name for name, had_graph in self._ran.items() if not had_graph]:
             warnings.warn(
                 f"No gradient can be read at {', '.join(hidden[:20])}: it runs with no graph, as under no_grad or "
-                "inside a Reversible. Tap the module around it.",
+                "in a reentrant checkpoint. Tap the module around it.",
                 stacklevel=1,
             )
         idle = [name for name in self._modules if name not in self._ran]

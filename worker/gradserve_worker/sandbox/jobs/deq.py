@@ -1,6 +1,7 @@
 """The fixed point of a cell, and the gradient of the loss through it."""
 
 import inspect
+import re
 from typing import Any
 
 from torch import nn
@@ -19,8 +20,13 @@ OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backw
 class _CalledByBatch(DEQ):
     """A batch passes a tuple by position, but to a DEQ it is the scales of one input."""
 
-    def forward(self, *scales: Tree, z0: Tree = None) -> Any:  # type: ignore[override]
-        return super().forward(scales[0] if len(scales) == 1 else scales, z0)
+    def forward(self, *scales: Tree, z0: Tree = None) -> Any:
+        try:
+            return super().forward(scales[0] if len(scales) == 1 else scales, z0)
+        except RuntimeError as error:
+            if z0 is None and re.search(r"shape|size|channels", str(error)):
+                error.add_note("With no z0 in the batch, z starts as zeros like x. If z has another shape, send a z0.")
+            raise
 
 
 def run(job: Job[DeqRequest]) -> Outcome:

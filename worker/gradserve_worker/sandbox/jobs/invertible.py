@@ -21,8 +21,9 @@ class _Inverted(Reversible):
 def run(job: Job[InvertibleRequest]) -> Outcome:
     request, loss = job.request, load_loss(job)
     model = loss["model"]
-    exact = request.exact if request.exact is not None else isinstance(model, Reversible) and model.exact
-    layer = (Reversible if request.direction == "forward" else _Inverted)(*_blocks(model, ""), exact=exact)
+    own = {"exact": model.exact, "tol": model.tol} if isinstance(model, Reversible) else {}
+    options = own | request.model_dump(include={"exact", "tol"}, exclude_none=True)
+    layer = (Reversible if request.direction == "forward" else _Inverted)(*_blocks(model, ""), **options)
     outcome = gradient_through(job, loss, layer)
     outcome.values["reconstruction_error"] = outcome.values["reports"]["reversible"]["reconstruction_error"]
     return outcome
