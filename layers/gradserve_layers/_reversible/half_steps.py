@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_layers._errors import InputError
+from gradserve_layers._reversible.read_only import only_reads
 from gradserve_layers._reversible.steps import Applied, Replay, State, Step, is_pair
 
 
@@ -20,7 +21,8 @@ class HalfStep(Step):
     target: int  # the stream that changes: 0 by f, 1 by g
 
     def evaluate(self, other: Tensor) -> Any:
-        return self.module(self.call.copy(other), *self.call.args, **self.call.kwargs)
+        call = self.call
+        return self.module(call.hand_over(other, copy=not only_reads(self.module)), *call.args, **call.kwargs)
 
     def evaluate_again(self, state: State, replay: Replay) -> Any:
         return self.evaluate(replay.as_input(state.values[1 - self.target], 1 - self.target))

@@ -67,7 +67,9 @@ class Reversible(nn.Module):
         return self.blocks[index]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "report"}
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        state.pop("report", None)
+        return state
 
     def extra_repr(self) -> str:
         return f"exact={self.exact}, tol={self.tol}"

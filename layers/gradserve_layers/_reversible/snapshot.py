@@ -15,27 +15,34 @@ from torch.nn.parameter import is_lazy
 # Small buffers are always copied, because batch norm writes its statistics without raising their version.
 ALWAYS_COPIED = 16384
 
+BOOKKEEPING = frozenset(vars(nn.Module()))
+
 Slot = tuple[dict[str, Any], str, Any]
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
 
 
 class Snapshot:
     """Made before the module runs, and completed after."""
 
-    __slots__ = ("_buffers", "_modules", "_slots", "_versions")
+    __slots__ = ("_buffers", "_modules", "_slots", "_versions", "_watched")
 
     def __init__(self, module: nn.Module) -> None:
         self._modules = list(module.modules())
         self._buffers: list[Slot] = [
             (it._buffers, name, buffer if is_lazy(buffer) else buffer.detach().clone())
             for it in self._modules
+            if it._buffers
             for name, buffer in it._buffers.items()
             if buffer is not None and not buffer.requires_grad
         ]
         self._slots: list[Slot] = []
+        self._watched: list[Slot] = []
         self._versions = [buffer_identity(held[name]) for held, name, _ in self._buffers]
 
     def complete(self) -> None:
@@ -43,23 +50,30 @@ class Snapshot:
         for index, (held, name, copy) in enumerate(self._buffers):
             if copy.numel() > ALWAYS_COPIED and buffer_identity(held[name]) == self._versions[index]:
                 self._buffers[index] = (held, name, held[name])  # a constant, such as a mask
+        tensors: list[Slot] = []
         for module in self._modules:
             attributes = vars(module)
             self._slots.append((attributes, "training", module.training))
-            self._slots += [(module._parameters, *it) for it in module._parameters.items() if it[1] is not None]
-            for held in (attributes, module._buffers):
-                self._slots += [
-                    (held, name, without_history(value))
-                    for name, value in held.items()
-                    if isinstance(value, Tensor) and (held is attributes or value.requires_grad)
-                ]
+            for name, value in module._parameters.items():
+                if value is not None:
+                    tensors.append((module._parameters, name, value))
+            for name in attributes.keys() - BOOKKEEPING:
+                if isinstance(attributes[name], Tensor):
+                    tensors.append((attributes, name, without_history(attributes[name])))
+            for name, value in module._buffers.items():
+                if value is not None and value.requires_grad:
+                    tensors.append((module._buffers, name, value))
         self._modules = []
-        self._versions = [version(tensor) for _, tensor in self._tensors()]
+        self._slots += tensors
+        self._watched = [it for it in tensors + self._buffers if not is_lazy(it[2])]
+        self._versions = [version(tensor) for _, _, tensor in self._watched]
 
     def changed(self) -> str | None:
         """The name of a tensor that has been written to since."""
-        pairs = zip(self._tensors(), self._versions, strict=True)
-        return next((name for (name, tensor), then in pairs if version(tensor) != then), None)
+        for (_, name, tensor), then in zip(self._watched, self._versions, strict=True):
+            if version(tensor) != then:
+                return name
+        return None
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -72,10 +86,6 @@ class Snapshot:
         finally:
             for held, name, value in now:
                 held[name] = value
-
-    def _tensors(self) -> list[tuple[str, Tensor]]:
-        slots = self._slots + self._buffers
-        return [(name, value) for _, name, value in slots if isinstance(value, Tensor) and not is_lazy(value)]
 
 
 def buffer_identity(buffer: Tensor | None) -> int:

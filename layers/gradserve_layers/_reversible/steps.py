@@ -50,10 +50,10 @@ class Call:
         self.tol = default_tolerance(x) if tol is None else tol
         self._channels_last = x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
 
-    def copy(self, x: Tensor) -> Tensor:
-        """What a module gets: it may write to it, and a fixed layout selects the same kernels in a replay."""
-        channels_last = self._channels_last and x.dim() == 4
-        return x.clone(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    def hand_over(self, x: Tensor, copy: bool = True) -> Tensor:
+        """What a module gets. It may write to a copy, and a fixed layout selects the same kernels in a replay."""
+        layout = torch.channels_last if self._channels_last and x.dim() == 4 else torch.contiguous_format
+        return x.clone(memory_format=layout) if copy else x.contiguous(memory_format=layout)
 
 
 class Replay(Protocol):
@@ -119,7 +119,7 @@ class Join(Step):
 
 
 def halves(state: State, dim: int) -> State:
-    return State(*(parts[0].chunk(2, dim) for parts in state if parts))
+    return State(*(parts[0].tensor_split(2, dim) for parts in state if parts))
 
 
 def whole(state: State, dim: int) -> State:
@@ -162,7 +162,7 @@ class WholeBlock(Step):
     def _evaluate(self, x: Tensor, inverse: bool, logdet: bool) -> tuple[Tensor, Tensor | None]:
         call = self.call
         direction: Any = self.module.inverse if inverse else self.module
-        result = direction(call.copy(x), *call.args, **call.kwargs, **({"logdet": True} if logdet else {}))
+        result = direction(call.hand_over(x), *call.args, **call.kwargs, **({"logdet": True} if logdet else {}))
         if logdet and is_pair(result):
             return result[0], result[1]
         if not logdet and isinstance(result, Tensor):

@@ -9,10 +9,11 @@ itself still routes every gradient, so derivatives of any order, tied weights, c
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Variable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
@@ -138,5 +139,7 @@ class Tape:
     @contextmanager
     def _as_in_forward(self) -> Iterator[None]:
         # A backward pass under vmap batches the gradients, never the activations.
-        with torch._C._DisableFuncTorch(), torch.no_grad(), self._autocast.replayed(), self._kernels.replayed():
+        transformed = torch._C._are_functorch_transforms_active()
+        untransformed = temporarily_clear_interpreter_stack() if transformed else nullcontext()
+        with untransformed, torch.no_grad(), self._autocast.replayed(), self._kernels.replayed():
             yield

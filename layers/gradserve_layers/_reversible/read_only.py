@@ -1,0 +1,18 @@
+"""Which modules are known to leave their input alone, and so need no copy of it."""
+
+from torch import nn
+
+# Each returns a new tensor, so nothing after it in a Sequential can reach the input either.
+FRESH_OUTPUT = frozenset(
+    {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d}
+    | {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm}
+    | {nn.ELU, nn.GELU, nn.LeakyReLU, nn.ReLU, nn.SiLU, nn.Tanh}
+)
+
+
+def only_reads(module: nn.Module | None) -> bool:
+    if module is None or module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module):
+        return False
+    if type(module) is nn.Sequential:
+        return only_reads(next(iter(module._modules.values()), None))
+    return type(module) in FRESH_OUTPUT and not vars(module).get("inplace")
