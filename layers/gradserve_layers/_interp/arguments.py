@@ -23,21 +23,20 @@ def batch_shape(x: Tensor, y: Tensor, xnew: Tensor) -> torch.Size:
     if x.is_complex() or xnew.is_complex():
         raise InputError("interp1d got complex x or xnew, which have no order.", "Only y may be complex.")
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-1]:
-        _refuse_shapes(x, y, xnew, "x and y differ in their last axis", "Put the knots on the last axis of both.")
+        raise _shape_error(x, y, xnew, "x and y differ in their last axis", "Put the knots on the last axis of both.")
     if x.shape[-1] < 2:
-        _refuse_shapes(x, y, xnew, "there is no segment", "Give at least two knots, on the last axis.")
+        raise _shape_error(x, y, xnew, "there is no segment", "Give at least two knots, on the last axis.")
     if x.shape[:-1] == y.shape[:-1] == xnew.shape[:-1]:
         return x.shape[:-1]
     try:
         return torch.Size(torch.broadcast_shapes(x.shape[:-1], y.shape[:-1], xnew.shape[:-1]))
     except RuntimeError:
-        pass
-    hint = "Give each of those axes one size, or size 1. For one query per row, pass xnew[..., None]."
-    _refuse_shapes(x, y, xnew, "the axes before the last do not broadcast", hint)
+        hint = "Give each of those axes one size, or size 1. For one query per row, pass xnew[..., None]."
+        raise _shape_error(x, y, xnew, "the axes before the last do not broadcast", hint) from None
 
 
-def _refuse_shapes(x: Tensor, y: Tensor, xnew: Tensor, fault: str, hint: str) -> NoReturn:
-    raise InputError(
+def _shape_error(x: Tensor, y: Tensor, xnew: Tensor, fault: str, hint: str) -> InputError:
+    return InputError(
         f"interp1d got x of shape {tuple(x.shape)}, y of {tuple(y.shape)} and xnew of {tuple(xnew.shape)}: {fault}.",
         hint,
         shapes={"x": list(x.shape), "y": list(y.shape), "xnew": list(xnew.shape)},

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradserve_layers._errors import InputError
 from gradserve_layers._interp.arguments import EXTRAPOLATIONS, batch_shape, check_out, check_range
+from gradserve_layers._interp.blocks import as_rows
 from gradserve_layers._interp.knots import Knots
 from gradserve_layers._interp.segments import on_segments
 
@@ -38,14 +39,14 @@ def interp1d(
     if out is not None:  # it may be one of the arguments, which the backward pass needs as they were
         x, y, xnew = x.clone(), y.clone(), xnew.clone()
 
-    knots = Knots(x.detach())
+    knots, clamp = Knots(x.detach()), extrapolate == "clamp"
     if extrapolate == "raise":
         check_range(xnew.detach(), knots.low, knots.high)
     if y.is_complex():
-        parts = (_interpolate(knots, x, it.to(working), xnew, batch, extrapolate) for it in (y.real, y.imag))
+        parts = (_interpolate(knots, x, it.to(working), xnew, batch, clamp) for it in (y.real, y.imag))
         result = torch.complex(*parts)
     else:
-        result = _interpolate(knots, x, y.to(working), xnew, batch, extrapolate)
+        result = _interpolate(knots, x, y.to(working), xnew, batch, clamp)
     result = result.to(dtype)
     if result.shape != shape:
         result = result.reshape(shape)
@@ -55,22 +56,24 @@ def interp1d(
     return out.copy_(result.reshape(out.shape)).reshape(shape) if out.shape != shape else out.copy_(result)
 
 
-def _interpolate(knots: Knots, x: Tensor, y: Tensor, xnew: Tensor, batch: torch.Size, extrapolate: str) -> Tensor:
-    x, y = knots.ascending(x), knots.ascending(y)
-    # Where the last knot repeats, the curve jumps to the last value, which belongs to no segment.
-    clamp, end = extrapolate == "clamp", knots.high
-    index = knots.segment_of(xnew.detach())
-    if not clamp and not knots.repeated_ends:
-        return on_segments(x, y, xnew, index, batch)
-    below, above = xnew < knots.low, xnew > end
-    inside = torch.where(below, knots.low, torch.where(above, end, xnew)) if clamp else xnew
-    result = on_segments(x, y, inside, index, batch)
-    if knots.repeated_ends:
-        first, last = knots.outer_segments
-        for outside, outer, inner in ((below, y[..., :1], first), (xnew >= end, y[..., -1:], last + 1)):
-            rows = y.expand(*batch, -1)
-            jump = outer - rows.gather(-1, inner.expand(*batch, 1))
-            result = torch.where(outside, result + jump, result)
+def _interpolate(knots: Knots, x: Tensor, y: Tensor, xnew: Tensor, batch: torch.Size, clamp: bool) -> Tensor:
+    x, y, shape = knots.ascending(x), knots.ascending(y), (*batch, xnew.shape[-1])
+    # Clamped queries are moved inside, so that an infinite one cannot put NaN in a gradient.
+    queries = xnew.where(~(xnew < knots.low), knots.low).where(~(xnew > knots.high), knots.high) if clamp else xnew
+    index = knots.segment_of(queries.detach(), batch)
+    if len(index) > 1 and x.shape[:-1].numel() == y.shape[:-1].numel() == 1 and x.shape[-1] > index.shape[1]:
+        # One long curve and many short rows: as one row, so that its gradient is not made once for each.
+        result = on_segments(x.reshape(1, -1), y.reshape(1, -1), queries.reshape(1, -1), index.reshape(1, -1))
+    else:
+        result = on_segments(as_rows(x, batch), as_rows(y, batch), as_rows(queries, batch), index)
+    if result.shape != shape:
+        result = result.view(shape)
+    if knots.outer_segments is not None:
+        # At a repeated end the curve jumps to a value that lies on no segment, and goes on from there.
+        first, last = (it.expand(*batch, 1) for it in knots.outer_segments)
+        y = y.expand(*batch, -1)
+        result = torch.where(xnew < knots.low, result - y.gather(-1, first) + y[..., :1], result)
+        result = torch.where(xnew >= knots.high, result - y.gather(-1, last + 1) + y[..., -1:], result)
     if clamp:
-        result = torch.where(below, y[..., :1], torch.where(above, y[..., -1:], result))
+        result = torch.where(xnew < knots.low, y[..., :1], torch.where(xnew > knots.high, y[..., -1:], result))
     return result

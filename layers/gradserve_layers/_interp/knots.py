@@ -4,41 +4,48 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._interp.arguments import refuse_knots
-from gradserve_layers._interp.search import count_at_most
+from gradserve_layers._interp.blocks import as_rows
+from gradserve_layers._interp.search import find_segments
 
 
 class Knots:
-    """`low` and `high` are each row's ends, and `outer_segments` its first and last segment that has a width."""
+    """`low` and `high` are each row's ends.
+
+    If an end repeats anywhere, `outer_segments` are each row's first and last segment that has a width.
+    """
 
     def __init__(self, x: Tensor) -> None:
         self._descending: Tensor | None = None
-        self._x = x
-        regular = self._is_regular()
-        if not regular:
+        self.outer_segments: tuple[Tensor, Tensor] | None = None
+        if not _strictly_ascending(x):
             if (descending := x[..., -1:] < x[..., :1]).any():
                 self._descending = descending
-                self._x = self.ascending(x)
-            span = self._x[..., -1] - self._x[..., 0]
-            if not ((self._x.diff() >= 0).all() & ((span > 0) & span.isfinite()).all()):
-                refuse_knots(x)
-        x = self._x
-        self.low, self.high = x[..., :1], x[..., -1:]
-        self.repeated_ends = not regular and bool(((x[..., 1:2] == self.low) | (x[..., -2:-1] == self.high)).any())
-        if self.repeated_ends:
-            self.outer_segments = (x == self.low).sum(-1, keepdim=True) - 1, (x < self.high).sum(-1, keepdim=True) - 1
-
-    def _is_regular(self) -> bool:
-        """Whether all rows are finite and strictly ascending: the usual case, for one wait on the device."""
-        x = self._x
-        if not x.numel():
-            return True
-        return bool((x.diff().amin() > 0) & (x[..., -1] - x[..., 0]).amax().isfinite())
+            given, x = x, self.ascending(x)
+            span = x[..., -1] - x[..., 0]
+            if not ((x.diff().amin() >= 0) & (span.amin() > 0) & span.amax().isfinite()):
+                refuse_knots(given)
+            at_low, at_high = x == x[..., :1], x == x[..., -1:]
+            if (at_low[..., 1] | at_high[..., -2]).any():
+                self.outer_segments = at_low.sum(-1, keepdim=True) - 1, (~at_high).sum(-1, keepdim=True) - 1
+        self._x, self.low, self.high = x, x[..., :1], x[..., -1:]
 
     def ascending(self, values: Tensor) -> Tensor:
         """`values`, one for each knot, in the order of ascending knots."""
         return values if self._descending is None else torch.where(self._descending, values.flip(-1), values)
 
-    def segment_of(self, xnew: Tensor) -> Tensor:
-        """The left knot of the segment that serves each query. That segment always has a width."""
-        index = count_at_most(self._x[..., 1:-1], xnew)
-        return index.clamp(*self.outer_segments) if self.repeated_ends else index
+    def segment_of(self, xnew: Tensor, batch: torch.Size) -> Tensor:
+        """The left knot of the segment that serves each query, as rows. That segment always has a width."""
+        if self._x.shape[:-1].numel() == 1:  # then queries that several curves share are looked up once
+            index = find_segments(self._x.reshape(1, -1), as_rows(xnew, xnew.shape[:-1]))
+            index = as_rows(index.view(xnew.shape), batch)
+        else:
+            index = find_segments(as_rows(self._x, batch), as_rows(xnew, batch))
+        if self.outer_segments is None:
+            return index
+        first, last = self.outer_segments
+        return index.clamp(as_rows(first, batch), as_rows(last, batch))
+
+
+def _strictly_ascending(x: Tensor) -> bool:
+    """Whether all rows are that, and finite: the usual case, for one wait on the device."""
+    return not x.numel() or bool((x.diff().amin() > 0) & (x[..., -1] - x[..., 0]).amax().isfinite())

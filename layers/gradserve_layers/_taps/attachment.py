@@ -53,7 +53,7 @@ class Attachment:
                 site = watch.site()
                 site_runs = graph.reaches(site) or beyond.reaches(site)
                 self._hook(graph.marked[watch.region][0].register_hook, "_at_change", name, site_runs)
-        attached: Tensor = _Attach.apply(self, loss, *anchors.values())
+        attached: Tensor = _Attach.apply(self, loss, *anchors.values())  # type: ignore[no-untyped-call]
         return attached
 
     def begin(self) -> None:
@@ -145,7 +145,7 @@ def changed_view_error(name: str) -> InputError:
 
 def dropped_call_error(name: str) -> InputError:
     return InputError(
-        f"Tap {name!r} has a hook and gets no gradient, and its name was watched so often since that its graph is gone.",
+        f"Tap {name!r} has a hook and gets no gradient, but was watched too many calls ago to be given one.",
         "Give each watch a name of its own, or call clear() after forward passes that are no part of the step.",
         tap=name,
     )

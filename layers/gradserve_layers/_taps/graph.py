@@ -1,6 +1,6 @@
 """The part of an autograd graph that a backward pass would go through."""
 
-import sys
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +22,6 @@ class Graph:
     def __init__(self, roots: Iterable[Tensor]) -> None:
         self.readers: dict[Edge, list[Node]] = defaultdict(list)
         self.marked: dict[object, Edge] = {}
-        self.oldest = sys.maxsize  # the sequence number of the first operation
         for root in roots:
             if root.requires_grad:
                 edge = get_gradient_edge(root)
@@ -31,7 +30,6 @@ class Graph:
         waiting = list(seen)
         while waiting:
             node = waiting.pop()
-            self.oldest = min(self.oldest, node._sequence_nr())
             self.marked.update((mark, (node, output)) for mark, output in node.metadata.items())
             for behind, output in node.next_functions:
                 if behind is not None:
@@ -39,6 +37,9 @@ class Graph:
                     if behind not in seen:
                         seen.add(behind)
                         waiting.append(behind)
+        # Operations are numbered as they are recorded; a leaf's number is the largest there is.
+        self.sequence_nrs: set[int] = {node._sequence_nr() for node in seen}
+        self.oldest = min(self.sequence_nrs, default=math.inf)
 
     def reaches(self, mark: object) -> bool:
         """A node may be in the graph for the sake of another of its outputs, as `unbind`'s is."""

@@ -32,8 +32,9 @@ class Region:
         self._before, self._after = object(), object()
         self._change: Callable[[], object] = lambda: None
         self.lost = False  # whether it was changed in a way that cannot be followed
-        if base.grad_fn is not None:
-            base.grad_fn.metadata[self._before] = base.output_nr
+        node: Node = base.grad_fn
+        if node is not None:
+            node.metadata[self._before] = base.output_nr
 
     def find_changes(self) -> None:
         """Mark the changes made so far, and stop keeping the base alive."""

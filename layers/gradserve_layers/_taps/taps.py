@@ -1,7 +1,7 @@
 """Gradients of values inside a model, whether or not the loss reaches them."""
 
 from collections.abc import Iterator
-from itertools import chain, count
+from itertools import chain, count, zip_longest
 from typing import NoReturn
 
 import torch
@@ -76,7 +76,7 @@ class Taps:
         graph, watches = Graph([loss]), {}
         for name, watch, reached in self._of_this_step(graph):
             if not watch.has_gradient:
-                if watch.hook is not None:
+                if watch.hook is not None and loss.requires_grad:
                     raise InputError(
                         f"Tap {name!r} has a hook, but its tensor requires no gradient, so the hook cannot run.",
                         "Call requires_grad_() on the tensor before it is watched and used.",
@@ -98,11 +98,24 @@ class Taps:
         for name, calls in self._watches.items():
             repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
             first = True
-            for watch in calls:
+            for watch, following in zip_longest(calls, calls[1:]):
                 reached = watch.is_reached(graph)
-                if reached or watch is calls[-1] or watch.sequence_nr > graph.oldest:
+                if reached or following is None or watch.sequence_nr > graph.oldest:
                     yield name if first else next(repeats), watch, reached
                     first = False
+                elif watch.hook is not None and _may_have_begun_before(following, graph):
+                    raise InputError(
+                        f"Tap {name!r} has a hook and was watched before anything that the loss depends on was "
+                        "computed, and again later. Whether the earlier watch belongs to this step is unclear.",
+                        "Give each watch a name of its own, or call clear() after a forward pass that is not used.",
+                        tap=name,
+                    )
+
+
+def _may_have_begun_before(watch: Watch, graph: Graph) -> bool:
+    """Whether the loss uses an operation that came before `watch` and does not lead to it."""
+    leading = Graph([] if watch.anchor is None else [watch.anchor]).sequence_nrs
+    return any(number < watch.sequence_nr for number in graph.sequence_nrs - leading)
 
 
 class _Grads(dict[str, Tensor]):

@@ -74,8 +74,8 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> Tensor | None:
-        gradient: Tensor | None
-        gradient, ctx.gradient = ctx.gradient, None
+        gradient: Tensor | None = ctx.gradient
+        ctx.gradient = None
         return gradient
 
     @staticmethod
@@ -97,10 +97,10 @@ class Watch:
             self._leaf = get_gradient_edge(tensor) if tensor.is_leaf else None
             self.site = weakref.ref(Site.of(tensor))
             if hook is not None:
-                self.anchor = _Anchor.apply(tensor)
+                self.anchor = _Anchor.apply(tensor)  # type: ignore[no-untyped-call]
             if tensor._base is not None and not tensor.is_leaf:
                 self.region = Region(tensor, tensor._base)
-        self.sequence_nr: int = torch.autograd._get_sequence_nr()
+        self.sequence_nr: int = torch._C._autograd._get_sequence_nr()
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
