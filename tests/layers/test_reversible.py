@@ -165,7 +165,7 @@ class TestWithDropoutAndBatchNorm:
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_reporters_network_leaves_its_input_readable(exact):
-    """Conv, BatchNorm and in-place ReLU; the input needs no gradient, and is read and checked after the forward pass."""
+    """Conv, BatchNorm and in-place ReLU; the input needs no gradient, and is read and checked afterwards."""
 
     def half():
         return nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(inplace=True))
@@ -282,6 +282,28 @@ def test_a_coupling_works_alone_and_its_hooks_and_overrides_count():
     seen = []
     net[1].register_forward_hook(lambda *arguments: seen.append(arguments[-1]))
     close(net(x), seen[0])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_dropout_in_a_block_that_inverts_its_parts_in_reverse(tied):
+    class Handwritten(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.f = nn.Sequential(nn.Linear(2, 5), nn.BatchNorm1d(5), nn.Dropout(0.3), nn.Linear(5, 2))
+            self.g = self.f if tied else copy.deepcopy(self.f)
+
+        def forward(self, x):
+            y1 = x[:, :2] + self.f(x[:, 2:])
+            return torch.cat([y1, x[:, 2:] + self.g(y1)], 1)
+
+        def inverse(self, y):
+            x2 = y[:, 2:] - self.g(y[:, :2])
+            return torch.cat([y[:, :2] - self.f(x2), x2], 1)
+
+    net, x = Reversible(Handwritten(), *network("a", stateful)).double(), randn(6, 4)
+    net[1].register_forward_pre_hook(lambda *_: None)
+    assert_same_training(net, lambda f, inverse: f(x).sin().sum() + inverse(x).square().sum())
+    assert is_invertible(net[0], x)
 
 
 def test_a_block_may_change_the_shape():

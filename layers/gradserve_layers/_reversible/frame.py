@@ -10,23 +10,34 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from gradserve_layers._errors import InputError, InversionError
 from gradserve_layers._replay import RandomState
+from gradserve_layers._reversible.draws import Draws
 from gradserve_layers._reversible.snapshot import Snapshot, version
-from gradserve_layers._reversible.steps import State, Step, WholeBlock
+from gradserve_layers._reversible.steps import Applied, State, Step, WholeBlock
 
 
 class Frame:
-    __slots__ = ("_inputs", "_signature", "_snapshot", "random", "saved", "step")
+    __slots__ = ("_draws", "_inputs", "_random", "_signature", "_snapshot", "saved", "step")
 
     def __init__(self, step: Step, state: State) -> None:
         self.step = step
         self.saved: list[tuple[Tensor, int]] | None = []
-        self.random: RandomState | None = None  # kept only if the step drew from it
+        self._random: RandomState | None = None
         self._inputs = [(it.shape, it.dtype, it.requires_grad) for it in state.values]
         self._snapshot = None if step.module is None else Snapshot(step.module)
         self._signature = 0
+        self._draws = Draws(step.module, state.values[0].device) if isinstance(step, WholeBlock) else None
 
-    def close(self) -> None:
-        """The step has been applied: forget its activations."""
+    def apply(self, state: State) -> Applied:
+        if self._draws is None:
+            return self.step.apply(state)
+        with self._draws.noted():
+            return self.step.apply(state)
+
+    def close(self, random: RandomState | None) -> None:
+        """The step has been applied, and has drawn from `random` or not at all: forget its activations."""
+        self._random = random
+        if random is None:
+            self._draws = None
         if self._snapshot is not None:
             self._snapshot.complete()
         self._signature, self.saved = self._saved_signature(), None
@@ -80,6 +91,11 @@ class Frame:
             yield
 
     @contextmanager
+    def inverting(self) -> Iterator[None]:
+        with self.quietly(), nullcontext() if self._draws is None else self._draws.replayed_in_reverse():
+            yield
+
+    @contextmanager
     def recording(self) -> Iterator[None]:
         with self._module_state(), self._random_state(), torch.enable_grad(), saved_tensors_hooks(self.save, self.load):
             yield
@@ -88,7 +104,7 @@ class Frame:
         return nullcontext() if self._snapshot is None else self._snapshot.restored()
 
     def _random_state(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.random is None else self.random.replayed()
+        return nullcontext() if self._random is None else self._random.replayed()
 
     def _saved_signature(self) -> int:
         return hash(tuple((tensor.shape, tensor.dtype) for tensor, _ in self.saved or ()))

@@ -37,7 +37,7 @@ class Snapshot:
         self._buffers: list[Slot] = [
             (it._buffers, name, buffer if is_lazy(buffer) else buffer.detach().clone())
             for it in self._modules
-            if it._buffers
+            if len(it._buffers)
             for name, buffer in it._buffers.items()
             if buffer is not None and not buffer.requires_grad
         ]
@@ -60,9 +60,9 @@ class Snapshot:
             for name in attributes.keys() - BOOKKEEPING:
                 if isinstance(attributes[name], Tensor):
                     tensors.append((attributes, name, without_history(attributes[name])))
-            for name, value in module._buffers.items():
-                if value is not None and value.requires_grad:
-                    tensors.append((module._buffers, name, value))
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.requires_grad:
+                    tensors.append((module._buffers, name, buffer))
         self._modules = []
         self._slots += tensors
         self._watched = [it for it in tensors + self._buffers if not is_lazy(it[2])]
@@ -78,7 +78,8 @@ class Snapshot:
     @contextmanager
     def restored(self) -> Iterator[None]:
         slots = self._slots + [(held, name, buffer.clone()) for held, name, buffer in self._buffers]
-        now = [(held, name, held.get(name)) for held, name, _ in slots]
+        # TorchScript's stand-ins for dicts have no `get`.
+        now = [(held, name, held[name] if name in held else None) for held, name, _ in slots]  # noqa: SIM401
         try:
             for held, name, value in slots:
                 held[name] = value

@@ -59,11 +59,11 @@ class Call:
 class Replay(Protocol):
     """The circumstances in which a step was applied."""
 
-    def quietly(self) -> AbstractContextManager[None]:
-        """Run the step's module as it ran then, with no graph."""
+    def inverting(self) -> AbstractContextManager[None]:
+        """Give the step's module the state and the random numbers that it had, to run it the other way."""
 
     def recording(self) -> AbstractContextManager[None]:
-        """The same, and collect the tensors that autograd saves."""
+        """Run the step's module as it ran then, and collect the tensors that autograd saves."""
 
     def as_input(self, x: Tensor, index: int) -> Tensor:
         """`x` with the dtype and `requires_grad` that the step's input had."""
@@ -138,7 +138,7 @@ class WholeBlock(Step):
 
     def undo(self, state: State, replay: Replay) -> State:
         (y,) = state.values
-        with replay.quietly():
+        with replay.inverting():
             x, _ = self._evaluate(y, not self.call.inverse, False)
         with replay.recording():
             again, _ = self._evaluate(replay.as_input(x, 0), self.call.inverse, self.call.logdet)
@@ -151,8 +151,8 @@ class WholeBlock(Step):
         return InversionError(
             f"The `inverse` of {self.where} ({type(self.module).__name__}) does not undo its `forward`: "
             f"the relative error is {error:.2g}, and tol is {self.call.tol:g}.",
-            "Test the block with is_invertible(block, x). Both directions must draw random numbers in the same order; "
-            "AdditiveCoupling and AffineCoupling have no such limit.",
+            "Test the block with is_invertible(block, x). If it draws random numbers, do so in submodules that both "
+            "directions call.",
             layer=self.call.layer,
             block=self.block,
             error=error,

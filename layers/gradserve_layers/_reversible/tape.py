@@ -75,11 +75,10 @@ class Tape:
         frame, position = Frame(step, state), len(self._frames)
         self._frames.append(frame)
         with saved_tensors_hooks(lambda tensor: (position, frame.save(tensor)), self._redeem):
-            applied = step.apply(state)
+            applied = frame.apply(state)
         self._has_tickets |= bool(frame.saved)
-        frame.close()
-        if not (random := RandomState(self._device)).same_as(self._random):
-            frame.random, self._random = self._random, random
+        before, self._random = self._random, RandomState(self._device)
+        frame.close(None if before.same_as(self._random) else before)
         return applied
 
     def _redeem(self, ticket: tuple[int, int]) -> Tensor:
