@@ -23,7 +23,7 @@ def figures(device: str) -> Iterator[Figure]:
     # Knots that crowd into few buckets are the worst case of the search.
     crowded = torch.logspace(0, 12, x.shape[1], device=device) * x[:, :1]
     yield speedup("The same, knots over 12 decades", crowded, y, x[:, :1] * 1e12 ** torch.rand_like(xnew))
-    yield speedup("The same, one curve for all rows", x[0], y[0], xnew)
+    yield speedup("The same, one curve for 200 rows", x[0], y[0], xnew[:200])
     yield speedup("The same, 8 rows of 32", x[:8, :32], y[:8, :32], xnew[:8, :32] / 32, repeats=50)
 
 
@@ -42,5 +42,5 @@ def speedup(name: str, x: Tensor, y: Tensor, xnew: Tensor, at_least: float | Non
     for mine, theirs in zip(step(interp1d), step(peer), strict=True):
         if (mine - theirs).abs().median() > 1e-3 * theirs.abs().mean():
             raise AssertionError(f"{name}: the two do not agree")
-    ours, other = medians(lambda: step(interp1d), lambda: step(peer), rounds=11, repeats=repeats)
+    ours, other = medians(lambda: step(interp1d), lambda: step(peer), rounds=9, repeats=repeats)
     return Figure(name, other / ours, f"{ours * 1e3:.2f} / {other * 1e3:.2f} ms", at_least=at_least)

@@ -47,5 +47,8 @@ class Knots:
 
 
 def _strictly_ascending(x: Tensor) -> bool:
-    """Whether all rows are that, and finite: the usual case, for one wait on the device."""
-    return not x.numel() or bool((x.diff().amin() > 0) & (x[..., -1] - x[..., 0]).amax().isfinite())
+    """Whether all rows are that, with a span far from overflow: the usual case, for one wait on the device."""
+    if not x.numel():
+        return True
+    narrowest, widest = torch.stack(x.diff().aminmax()).tolist()
+    return bool(narrowest > 0 and widest * x.shape[-1] < torch.finfo(x.dtype).max)
