@@ -44,7 +44,8 @@ class Frame:
 
     def save(self, tensor: Tensor) -> int:
         assert self.saved is not None
-        self.saved.append((tensor.detach(), version(tensor)))
+        # With its history, a tensor would close a cycle through the graph that Python cannot collect.
+        self.saved.append((tensor if tensor.is_leaf else tensor.detach(), version(tensor)))
         return len(self.saved) - 1
 
     def load(self, index: int) -> Tensor:
@@ -77,13 +78,14 @@ class Frame:
                 error=math.inf,
                 tol=step.call.tol,
             )
-        return State(tuple(it.to(dtype) for it, (_, dtype, _) in zip(values, self._inputs, strict=True)), counts)
+        pairs = zip(values, self._inputs, strict=True)
+        return State(tuple([it if it.dtype == dtype else it.to(dtype) for it, (_, dtype, _) in pairs]), counts)
 
     def as_input(self, x: Tensor, index: int) -> Tensor:
         shape, dtype, requires_grad = self._inputs[index]
         if x.shape != shape and isinstance(self.step, WholeBlock):
             raise self.step.wrong_inverse(math.inf)
-        return x.detach().to(dtype).requires_grad_(requires_grad)
+        return (x if x.dtype == dtype else x.to(dtype)).detach().requires_grad_(requires_grad)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
@@ -107,7 +109,7 @@ class Frame:
         return nullcontext() if self._random is None else self._random.replayed()
 
     def _saved_signature(self) -> int:
-        return hash(tuple((tensor.shape, tensor.dtype) for tensor, _ in self.saved or ()))
+        return hash(tuple([(tensor.shape, tensor.dtype) for tensor, _ in self.saved or ()]))
 
 
 def changed_since_forward(what: str, step: Step) -> InputError:
