@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._deq.report import SolveReport
+from gradserve_layers._deq.solvers import SOLVERS
 from gradserve_layers._deq.solving import Options, Solution, solve
 
 
@@ -24,7 +25,7 @@ def solve_adjoint(transposed: Callable[[Tensor], Tensor], g: Tensor, options: Op
     top = float(peaks.max())
     if top == 0 or not math.isfinite(top):
         # An overflow from further on passes through, as it does in any layer: a GradScaler waits to see it.
-        report = SolveReport(options.solver, 0, 0.0 if top == 0 else math.nan, top == 0)
+        report = SolveReport(SOLVERS[options.solver]().name, 0, 0.0 if top == 0 else math.nan, top == 0)
         return Solution(g.reshape(shape), report, "converged")
 
     too_small = (peaks > 0) & (peaks / top < torch.finfo(g.dtype).tiny ** 0.25)

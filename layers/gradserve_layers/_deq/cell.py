@@ -1,12 +1,14 @@
 """The user's cell, held still: within one solve it must be the same function at every evaluation."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 
@@ -18,15 +20,13 @@ class SteadyCell:
     """Every evaluation draws the same random numbers, and sees the same buffers and parametrized weights."""
 
     def __init__(self, cell: Callable[..., Any], structure: pytree.TreeSpec, device: torch.device, layer: nn.Module):
-        self.modules = list(cell.modules()) if isinstance(cell, nn.Module) else []
         self._cell, self._structure, self._layer = cell, structure, layer
         self._device, self._autocast = device, AutocastState(device)
-        self._buffers = [
-            (module, name, buffer)
-            for module in self.modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and _is_plain(buffer)
-        ]
+        self._records = torch.is_grad_enabled()
+        self.modules: dict[nn.Module, None] = {}  # an ordered set
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._copies: dict[int, Tensor] = {}  # by the buffer's id, so that tied buffers stay tied
+        self._rebinds_buffers = False
 
     @property
     def mixes_samples(self) -> bool:
@@ -35,34 +35,59 @@ class SteadyCell:
     @contextmanager
     def held(self) -> Iterator[None]:
         """The span of one call of the layer."""
-        with ExitStack() as stack:
-            if parametrized := [module for module in self.modules if parametrize.is_parametrized(module)]:
-                stack.enter_context(parametrize.cached())
-            # Now, while autograd is on: a weight first cached during the solve would have no gradient.
-            for module in parametrized:
+        with ExitStack() as self._contexts:
+            if isinstance(self._cell, nn.Module):
+                self._adopt(self._cell)
+            self._random = RandomState(self._device)
+            yield
+
+    def finding_modules(self) -> AbstractContextManager[object]:
+        """For the first rehearsal: a cell that is a plain function shows its modules only by calling them."""
+        if isinstance(self._cell, nn.Module):
+            return nullcontext()
+        thread = threading.get_ident()
+
+        def on_call(module: nn.Module, arguments: object) -> None:
+            if module not in self.modules and threading.get_ident() == thread:
+                known = len(self._buffers)
+                self._adopt(module)
+                self._lend_copies(self._buffers[known:])
+
+        return register_module_forward_pre_hook(on_call)
+
+    def _adopt(self, root: nn.Module) -> None:
+        modules = [module for module in root.modules() if module not in self.modules]
+        self.modules.update(dict.fromkeys(modules))
+        for module in filter(parametrize.is_parametrized, modules):
+            self._contexts.enter_context(parametrize.cached())
+            # A weight that was first cached by the solve, under `no_grad`, would have no gradient.
+            with torch.set_grad_enabled(self._records):
                 for name in module.get_submodule("parametrizations")._modules:
                     getattr(module, name)
-            self._random = RandomState(self._device)
-            # Tied buffers stay tied.
-            self._copies = {id(buffer): buffer.clone() for _, _, buffer in self._buffers}
-            self.writes_buffers = False
-            yield
+        for module in modules:
+            for name, buffer in module._buffers.items():
+                if buffer is not None and _is_plain(buffer):
+                    self._buffers.append((module, name, buffer))
+                    self._copies[id(buffer)] = torch.empty_like(buffer)
+
+    def _lend_copies(self, buffers: Sequence[tuple[nn.Module, str, Tensor]]) -> None:
+        for module, name, buffer in buffers:
+            module._buffers[name] = self._copies[id(buffer)].copy_(buffer)
 
     def rehearse(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         """An evaluation that leaves the buffers as they are."""
-        for module, name, buffer in self._buffers:
-            module._buffers[name] = self._copies[id(buffer)].copy_(buffer)
+        self._lend_copies(self._buffers)
         try:
             return self.evaluate(z, x)
         finally:
             for module, name, buffer in self._buffers:
                 if module._buffers[name] is not self._copies[id(buffer)]:
-                    self.writes_buffers = True
+                    self._rebinds_buffers = True
                 module._buffers[name] = buffer
 
     def would_update_buffers(self) -> bool:
         """Going by the latest rehearsal."""
-        return self.writes_buffers or not all(torch.equal(b, self._copies[id(b)]) for _, _, b in self._buffers)
+        return self._rebinds_buffers or not all(torch.equal(b, self._copies[id(b)]) for _, _, b in self._buffers)
 
     def evaluate(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         arguments = [leaf for leaf in (*z, *pytree.tree_leaves(x)) if isinstance(leaf, Tensor)]

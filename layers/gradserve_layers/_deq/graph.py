@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 Gradients = Sequence[Tensor | None]
 
@@ -43,7 +43,8 @@ class Graph:
         vectors = [None if v is None else fresh_input(v) for v in cotangents]
         results = self.vjp(vectors, by, create_graph=True)
         graph = Graph.of(results, [*self.inputs, *(get_gradient_edge(v) for v in vectors if v is not None)])
-        attached: Gradients = _Substitution.apply(graph, results, *arguments, *(v for v in cotangents if v is not None))
+        given = [v for v in cotangents if v is not None]
+        attached: Gradients = _Substitution.apply(graph, results, *arguments, *given)  # type: ignore[no-untyped-call]
         return attached
 
 
@@ -65,8 +66,13 @@ class _Substitution(torch.autograd.Function):
 def fresh_input(value: Tensor) -> Tensor:
     """`value`, as the start of a new graph. Unlike a leaf, it collects no `.grad`."""
     with torch.enable_grad():
-        start: Tensor = _Start.apply(value.new_empty(0).requires_grad_(), value.detach())
+        anchor = value.new_empty(0).requires_grad_()
+        start: Tensor = _Start.apply(anchor, value.detach())  # type: ignore[no-untyped-call]
     return start
+
+
+def is_fresh_input(node: Node) -> bool:
+    return isinstance(node, _Start._backward_cls)  # type: ignore[attr-defined]
 
 
 class _Start(torch.autograd.Function):

@@ -51,7 +51,7 @@ def fixed_point(
     Give the recorded `outputs` if they lead back to θ. A first derivative then leaves (∂f/∂θ)ᵀu to the caller's own
     backward pass, which computes only what was asked for, and frees the recording when it should.
     """
-    attached: tuple[Tensor, ...] = _FixedPoint.apply(system, z, len(theta), *theta, *outputs)
+    attached: tuple[Tensor, ...] = _FixedPoint.apply(system, z, len(theta), *theta, *outputs)  # type: ignore[no-untyped-call]
     return attached
 
 
@@ -88,9 +88,11 @@ class _FixedPoint(torch.autograd.Function):
 @torch.no_grad()
 def _adjoint(system: System, g: Gradients) -> list[Tensor]:
     layout = system.layout
-    return layout.split(
-        system.solve(lambda u: layout.join(system.graph.vjp(layout.split(u), system.z)), layout.join(g))
-    )
+
+    def transposed(u: Tensor) -> Tensor:
+        return layout.join(system.graph.vjp(layout.split(u), system.z))
+
+    return layout.split(system.solve(transposed, layout.join(g)))
 
 
 def _differentiable_adjoint(

@@ -61,11 +61,11 @@ class DEQ(nn.Module):
         self.report, self._latest = DEQReport(), None
         z, structure = self._start(x, z0)
         device = z[0].device
-        if min(options.tol for options in self._options()) < autocast_eps(device):
-            # Rounding alone would keep the residual above the tolerance.
-            if not any(map(is_half, self.parameters())):
-                with without_autocast(device):
-                    return self._call(pytree.tree_map_only(Tensor, widened, x), list(map(widened, z)), structure)
+        tol = min(options.tol for options in self._options())
+        if 0 < tol < autocast_eps(device) and not any(map(is_half, self.parameters())):
+            # Autocast's rounding alone would keep the residual above the tolerance.
+            with without_autocast(device):
+                return self._call(pytree.tree_map_only(Tensor, widened, x), list(map(widened, z)), structure)
         return self._call(x, z, structure)
 
     def jacobian_penalty(self, probes: int = 2) -> Tensor:
@@ -92,19 +92,20 @@ class DEQ(nn.Module):
         return f"tol={self.tol:g}, max_iter={self.max_iter}, solver={self.solver!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("report", "_latest")}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("report", "_latest")}
 
     def _call(self, x: Any, z: list[Tensor], structure: pytree.TreeSpec) -> Any:
         device = z[0].device
         cell, reads = SteadyCell(self.cell, structure, device, self), Reads()
-        forward, backward = (replace(options, mixes_samples=cell.mixes_samples) for options in self._options())
         warn, eps = self.on_unconverged == "warn", autocast_eps(device)
 
         with cell.held():
             with torch.no_grad(), without_autocast(device):
-                with reads:
+                with reads, cell.finding_modules():
                     first = cell.rehearse(z, x)
                 self._refuse_tangents(first)
+                forward, backward = (replace(each, mixes_samples=cell.mixes_samples) for each in self._options())
                 dtypes = [torch.promote_types(a.dtype, b.dtype) for a, b in zip(z, first, strict=True)]
                 eps = max(eps, *(torch.finfo(dtype).eps for dtype in dtypes))
                 layout = Layout([part.to(dtype) for part, dtype in zip(z, dtypes, strict=True)])

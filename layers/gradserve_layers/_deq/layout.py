@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -31,5 +32,6 @@ class Layout:
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        blocks = zip(matrix.split_with_sizes(self._widths, 1), self.shapes, self.dtypes, strict=True)
+        columns = pairwise(accumulate(self._widths, initial=0))
+        blocks = zip((matrix[:, start:end] for start, end in columns), self.shapes, self.dtypes, strict=True)
         return [block.to(dtype).contiguous().view(shape) for block, shape, dtype in blocks]

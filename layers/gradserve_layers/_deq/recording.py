@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from gradserve_layers._deq.cell import SteadyCell
-from gradserve_layers._deq.graph import Graph, fresh_input
+from gradserve_layers._deq.graph import Graph, fresh_input, is_fresh_input
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,8 @@ def _ends(outputs: Iterable[GradientEdge], known: set[Node]) -> set[Node]:
     seen, ends = set(pending), set()
     while pending:
         node = pending.pop()
+        if node not in known and is_fresh_input(node):
+            continue  # the state of a DEQ inside the cell
         if node in known or not node.next_functions:
             ends.add(node)
             continue

@@ -34,13 +34,13 @@ def solve(f: Callable[[Tensor], Tensor], z: Tensor, fz: Tensor, options: Options
     """The best iterate from `z` on. `fz` is f(z), and counts as the first evaluation."""
     solver = SOLVERS[options.solver]()
     gauge = _Gauge(z, fz, options.tol)
-    best, lowest, finder = z, math.inf, "fixed_point" if options.solver == "auto" else options.solver
+    best, lowest, finder = z, math.inf, solver.name
     ending: Ending = "out_of_budget"
     evaluations = 1
     while True:
-        at = gauge.measure(z, fz)
+        at, rule = gauge.measure(z, fz), solver.name
         if at.residual < lowest:
-            best, lowest, finder = z, at.residual, solver.name if evaluations > 1 else finder
+            best, lowest, finder = z, at.residual, rule
         if lowest <= options.tol:
             ending = "converged"
             break
@@ -49,9 +49,11 @@ def solve(f: Callable[[Tensor], Tensor], z: Tensor, fz: Tensor, options: Options
                 break
             z = solver.step(at.as_one_system() if options.mixes_samples else at).reshape_as(z)
         else:
-            if ending == "out_of_budget":
+            restart = None if evaluations in (1, options.max_iter) else solver.retreat()
+            # NaN at an extrapolated point is the solver's doing, and no verdict if it can go on from elsewhere.
+            if ending == "out_of_budget" and (restart is None or rule == "fixed_point"):
                 ending = "diverged" if evaluations > 1 and gauge.has_run_away(z) else "non_finite"
-            if evaluations in (1, options.max_iter) or (restart := solver.retreat()) is None:
+            if restart is None:
                 break
             z = restart.reshape_as(z)
         fz = f(z)
@@ -64,7 +66,9 @@ class _Gauge:
 
     def __init__(self, z: Tensor, fz: Tensor, tol: float) -> None:
         precision = torch.finfo(z.dtype)
-        self._tol, self._eps = tol, precision.eps
+        self._eps = precision.eps
+        # Easy samples go on improving at no cost while the worst one converges.
+        self._settled = min(tol, max(tol / 10, 10 * precision.eps))
         start = vector_norm(z, dim=1, keepdim=True)
         # On the way to a fixed point at zero, ‖f‖ shrinks as fast as ‖f - z‖.
         self._floor = (precision.eps * start).clamp_min(precision.tiny)
@@ -82,7 +86,7 @@ class _Gauge:
         if largest > self._ceiling:
             return Iterate(z, fz, r, max(worst, max(float(length.max()), self._eps * largest) / self._ceiling))
         worst = min(worst, torch.finfo(z.dtype).max)  # f(z) = 0 at a z that is not
-        return Iterate(z, fz, r, worst, residuals <= self._tol if least <= self._tol else None)
+        return Iterate(z, fz, r, worst, residuals <= self._settled if least <= self._settled else None)
 
     def has_run_away(self, z: Tensor) -> bool:
         return not float(vector_norm(z, dim=1).max()) < 1e3 * self._size

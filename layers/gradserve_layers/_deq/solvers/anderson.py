@@ -12,32 +12,38 @@ from gradserve_layers._deq.solvers.interface import Iterate
 class Anderson:
     name = "anderson"
 
-    def __init__(self, memory: int = 8, period: int = 1) -> None:
+    def __init__(self, memory: int = 12, period: int = 1) -> None:
+        assert memory % period == 0, "the iterates of one period must lie side by side in the history"
         self._memory, self._period = memory, period
         self._steps = 0
 
     def step(self, at: Iterate) -> Tensor:
         if self._steps == 0:
-            rows, width = at.z.shape
-            self._f, self._r = (at.z.new_empty(rows, self._memory, width) for _ in range(2))
+            self._f, self._r = (at.z.new_empty(self._memory, *at.z.shape) for _ in range(2))
+            self._gram = at.z.new_empty(len(at.z), self._memory, self._memory)
         slot = self._steps % self._memory
-        self._f[:, slot], self._r[:, slot] = at.f, at.r
+        self._f[slot], self._r[slot] = at.f, at.r
         self._steps += 1
-        if self._steps == 1 or self._steps % self._period:
+        if self._steps % self._period:
             return at.moved_to(at.f)
-        f, r = self._f[:, : self._steps], self._r[:, : self._steps]
-        return at.moved_to(torch.bmm(_weights(r, slot).unsqueeze(1), f).squeeze(1))
+
+        known, new = slice(self._steps), slice(slot + 1 - self._period, slot + 1)
+        f, r = self._f[known].transpose(0, 1), self._r[known].transpose(0, 1)
+        products = torch.bmm(r[:, new], r.mT)
+        self._gram[:, new, known], self._gram[:, known, new] = products, products.mT
+        alpha = _weights(self._gram[:, known, known], slot)
+        return at.moved_to(torch.bmm(alpha.unsqueeze(1), f).squeeze(1))
 
     def retreat(self) -> None:
         return None
 
 
-def _weights(r: Tensor, latest: int) -> Tensor:
+def _weights(gram: Tensor, latest: int) -> Tensor:
     """α ∝ (R Rᵀ)⁻¹ 1. The ridge is relative to each residual's own length, so it is the same at every scale."""
-    gram = torch.bmm(r, r.mT)
     squares = gram.diagonal(dim1=1, dim2=2)
-    squares.mul_(1 + 8 * torch.finfo(r.dtype).eps)
-    alpha = torch.linalg.solve_ex(gram, squares.amin(1, keepdim=True).expand_as(squares)).result
+    ridge = torch.diag_embed(8 * torch.finfo(gram.dtype).eps * squares)
+    alpha = torch.linalg.solve_ex(gram + ridge, squares.amin(1, keepdim=True).expand_as(squares))[0]
     alpha = alpha / alpha.sum(1, keepdim=True)
-    plain_step = (torch.arange(r.shape[1], device=r.device) == latest).to(r.dtype)
-    return torch.where(alpha.sum(1, keepdim=True).isfinite(), alpha, plain_step)
+    plain_step = (torch.arange(gram.shape[1], device=gram.device) == latest).to(gram.dtype)
+    # With the strides that the solve leaves, `bmm` would copy row by row.
+    return torch.where(alpha.sum(1, keepdim=True).isfinite(), alpha, plain_step).contiguous()

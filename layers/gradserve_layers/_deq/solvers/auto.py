@@ -24,11 +24,11 @@ class Stage:
 
 STAGES = (
     Stage(FixedPoint, patience=2, gain=0.4),
-    Stage(partial(Anderson, memory=6, period=3), patience=12, gain=0.6),
-    Stage(partial(Anderson, memory=12), patience=20, gain=0.6),
+    Stage(partial(Anderson, memory=8, period=4), patience=12, gain=0.6),
+    Stage(Anderson, patience=16, gain=0.6),
     Stage(Broyden, patience=32, gain=0.6),
     # Weights for each sample fail on a cell that mixes the samples, such as a graph network.
-    Stage(partial(Anderson, memory=12), patience=32, gain=0.6, as_one_system=True),
+    Stage(Anderson, patience=32, gain=0.6, as_one_system=True),
 )
 
 
@@ -55,8 +55,8 @@ class Auto:
 
     def _begin(self, index: int) -> None:
         self._index, self._solver = index, STAGES[index].solver()
+        self.name = self._solver.name
         self._lows: list[float] = []
 
     def _step(self, at: Iterate) -> Tensor:
-        self.name = self._solver.name
         return self._solver.step(at.as_one_system() if STAGES[self._index].as_one_system else at).reshape_as(at.z)
