@@ -427,10 +427,11 @@ def test_drift_is_an_error_and_exact_has_none():
     assert exact.report.reconstruction_error == is_invertible(exact, x).error == 0
 
 
-def test_randomness_that_cannot_be_replayed_is_an_error():
+@pytest.mark.parametrize("exact", [False, True])
+def test_randomness_that_cannot_be_replayed_is_an_error(exact):
     generator = torch.Generator()
     noisy = Lambda(lambda x: x * torch.rand(x.shape, generator=generator))
-    net = Reversible(*network("a"), AdditiveCoupling(noisy, smooth().double()))
+    net = Reversible(*network("a"), AdditiveCoupling(noisy, smooth().double()), exact=exact)
     with pytest.raises(InversionError, match="block 1") as raised:
         net(randn(3, 4)).sum().backward()
     assert "default generators" in raised.value.hint

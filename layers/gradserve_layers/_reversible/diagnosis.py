@@ -20,6 +20,8 @@ def diagnose(frames: Sequence[Frame], start: State, end: State, error: float) ->
         hint = "Look at the data and at the layers before this one."
         return NonFiniteError("The input of Reversible holds NaN or infinity.", hint, layer=call.layer)
 
+    if grid := next((it.step.grid for it in frames if isinstance(it.step, ExactStep)), None):
+        start = grid.snap(start.values[0])
     state, worst, blamed = start, -1.0, frames[0].step
     for frame in frames:
         with frame.quietly():

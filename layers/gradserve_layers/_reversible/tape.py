@@ -36,7 +36,7 @@ class Tape:
     def __init__(self, call: Call, start: State, report: Callable[[float], None]) -> None:
         (x,) = start.values
         self._call, self._report, self._device = call, report, x.device
-        self._start = self._end = State((x.detach().clone(),), start.counts)
+        self._start = self._end = State((x.detach().clone(),))
         self._arguments = [(it, version(it)) for it in tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor)]
         self._autocast, self._kernels, self._random = AutocastState(x.device), KernelChoice(), RandomState(x.device)
         self._frames: list[Frame] = []
