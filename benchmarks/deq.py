@@ -17,7 +17,7 @@ from gradserve_layers import DEQ
 register_solver("tuned_anderson", partial(get_solver("anderson"), m=6, lam=1e-10))
 
 # The tolerance, torchdeq's fastest solver, the speed-up to reach, and the steps that unroll to an error below 1e-6.
-CASES = {"dense": (1e-5, "tuned_anderson", 2.0, 250), "conv": (3e-5, "fixed_point_iter", 1.2, 50)}
+CASES = {"dense": (1e-5, "tuned_anderson", 2.0, 250), "conv": (3e-5, "fixed_point_iter", 1.2, 40)}
 
 
 def figures(device: str) -> Iterator[Figure]:

@@ -72,7 +72,7 @@ def fresh_input(value: Tensor) -> Tensor:
 
 
 def is_fresh_input(node: Node) -> bool:
-    return isinstance(node, _Start._backward_cls)  # type: ignore[attr-defined]
+    return isinstance(node, _Start._backward_cls)
 
 
 class _Start(torch.autograd.Function):
