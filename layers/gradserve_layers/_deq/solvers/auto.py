@@ -25,7 +25,7 @@ class Stage:
 STAGES = (
     Stage(FixedPoint, patience=2, gain=0.4),
     Stage(partial(Anderson, memory=8, period=4), patience=12, gain=0.6),
-    Stage(Anderson, patience=16, gain=0.6),
+    Stage(Anderson, patience=24, gain=0.7),
     Stage(Broyden, patience=32, gain=0.6),
     # Weights for each sample fail on a cell that mixes the samples, such as a graph network.
     Stage(Anderson, patience=32, gain=0.6, as_one_system=True),
