@@ -10,7 +10,7 @@ RUN = $(VENV)/bin/python
 READY = $(VENV)/.ready
 endif
 
-.PHONY: demo test lint bench gpu-check compose-check
+.PHONY: demo test lint bench chaos gpu-check compose-check
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -26,6 +26,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(RUN) -m benchmarks
+
+chaos: $(READY)
+	$(RUN) -m tests.chaos
 
 gpu-check: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs an NVIDIA GPU and a CUDA build of torch.")'

@@ -8,7 +8,7 @@ import sys
 
 from gradserve_worker.supervisor.environment import ALLOCATOR
 
-SUITES = ("service", "deq", "reversible", "interp")
+SUITES = ("service", "load", "deq", "reversible", "interp")
 
 
 def main() -> None:

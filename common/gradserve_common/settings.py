@@ -40,6 +40,9 @@ class Settings(BaseSettings):
     max_job_depth: int = Field(default=64, ge=4, le=128)
     max_batches: PositiveInt = 100_000
     max_queued_jobs: PositiveInt = 10_000
+    max_tenant_bytes: PositiveInt = 500 * GIB
+    min_free_bytes: int = Field(default=256 * MIB, ge=0)
+    keep_seconds: float = Field(default=7 * 24 * 3600, ge=1)
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|lazy)$")
     cpu_slots: int = Field(default=1, ge=0)
@@ -48,6 +51,7 @@ class Settings(BaseSettings):
     max_run_seconds: PositiveFloat = 3600
     max_log_bytes: PositiveInt = MIB
     sandbox_idle_seconds: PositiveFloat = 60
+    require_confinement: bool = False
     lease_seconds: float = Field(default=30, ge=1)
 
     @field_validator("api_keys")

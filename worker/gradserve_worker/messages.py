@@ -16,6 +16,7 @@ class Fork(BaseModel):
     """To the zygote, with the new sandbox's socket, output pipe and fault pipe."""
 
     type: Literal["fork"] = "fork"
+    confined: bool = True  # false only to probe a device that fails when confined
 
 
 class Deadline(BaseModel):
@@ -51,12 +52,21 @@ class Run(BaseModel):
     blobs: list[str]
     memory_mib: int
     device_memory_mib: int | None = None
+    pieces: int = 1  # after running out of memory: how many pieces to cut each batch into
+    blocking: bool = False  # after a late CUDA error: wait for each kernel, to find the line
 
 
 class Opened(BaseModel):
     """To a sandbox, with the file that it asked for."""
 
     type: Literal["opened"] = "opened"
+
+
+class Confinement(BaseModel):
+    """What holds a sandbox, such as `seccomp`, and a sentence for each thing that this machine lacks."""
+
+    applied: list[str] = Field(default_factory=list)
+    missing: list[str] = Field(default_factory=list)
 
 
 class Ready(BaseModel):
@@ -91,6 +101,7 @@ class Done(BaseModel):
     values: dict[str, Any] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
     error: ErrorInfo | None = None
+    confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it
 
 
 ToZygote = Fork | Deadline

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from gradserve.errors import GradserveError
 
 SERVICE_MODULES = ("docket", "fastapi", "obstore", "pydantic_settings", "python_multipart", "structlog", "uvicorn")
-WORKER_MODULES = ("pynvml", "torch", "uvloop")
+WORKER_MODULES = ("landlockpy", "pynvml", "seccompy", "torch", "uvloop")
 
 
 class CannotStart(GradserveError):

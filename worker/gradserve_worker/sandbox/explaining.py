@@ -13,6 +13,7 @@ from gradserve_layers import LayerError
 from gradserve_worker.locating import OUR_CODE, Frame, locate
 from gradserve_worker.memory import out_of_memory
 from gradserve_worker.messages import Code
+from gradserve_worker.sandbox.confinement import violation
 from gradserve_worker.sandbox.memory_limit import MIB, MemoryLimit
 
 MAX_MESSAGE_CHARACTERS, MAX_TRACEBACK_CHARACTERS = 2000, 20_000
@@ -38,7 +39,7 @@ def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit)
     elif any(isinstance(link, torch.OutOfMemoryError) for link in chain):
         failure = _device_out_of_memory(place, memory.device_mib)
     else:
-        failure = _name(error, place)
+        failure = violation(error, place) or _name(error, place)
     trace = _traceback(error, code, with_ours=failure.code == "internal")
     return failure.info().model_copy(
         update={

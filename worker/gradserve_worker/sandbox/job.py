@@ -35,6 +35,7 @@ class Job(Generic[R_co]):
     request: R_co
     device: torch.device
     host: Host
+    pieces: int = 1  # above 1, the job has run out of memory, and each batch is to be cut into so many
 
 
 @dataclass(frozen=True)

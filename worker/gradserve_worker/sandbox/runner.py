@@ -17,7 +17,7 @@ import numpy as np
 
 from gradserve_common.protocol.requests import JOB_REQUEST
 from gradserve_common.wire import tensors
-from gradserve_worker.messages import Done, Probe, Ready, Run, frame, receive
+from gradserve_worker.messages import Confinement, Done, Probe, Ready, Run, frame, receive
 from gradserve_worker.sandbox import device, jobs, rehearsal
 from gradserve_worker.sandbox.explaining import explain, printable
 from gradserve_worker.sandbox.global_state import GlobalState
@@ -32,8 +32,8 @@ LONG_JOB_SECONDS = 0.25  # after one, giving memory back costs little in compari
 
 
 class Runner:
-    def __init__(self, supervisor: socket.socket, device_name: str, scratch: Path) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: socket.socket, device_name: str, scratch: Path, confinement: Confinement) -> None:
+        self._supervisor, self._confinement = supervisor, confinement
         self._device = device.select(device_name)
         self._host = SupervisorHost(supervisor, scratch)
         if self._device.type == "cpu":  # a spare leaves a GPU alone: a context costs hundreds of MiB
@@ -49,34 +49,35 @@ class Runner:
                 self._supervisor.sendall(frame(Ready()))
                 match receive(self._supervisor):
                     case Probe(), _:
-                        self._answer(lambda: rehearsal.convolve(self._device))
+                        done = self._attempt(lambda: rehearsal.convolve(self._device))
+                        self._host.finish(done.model_copy(update={"confinement": self._confinement}))
                     case Run() as run, (result, *blobs):
                         self._run(run, result, blobs)
 
     def _run(self, run: Run, result: int, blobs: list[int]) -> None:
         def compute() -> Outcome:
             with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs), self._memory.applied(run):
-                return self._compute(run.request, self._host, file)
+                return self._compute(run.request, self._host, file, run.pieces)
 
         started = time.monotonic()
-        self._answer(compute)
+        self._host.finish(self._attempt(compute))
         os.sched_yield()  # to the supervisor, if it has woken on this core: cleaning up can wait
         forget_user_code()
         if time.monotonic() - started > LONG_JOB_SECONDS or self._memory.has_grown():
             gc.collect()
             getattr(LIBC, "malloc_trim", int)(0)  # only glibc has it
 
-    def _compute(self, text: str, host: Host, result: BinaryIO) -> Outcome:
+    def _compute(self, text: str, host: Host, result: BinaryIO, pieces: int = 1) -> Outcome:
         request = JOB_REQUEST.validate_json(text)
         random.seed(request.seed)
         np.random.seed([request.seed % 2**32, request.seed >> 32])
         device.seed(self._device, request.seed)
         kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
-        outcome: Outcome = kind.run(Job(request, self._device, host))
+        outcome: Outcome = kind.run(Job(request, self._device, host, pieces))
         tensors.write(outcome.tensors, result)
         return outcome
 
-    def _answer(self, compute: Callable[[], Outcome]) -> None:
+    def _attempt(self, compute: Callable[[], Outcome]) -> Done:
         said: dict[str, None] = {}
 
         def collect(message: Warning | str, *_: object, **__: object) -> None:
@@ -93,4 +94,4 @@ class Runner:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        self._host.finish(done)
+        return done

@@ -19,8 +19,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from gradserve_worker.messages import Deadline, Exited, Fork, Forked, frame, receive
+from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forked, frame, receive
 from gradserve_worker.sandbox import jobs, process
+from gradserve_worker.sandbox.confinement import confine
 from gradserve_worker.sandbox.runner import Runner
 
 # What torch and NumPy import only when first needed, which would be once in every sandbox.
@@ -83,14 +84,14 @@ class Zygote:
 
     def _obey(self) -> None:
         match receive(self._supervisor):
-            case Fork(), descriptors:
-                self._fork(descriptors)
+            case Fork(confined=confined), descriptors:
+                self._fork(descriptors, confined)
             case Deadline(pid=pid, seconds=seconds), _:
                 self._deadlines.pop(pid, None)
                 if seconds is not None and pid in self._scratch:
                     self._deadlines[pid] = time.monotonic() + seconds
 
-    def _fork(self, descriptors: Sequence[int]) -> None:
+    def _fork(self, descriptors: Sequence[int], confined: bool) -> None:
         scratch = Path(tempfile.mkdtemp(dir=self._root))
         zygote, pid = os.getpid(), os.fork()
         if pid == 0:
@@ -98,7 +99,9 @@ class Zygote:
                 connection, output, faults = descriptors
                 self._supervisor.close()
                 process.become_sandbox(zygote, scratch, connection, output, faults)
-                Runner(socket.socket(fileno=connection), self._device, scratch).serve()
+                supervisor = socket.socket(fileno=connection)
+                held = confine(scratch, self._device) if confined else Confinement()
+                Runner(supervisor, self._device, scratch, held).serve()
             except BaseException:
                 traceback.print_exc()
             finally:
