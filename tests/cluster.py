@@ -70,6 +70,9 @@ class Cluster:
     def client(self, api_key=None, **options):
         return gradserve.Client(self.url, api_key, **options)
 
+    def drafts(self):
+        return [path for path in (self.blobs / "drafts").glob("*/*") if path.name != "lock"]
+
     def start_redis(self):
         process = self._start(self._embedded.command, os.environ, self._embedded.configuration)
         eventually(self._embedded.is_listening)

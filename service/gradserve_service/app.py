@@ -6,19 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
-import structlog
 from fastapi import FastAPI
 
 from gradserve_common.settings import Settings
-from gradserve_common.store import Store, open_store
+from gradserve_common.store import open_store
 from gradserve_common.store.changes import Changes
-from gradserve_common.store.database import persist
 from gradserve_service import openapi, problems
+from gradserve_service.chores import chores
 from gradserve_service.context import Context
 from gradserve_service.gate import Gate
 from gradserve_service.routes import blobs, health, jobs, outputs, submit
-
-log = structlog.get_logger()
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -26,10 +23,10 @@ def create_app(settings: Settings) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Context]]:
         async with open_store(settings) as store, asyncio.TaskGroup() as tasks:
             changes = Changes(store.database)
-            chores = [tasks.create_task(changes.listen()), tasks.create_task(_reconcile(store, settings))]
+            running = [tasks.create_task(chore) for chore in (changes.listen(), *chores(store, settings))]
             gc.freeze()  # or each full collection would stall a request, to walk all that was imported
             yield {"context": Context(settings, store, changes)}
-            for chore in chores:
+            for chore in running:
                 chore.cancel()
 
     app = FastAPI(
@@ -46,12 +43,3 @@ def create_app(settings: Settings) -> FastAPI:
     openapi.install(app)
     app.add_middleware(Gate, tenants_by_key=settings.tenants_by_key)
     return app
-
-
-async def _reconcile(store: Store, settings: Settings) -> None:
-    while True:
-        try:
-            await persist(store.attempts.reconcile)
-        except Exception:
-            log.exception("reconciling failed")
-        await asyncio.sleep(min(settings.lease_seconds / 4, 1))

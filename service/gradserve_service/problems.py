@@ -59,7 +59,9 @@ def _refusal(request: Request, error: Exception) -> Refusal:
         case ClientDisconnect():
             return Refusal("invalid_request", "The request ended before its body did.")
         case BucketFull():
-            return Refusal("storage_full", "The service's disk is full. Delete jobs or add room, then try again.")
+            return Refusal(
+                "storage_full", f"The service's disk is full: {error}. Delete jobs or add room, then try again."
+            )
         case DatabaseDown() | BucketDown():
             part = "Redis" if isinstance(error, DatabaseDown) else "The blob storage"
             log.warning("unavailable", part=part, cause=str(error))

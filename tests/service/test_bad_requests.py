@@ -86,7 +86,7 @@ def test_each_limit_is_named(idle):
     assert "MAX_BLOB_BYTES" in too_large(http.post("/v1/blobs", content=big))
     assert "MAX_BLOB_BYTES" in too_large(http.post("/v1/blobs", content=iter([big])))
     assert "MAX_BLOB_BYTES" in too_large(http.post("/v1/jobs", content=form((b"code", big)), headers=FORM))
-    assert list((idle.blobs / "drafts").iterdir()) == []
+    assert idle.drafts() == []
     assert [send(http, tags=["[" * 100]).status_code for _ in range(8)] == [202] * 8
     full = send(http)
     assert "MAX_QUEUED_JOBS" in refusal(full, 429, "queue_full")

@@ -78,8 +78,10 @@ def test_a_gpu_on_which_cuda_cannot_start_is_not_offered(cluster, two_gpus):
     cluster.start_worker(two_gpus | {"CUDA_VISIBLE_DEVICES": "0"}, device="auto")
     eventually(lambda: "cuda:0 does not work" in cluster.log.read_text())
     with cluster.client() as client:
+        eventually(lambda: cluster.http.get("/readyz").is_success)
         assert assert_serves(client).stats.device == "cpu"
-        assert [worker.device for worker in client.workers()] == ["cpu"]
+        eventually(lambda: len(client.workers()) == 2)
+        assert {worker.device: bool(worker.fault) for worker in client.workers()} == {"cpu": False, "cuda:0": True}
 
 
 class Scaled(nn.Module):

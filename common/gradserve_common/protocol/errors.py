@@ -21,6 +21,7 @@ REFUSAL_STATUS = {
 
 # Failures that are ours and not the job's, so that another attempt may work.
 RETRIED = frozenset({"device_error", "worker_lost", "internal"})
+RETRYABLE = RETRIED | {"storage_full", "blob_missing"}
 
 
 class Problem(BaseModel):
@@ -71,7 +72,7 @@ class JobFailure(Exception):
         self.code, self.message, self.hint, self.details = code, message, hint, details
 
     def info(self) -> ErrorInfo:
-        retryable = self.code in RETRIED
+        retryable = self.code in RETRYABLE
         return ErrorInfo(
             code=self.code, message=self.message, hint=self.hint, retryable=retryable, details=self.details
         )

@@ -83,6 +83,8 @@ class WorkerInfo(BaseModel):
     python: str
     packages: dict[str, str]
     confinement: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list, description="Such as confinement that its kernel lacks.")
+    fault: str | None = Field(default=None, description="Why it is out of service, if it is.")
     busy: bool = False
 
 

@@ -38,9 +38,9 @@ def check_configured(settings: Settings) -> tuple[str, str]:
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store]:
     redis_url, blob_url = check_configured(settings)
-    bucket = open_bucket(blob_url)
+    bucket = open_bucket(blob_url, settings.min_free_bytes)
     async with Database(redis_url) as database, Tickets(redis_url, settings.lease_seconds) as tickets:
-        blobs = Blobs(database, bucket)
+        blobs = Blobs(database, bucket, settings.max_tenant_bytes)
         jobs = Jobs(database, bucket, blobs, tickets, settings.max_queued_jobs)
         attempts = Attempts(database, tickets, settings.lease_seconds)
         yield Store(database, bucket, blobs, tickets, jobs, attempts, Workers(database, settings.lease_seconds))

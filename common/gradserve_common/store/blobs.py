@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import os
+import time
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store.bucket import Bucket, blob_key, discard, storage_errors
 from gradserve_common.store.database import Database
 
@@ -38,6 +41,7 @@ class Incoming:
 
     async def spill(self) -> None:
         """Move what is in memory to the disk."""
+        self._bucket.check_room(len(self.buffer))
         self.draft = self.draft or self._bucket.draft()
         await asyncio.to_thread(self._append, self.draft)
 
@@ -53,12 +57,46 @@ class Incoming:
 
 
 class Blobs:
-    def __init__(self, database: Database, bucket: Bucket) -> None:
-        self._database, self._bucket = database, bucket
+    def __init__(self, database: Database, bucket: Bucket, quota: int) -> None:
+        self._database, self._bucket, self.quota = database, bucket, quota
+
+    async def check_room(self, tenant: str, size: int) -> None:
+        """Refuse before a blob of this size is sent."""
+        if size + int(await self._database.run("blob_bytes", tenant)) > self.quota:
+            await self.heed("over_quota", tenant, ())
+        self._bucket.check_room(size)
 
     async def add(self, tenant: str, blob: Incoming) -> None:
+        started = time.monotonic()
         await self.write(tenant, blob)
-        await self._database.run("blob_add", tenant, blob.digest, blob.size)
+        age = time.monotonic() - started
+        verdict = await self._database.run("blob_add", tenant, blob.digest, blob.size, age, self.quota)
+        await self.heed(verdict, tenant, [blob.digest])
+
+    async def heed(self, verdict: str | None, tenant: str, written: Iterable[str]) -> None:
+        """Raise if a script has objected to the files that were just written."""
+        if verdict == "swept":
+            raise Refusal("unavailable", "An old copy of this blob was being removed as it arrived. Send it again.")
+        if verdict == "over_quota":
+            for digest in written:
+                await self.delete_unless_known(tenant, digest)
+            raise Refusal(
+                "storage_full",
+                f"Your blobs would take more than {self.quota:,} bytes, the limit (GRADSERVE_MAX_TENANT_BYTES). "
+                "Unused ones are removed as they grow old (GRADSERVE_KEEP_SECONDS): wait, or have either changed.",
+                limit=self.quota,
+                setting="GRADSERVE_MAX_TENANT_BYTES",
+            )
+
+    async def delete_unless_known(self, tenant: str, digest: str) -> None:
+        if await self._database.run("sweep_stray", tenant, digest):
+            await self.delete_claimed(tenant, digest)
+
+    async def delete_claimed(self, tenant: str, digest: str) -> None:
+        try:
+            await self._bucket.delete(blob_key(tenant, digest))
+        finally:
+            await self._database.run("sweep_done", tenant, digest)
 
     async def write(self, tenant: str, blob: Incoming) -> None:
         """Store the file alone. Accepting a job that names it makes it known."""

@@ -4,9 +4,9 @@ import asyncio
 import errno
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
@@ -16,22 +16,27 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
 from gradserve_common.settings import Misconfigured
+from gradserve_common.store.drafts import Drafts
 
 LAYOUT = "v1"  # the version of the names below, and the first part of each
 SYNC_FROM_BYTES = 4 * 2**20
 
 
+def file_key(tenant: str, kind: str, name: str) -> str:
+    return f"{LAYOUT}/{tenant}/{kind}/{name}"
+
+
 def blob_key(tenant: str, digest: str) -> str:
-    return f"{LAYOUT}/{tenant}/blobs/{digest.removeprefix('sha256:')}"
+    return file_key(tenant, "blobs", digest.removeprefix("sha256:"))
 
 
 def result_key(tenant: str, job_id: str, attempt: int) -> str:
     """Each attempt writes its own file, so that a stale one cannot replace the answer."""
-    return f"{LAYOUT}/{tenant}/results/{job_id}.{attempt}"
+    return file_key(tenant, "results", f"{job_id}.{attempt}")
 
 
 def log_key(tenant: str, job_id: str, attempt: int) -> str:
-    return f"{LAYOUT}/{tenant}/logs/{job_id}.{attempt}"
+    return file_key(tenant, "logs", f"{job_id}.{attempt}")
 
 
 class BucketDown(Exception):
@@ -56,13 +61,23 @@ def storage_errors() -> Iterator[None]:
 class Bucket:
     """Files by key. Each appears whole or not at all; a missing one raises `FileNotFoundError`."""
 
-    def __init__(self, store: ObjectStore, spool: Path) -> None:
-        self._store = store
-        self.spool = spool
+    def __init__(self, store: ObjectStore, spool: Path, min_free_bytes: int) -> None:
+        self._store, self._spool, self._min_free_bytes = store, str(spool), min_free_bytes
+        self.drafts = Drafts(spool)
 
     def draft(self) -> str:
         """The name for a file that is still being written, to be given to `adopt`."""
-        return f"{self.spool}/gradserve-draft-{os.urandom(12).hex()}"
+        with storage_errors():
+            return self.drafts.new()
+
+    def check_room(self, wanted_bytes: int = 0) -> None:
+        """Stop short of a full disk, on which Redis could not even delete a job."""
+        disk = os.statvfs(self._spool)
+        free = disk.f_bavail * disk.f_frsize
+        if free - wanted_bytes < self._min_free_bytes:
+            raise BucketFull(
+                f"{free:,} bytes are free, and {self._min_free_bytes:,} must stay so (GRADSERVE_MIN_FREE_BYTES)"
+            )
 
     async def put(self, key: str, content: bytes) -> None:
         with storage_errors():
@@ -80,11 +95,23 @@ class Bucket:
 
     async def open(self, key: str) -> BinaryIO:
         """A read-only file with a descriptor of its own."""
-        with storage_errors(), tempfile.NamedTemporaryFile(dir=self.spool, prefix="gradserve-draft-") as copy:
-            async for piece in await obstore.get_async(self._store, key):
-                await asyncio.to_thread(copy.write, piece)
-            copy.flush()
-            return _open_to_read(copy.name)
+        draft = self.draft()
+        try:
+            with storage_errors(), open(draft, "xb") as copy:
+                async for piece in await obstore.get_async(self._store, key):
+                    await asyncio.to_thread(copy.write, piece)
+            return _open_to_read(draft)
+        finally:
+            discard(draft)
+
+    async def stored_before(self, time: datetime) -> AsyncIterator[tuple[str, str, str]]:
+        """The tenant, kind and name of each such file."""
+        with storage_errors(), suppress(FileNotFoundError):
+            async for page in obstore.list(self._store, LAYOUT, chunk_size=200):
+                for file in page:
+                    match file["path"].split("/"):
+                        case _, tenant, "blobs" | "results" | "logs" as kind, name if file["last_modified"] < time:
+                            yield tenant, kind, name
 
     async def delete(self, key: str) -> None:
         with storage_errors(), suppress(FileNotFoundError):
@@ -94,12 +121,13 @@ class Bucket:
 class Folder(Bucket):
     """A bucket on this machine's disk. What a job waits for is done here at once, not on obstore's threads."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, min_free_bytes: int) -> None:
         (root / "drafts").mkdir(parents=True, exist_ok=True)
-        super().__init__(LocalStore(root), root / "drafts")
+        super().__init__(LocalStore(root), root / "drafts", min_free_bytes)
         self._root = str(root)
 
     async def put(self, key: str, content: bytes) -> None:
+        self.check_room(len(content))
         draft = self.draft()
         try:
             with storage_errors(), open(draft, "xb", buffering=0) as file:
@@ -133,12 +161,15 @@ class Folder(Bucket):
             return _open_to_read(f"{self._root}/{key}")
 
 
-def open_bucket(url: str) -> Bucket:
+def open_bucket(url: str, min_free_bytes: int = 0) -> Bucket:
     try:
         if url.startswith("s3://"):
             store = S3Store.from_url(url, client_options={"timeout": timedelta(hours=1)})
-            return Bucket(store, Path(tempfile.gettempdir()))
-        return Folder(Path(unquote(urlsplit(url).path) if url.startswith("file://") else url).expanduser().resolve())
+            return Bucket(store, Path(tempfile.gettempdir()), min_free_bytes)
+        return Folder(
+            Path(unquote(urlsplit(url).path) if url.startswith("file://") else url).expanduser().resolve(),
+            min_free_bytes,
+        )
     except (BaseError, OSError) as error:
         raise Misconfigured(f"GRADSERVE_BLOB_URL cannot be used: {error}") from None
 

@@ -11,6 +11,8 @@ import structlog
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import NoScriptError, RedisError
 
+from gradserve_common.store.bucket import BucketFull
+
 T = TypeVar("T")
 Wait = tuple[str, float]  # for a list to get an item, for at most so many seconds
 log = structlog.get_logger()
@@ -21,6 +23,10 @@ REPLY_SECONDS = 15
 
 class DatabaseDown(Exception):
     """Redis did not do what it was asked."""
+
+
+class DatabaseFull(DatabaseDown, BucketFull):
+    """Redis's disk has no room."""
 
 
 class Database:
@@ -47,7 +53,8 @@ class Database:
                 except NoScriptError:
                     return await self._exchange([("EVAL", text, 0, *arguments)])
         except (RedisError, OSError) as error:
-            raise DatabaseDown(str(error) or f"no answer in {REPLY_SECONDS} s") from error
+            kind = DatabaseFull if "No space left" in str(error) else DatabaseDown
+            raise kind(str(error) or f"no answer in {REPLY_SECONDS} s") from error
 
     async def _exchange(self, commands: Sequence[tuple[Any, ...]]) -> Any:
         """The last command's answer. Not through redis-py's client, which would send a script twice on its own."""

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import chain
 
@@ -27,10 +28,10 @@ class Jobs:
         self._max_queued = max_queued
 
     async def submit(
-        self, tenant: str, request: Request, parts: Iterable[Incoming] = (), *, job_id: str = "", once: str = ""
+        self, tenant: str, request: Request, parts: Collection[Incoming] = (), *, job_id: str = "", once: str = ""
     ) -> JobRecord:
         """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key."""
-        text = request.model_dump_json(exclude_defaults=True)
+        started, text = time.monotonic(), request.model_dump_json(exclude_defaults=True)
         sizes: dict[str, int | str] = {str(file.blob): "" for file in files_in(request)}
         for part in parts:
             await self._blobs.write(tenant, part)
@@ -43,9 +44,12 @@ class Jobs:
         verdict, answer = await self._database.run(
             "submit",
             *(VERSION, tenant, job_id, head, text, request.device, once and _hash(once), _hash(text), self._max_queued),
-            *chain.from_iterable(sizes.items()),
+            *(time.monotonic() - started, self._blobs.quota, *chain.from_iterable(sizes.items())),
         )
+        await self._blobs.heed(verdict, tenant, (digest for digest, size in sizes.items() if size != ""))
         if verdict == "conflict":
+            for part in parts:
+                await self._blobs.delete_unless_known(tenant, part.digest)
             message = (
                 f"This Idempotency-Key was used for job {answer}, with other content. Use a new key for a new job."
             )

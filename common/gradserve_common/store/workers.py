@@ -12,7 +12,9 @@ class Workers:
         self.announce_every = self._lifetime / 4
 
     async def announce(self, pool: Pool, slot: WorkerInfo) -> None:
-        await self._database.run("worker_announce", pool, slot.id, self._lifetime, slot.model_dump_json())
+        """A slot with a fault is listed, but draws no job to its pool."""
+        place = "broken" if slot.fault else pool
+        await self._database.run("worker_announce", place, slot.id, self._lifetime, slot.model_dump_json())
 
     async def withdraw(self, pool: Pool, slot_id: str) -> None:
         await self._database.run("worker_announce", pool, slot_id, 0, "")

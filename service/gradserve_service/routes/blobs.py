@@ -22,7 +22,9 @@ async def upload_blob(request: Request) -> BlobInfo:
     context, tenant = caller(request)
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise Refusal("invalid_request", "A blob is the raw body, not a form. With curl, use --data-binary @FILE.")
-    enforce(context.settings, "max_blob_bytes", int(request.headers.get("content-length", 0)), EXCESS)
+    announced = int(request.headers.get("content-length", 0))
+    enforce(context.settings, "max_blob_bytes", announced, EXCESS)
+    await context.store.blobs.check_room(tenant, announced)
     blob = Incoming(context.store.bucket)
     try:
         async for piece in request.stream():

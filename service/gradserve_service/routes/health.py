@@ -26,6 +26,6 @@ async def is_ready(request: Request) -> dict[str, str]:
     """Redis, the blob storage and a worker answer."""
     store = caller(request)[0].store
     await store.bucket.size("readyz")
-    if not await store.workers.live():
-        raise Refusal("unavailable", "No worker is alive. Start one with `gradserve worker`.")
+    if all(slot.fault for slot in await store.workers.live()):
+        raise Refusal("unavailable", "No worker is in service. Start one with `gradserve worker`.")
     return {"status": "ready"}

@@ -15,11 +15,14 @@ from gradserve_common.store.attempts import Claim
 from gradserve_common.store.bucket import BucketDown, BucketFull
 from gradserve_common.store.database import DatabaseDown, persist
 from gradserve_common.store.views import Ending
+from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.allowance import allowance
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.execution import Execution
 from gradserve_worker.supervisor.job_files import JobFiles
+from gradserve_worker.supervisor.reruns import Manner, run_with_reruns
 from gradserve_worker.supervisor.sandboxes import Sandboxes
+from gradserve_worker.supervisor.vetting import vetted
 
 REPORT_SECONDS = 0.2  # also how soon a job that was canceled stops
 LOG_SECONDS = 1.0
@@ -37,46 +40,53 @@ class Attempt:
         self._files = JobFiles(claim, store)
         self._execution = Execution(self._files)
 
-    async def run(self) -> None:
+    async def run(self) -> Ending:
         started = time.monotonic()
         reporting = asyncio.create_task(self._report())
         ending = Ending(stats=Stats(device=self._device.label))
         try:
-            with self._files:
-                await self._execute(ending)
+            await self._execute(ending)
         except Exception as error:
             ending.error = self._explain(error).info()
         finally:
             reporting.cancel()
         ending.stats.run_s = round(time.monotonic() - started, 6)
+        ending = vetted(ending)
         status = await persist(lambda: self._store.attempts.finish(self._claim, self._execution.progress, ending))
-        if status is None:
+        if status != "succeeded":
             await self._files.withdraw()
         outcome = "abandoned" if status is None else ending.error.code if ending.error else status
         log.info("attempt ended", job=self._claim.job_id, outcome=outcome, run_s=ending.stats.run_s)
+        return ending
 
     async def _execute(self, ending: Ending) -> None:
         text = await self._files.request()
         request = JOB_REQUEST.validate_json(text)
         allowed, ending.warnings = allowance(request.limits, self._device, self._settings)
         owner = (self._claim.tenant, *request.code()) if request.isolation == "warm" else None
-        sandbox = await self._sandboxes.take(owner)
-        try:
-            done = await self._execution.run(sandbox, text, allowed)
-            ending.stats.peak_memory_mib = sandbox.peak_mib()
-            ending.warnings += done.warnings
-            ending.error = done.error
-            await self._files.save_log(sandbox.output)
-            if done.error is None:
-                ending.tensors, ending.result_bytes = await self._files.save_result()
-                ending.values = done.values
-        except BaseException:
-            sandbox.retire()
-            raise
-        if owner is not None and (done.error is None or done.error.code in HARMLESS):
-            self._sandboxes.keep(sandbox, owner)
-        else:
-            sandbox.retire()
+
+        async def run(manner: Manner) -> Done:
+            keeper = None if manner.blocking else owner
+            with self._files:
+                sandbox = await self._sandboxes.take(keeper)
+                try:
+                    done = await self._execution.run(sandbox, text, allowed, manner)
+                    ending.stats.peak_memory_mib = max(sandbox.peak_mib(), ending.stats.peak_memory_mib or 0)
+                    await self._files.save_log(sandbox.output)
+                    if done.error is None:
+                        ending.tensors, ending.result_bytes = await self._files.save_result()
+                except BaseException:
+                    sandbox.retire()
+                    raise
+            if keeper is not None and (done.error is None or done.error.code in HARMLESS):
+                self._sandboxes.keep(sandbox, keeper)
+            else:
+                sandbox.retire()
+            return done
+
+        done = await run_with_reruns(run)
+        ending.warnings += done.warnings
+        ending.values, ending.error = done.values, done.error
 
     async def _report(self) -> None:
         logged = time.monotonic()
@@ -95,7 +105,7 @@ class Attempt:
             return error
         if isinstance(error, BucketFull):
             hint = "Delete old jobs, or give the blob storage more room; then send the job again."
-            return JobFailure("storage_full", "There is no room for the job's result.", hint)
+            return JobFailure("storage_full", f"There is no room for the job's result: {error}.", hint)
         log.error("attempt failed", job=self._claim.job_id, exc_info=error)
         part = "The blob storage" if isinstance(error, BucketDown) else "The worker"
         hint = "The fault is ours, and the worker's log has its cause. Send the job again."

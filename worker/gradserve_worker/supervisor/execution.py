@@ -1,15 +1,18 @@
 """Runs a job in a sandbox, and stops it when it is out of time, out of memory or no longer wanted."""
 
 import asyncio
+import time
 from contextlib import ExitStack
 
 from gradserve_common.protocol.records import Progress
+from gradserve_common.store.bucket import BucketFull
 from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, Run
 from gradserve_worker.supervisor import post_mortem
 from gradserve_worker.supervisor.allowance import Allowance
 from gradserve_worker.supervisor.job_files import JobFiles
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.post_mortem import Stop
+from gradserve_worker.supervisor.reruns import Manner
 from gradserve_worker.supervisor.sandbox import Sandbox
 
 POLL_SECONDS = 0.01
@@ -21,39 +24,50 @@ class Execution:
     def __init__(self, files: JobFiles) -> None:
         self._files = files
         self._abandoned = False
-        self._stop = Stop.TIMEOUT
+        self._stop: Stop | BucketFull = Stop.TIMEOUT
+        self._started: float | None = None
         self.progress = Progress()
         self.sandbox: Sandbox | None = None
 
     def abandon(self) -> None:
         self._abandoned = True
 
-    async def run(self, sandbox: Sandbox, request: str, allowed: Allowance) -> Done:
-        """What the sandbox answered, or, if it did not, why."""
-        self.sandbox = sandbox
+    async def run(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
+        """What the sandbox answered, or, if it did not, why. All the runs of an attempt share its time."""
+        self.sandbox, self._stop, self.progress = sandbox, Stop.TIMEOUT, Progress()
+        self._started = self._started or time.monotonic()
         try:
-            async with asyncio.timeout(allowed.run_s) as deadline:
+            async with asyncio.timeout(allowed.run_s - (time.monotonic() - self._started)) as deadline:
                 watching = asyncio.create_task(self._watch(sandbox, allowed, deadline))
                 try:
-                    return await self._converse(sandbox, request, allowed)
+                    return await self._converse(sandbox, request, allowed, manner)
                 finally:
                     watching.cancel()
         except EOFError:
             await sandbox.last_words()
+            if time.monotonic() - self._started > allowed.run_s:  # the zygote's doing, while this worker was frozen
+                return Done(error=post_mortem.stopped(sandbox, allowed, Stop.TIMEOUT))
             return Done(error=post_mortem.died(sandbox, allowed))
         except TimeoutError:
             await sandbox.stop()
+            if isinstance(self._stop, BucketFull):
+                raise self._stop from None
             return Done(error=post_mortem.stopped(sandbox, allowed, self._stop))
         except Garbled as fault:
             await sandbox.stop()
             return Done(error=post_mortem.garbled(sandbox, str(fault)))
 
-    async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance) -> Done:
+    async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
         ahead = self._files.blobs[:BLOBS_SENT_AHEAD]
         with ExitStack() as opened:
             descriptors = [opened.enter_context(await self._files.open(blob)).fileno() for blob in ahead]
             run = Run(
-                request=request, blobs=ahead, memory_mib=allowed.memory_mib, device_memory_mib=allowed.device_memory_mib
+                request=request,
+                blobs=ahead,
+                memory_mib=allowed.memory_mib,
+                device_memory_mib=allowed.device_memory_mib,
+                pieces=manner.pieces,
+                blocking=manner.blocking,
             )
             await sandbox.link.send(run, [self._files.result, *descriptors])
         while True:
@@ -74,8 +88,17 @@ class Execution:
         await asyncio.sleep(POLL_SECONDS)  # a tiny job is over by now, and has not woken the zygote
         await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
         while not deadline.expired():
-            if self._abandoned or sandbox.used_mib() > allowed.memory_mib:
-                self._stop = Stop.ABANDONED if self._abandoned else Stop.MEMORY
+            if stop := self._reason_to_stop(sandbox, allowed):
+                self._stop = stop
                 deadline.reschedule(0)
                 return
             await asyncio.sleep(POLL_SECONDS)
+
+    def _reason_to_stop(self, sandbox: Sandbox, allowed: Allowance) -> Stop | BucketFull | None:
+        if self._abandoned:
+            return Stop.ABANDONED
+        try:
+            self._files.check_room()
+        except BucketFull as full:
+            return full
+        return Stop.MEMORY if sandbox.used_mib() > allowed.memory_mib else None

@@ -6,13 +6,15 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure, Refusal
 from gradserve_common.protocol.records import TensorInfo
-from gradserve_common.protocol.tensorfile import MAX_HEADER_BYTES, TensorFileError, read_header
+from gradserve_common.protocol.tensorfile import TensorFileError, read_header
 from gradserve_common.store import Store
 from gradserve_common.store.attempts import Claim
 from gradserve_common.store.bucket import BucketDown, discard, log_key, result_key, storage_errors
 from gradserve_common.store.database import DatabaseDown
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.tail import Tail
+
+MAX_HEADER_BYTES = 8 * 2**20
 
 
 class JobFiles:
@@ -21,7 +23,7 @@ class JobFiles:
     def __init__(self, claim: Claim, store: Store) -> None:
         self._claim, self._store = claim, store
         self._names = claim.tenant, claim.job_id, claim.attempt
-        self._logged = 0
+        self._logged: tuple[int, int] | None = None
         self._saved = False
         self.blobs = [digest for digest in claim.blob_sizes if digest != claim.request]
 
@@ -55,12 +57,20 @@ class JobFiles:
                 blob=digest,
             ) from None
 
+    def check_room(self) -> None:
+        """Raises `BucketFull` if a result is being written to a disk that has no room for it."""
+        if os.fstat(self.result).st_size:
+            self._store.bucket.check_room()
+
     async def save_result(self) -> tuple[dict[str, TensorInfo], int]:
         """The arrays in the result, and its size."""
+        self._store.bucket.check_room()
         size = os.fstat(self.result).st_size
         try:
             # Read, not mapped: were the sandbox to cut the file short, a mapping would kill this process.
             length = min(size, MAX_HEADER_BYTES, 8 + int.from_bytes(os.pread(self.result, 8, 0), "little"))
+            if length == MAX_HEADER_BYTES:
+                raise TensorFileError(f"its header has more than {MAX_HEADER_BYTES:,} bytes")
             entries = read_header(os.pread(self.result, length, 0), size).entries
         except TensorFileError as error:
             raise JobFailure(
@@ -73,7 +83,9 @@ class JobFiles:
         return {name: TensorInfo(shape=entry.shape, dtype=entry.dtype) for name, entry in entries.items()}, size
 
     async def withdraw(self) -> None:
-        """The attempt does not count. Its log stays only while there is a record that leads to it."""
+        """The attempt has no result that counts. Its log stays only while there is a record that leads to it."""
+        if not self._saved and not self._logged:
+            return
         with suppress(BucketDown, DatabaseDown):
             await self._store.bucket.delete(result_key(*self._names))
             try:
@@ -83,7 +95,7 @@ class JobFiles:
 
     async def save_log(self, output: Tail) -> None:
         content = output.content()
-        if (received := output.received) != self._logged:
+        if output.received and (written := (id(output), output.received)) != self._logged:
             with suppress(BucketDown):  # no job fails for its log
                 await self._store.bucket.put(log_key(*self._names), content)
-                self._logged = received
+                self._logged = written

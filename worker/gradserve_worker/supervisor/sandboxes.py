@@ -46,6 +46,10 @@ class Sandboxes:
                 return sandbox
         raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
 
+    async def take_unconfined(self) -> Sandbox | None:
+        """For our own probe, never for a job."""
+        return await self._start(confined=False)
+
     def keep(self, sandbox: Sandbox, owner: Hashable) -> None:
         """Keep it for `owner`'s next job, if it finds itself clean."""
         self._warm = owner, asyncio.create_task(_once_ready(sandbox, CLEAN_UP_SECONDS))
@@ -72,9 +76,9 @@ class Sandboxes:
         while len(self._spares) < SPARES:
             self._spares.append(asyncio.create_task(self._start()))
 
-    async def _start(self) -> Sandbox | None:
+    async def _start(self, *, confined: bool = True) -> Sandbox | None:
         with suppress(ZygoteGone):
-            return await _once_ready(await self._zygote.fork(), START_SECONDS)
+            return await _once_ready(await self._zygote.fork(confined=confined), START_SECONDS)
         return None
 
     def _drop_warm(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,15 +12,14 @@ from importlib.metadata import distributions
 
 import structlog
 
-from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
 from gradserve_common.store.database import DatabaseDown, persist
-from gradserve_worker.messages import Done, Probe
 from gradserve_worker.supervisor.attempt import Attempt
-from gradserve_worker.supervisor.devices import Device
-from gradserve_worker.supervisor.sandboxes import START_SECONDS, Sandboxes
+from gradserve_worker.supervisor.devices import Device, visible_gpus
+from gradserve_worker.supervisor.probing import probe
+from gradserve_worker.supervisor.sandboxes import Sandboxes
 
 log = structlog.get_logger()
 
@@ -28,6 +28,7 @@ class Slot:
     def __init__(self, device: Device, settings: Settings, store: Store) -> None:
         self._device, self._settings, self._store = device, settings, store
         self._sandboxes = Sandboxes(device, settings)
+        self._taking: asyncio.Task[None] | None = None
         self._info = WorkerInfo(
             id=f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}",
             device=device.label,
@@ -41,40 +42,53 @@ class Slot:
 
     async def serve(self) -> None:
         """Until cancelled, which lets the job in hand finish."""
+        announcing = None
         try:
-            if fault := await self._probe():
-                message = f"The device {self._device.label} does not work: {fault}"
-                if self._settings.device == "auto" and self._device.gpu:
-                    log.error(message + " Its slot takes no jobs.")
-                    return
-                raise Misconfigured(message)
+            await self._check_device()
+            self._refuse_to_start_if_unfit()
             await self._sandboxes.stock()
-            log.info("slot ready", slot=self._info.id, device=self._device.label, threads=self._device.threads)
             announcing = asyncio.create_task(self._announce())
-            try:
-                await self._store.tickets.serve(self._device.pool, self._info.id, self._redeem)
-            finally:
+            while True:
+                await (self._rest() if self._info.fault else self._take_jobs())
+        finally:
+            if announcing is not None:
                 announcing.cancel()
                 with suppress(DatabaseDown):
                     await self._store.workers.withdraw(self._device.pool, self._info.id)
-        finally:
             await self._sandboxes.close()
 
-    async def _probe(self) -> str | None:
-        """What is wrong with the device, if a convolution and its backward do not run on it."""
-        try:
-            sandbox = await self._sandboxes.take(None)
-        except JobFailure:
-            return "no sandbox starts. Check that `python -c 'import torch'` works."
-        try:
-            async with asyncio.timeout(START_SECONDS):
-                await sandbox.link.send(Probe())
-                answer = await sandbox.link.receive()
-            return answer.error.message if isinstance(answer, Done) and answer.error else None
-        except (EOFError, TimeoutError):
-            return f"a trial convolution crashed or hung. {sandbox.output.content().decode(errors='replace')}"
-        finally:
-            sandbox.retire()
+    async def _check_device(self) -> None:
+        self._info.fault, confinement = await probe(self._sandboxes)
+        if confinement is not None:
+            self._info.confinement, self._info.warnings = confinement.applied, confinement.missing
+
+    def _refuse_to_start_if_unfit(self) -> None:
+        # One bad GPU must not keep the others from working, unless it was asked for.
+        if self._info.fault and not (self._settings.device in ("auto", "cuda") and self._device.gpu):
+            raise Misconfigured(f"The device {self._device.label} does not work: {self._info.fault}")
+        if self._info.warnings and self._settings.require_confinement:
+            raise Misconfigured(f"GRADSERVE_REQUIRE_CONFINEMENT is set, but: {' '.join(self._info.warnings)}")
+        for missing in self._info.warnings:
+            log.warning("jobs are not fully confined", slot=self._info.id, missing=missing)
+
+    async def _take_jobs(self) -> None:
+        """Until the device fails."""
+        log.info("slot ready", slot=self._info.id, device=self._device.label, threads=self._device.threads)
+        self._taking = asyncio.create_task(self._store.tickets.serve(self._device.pool, self._info.id, self._redeem))
+        with suppress(asyncio.CancelledError):
+            await self._taking
+        if (serving := asyncio.current_task()) and serving.cancelling():
+            raise asyncio.CancelledError
+
+    async def _rest(self) -> None:
+        """Out of service, until the device works again."""
+        log.error(f"The device {self._device.label} does not work: {self._info.fault} Its slot takes no jobs.")
+        while self._info.fault:
+            await asyncio.sleep(self._settings.lease_seconds)
+            if self._device.gpu and not visible_gpus():
+                # As when a container has lost its GPUs, which only a new container gets back.
+                sys.exit("NVIDIA's driver no longer answers. The worker exits, to be started again.")
+            await self._check_device()
 
     async def _announce(self) -> None:
         while True:
@@ -84,12 +98,21 @@ class Slot:
     async def _redeem(self, wanted: Callable[[], bool]) -> None:
         attempts, names = self._store.attempts, (self._device.pool, self._info.id)
         try:
-            claim = await persist(lambda: attempts.claim(*names))
+            claim = await persist(lambda: attempts.claim(*names)) if wanted() else None
             while claim is not None:
-                await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
+                ending = await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
+                if ending.error is not None and ending.error.code == "device_error":
+                    await self._leave_service_if_broken()
                 claim = await persist(lambda: attempts.claim_next_to_arrive(*names)) if wanted() else None
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses")
+
+    async def _leave_service_if_broken(self) -> None:
+        """A job can say anything about the device, so only our own probe counts against it."""
+        await self._check_device()
+        if self._info.fault and self._taking is not None and not self._taking.cancelling():
+            self._taking.cancel()
+            await persist(lambda: self._store.workers.announce(self._device.pool, self._info))
 
 
 @cache

@@ -17,6 +17,7 @@ async def work(settings: Settings) -> None:
     check_configured(settings)
     devices = plan_devices(settings)
     async with open_store(settings) as store, asyncio.TaskGroup() as group:
+        store.bucket.drafts.sweep()
         slots = [group.create_task(Slot(device, settings, store).serve()) for device in devices]
 
         def drain() -> None:

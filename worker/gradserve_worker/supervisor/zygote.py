@@ -49,7 +49,7 @@ class Zygote:
     def alive(self) -> bool:
         return not self._listener.done()
 
-    async def fork(self) -> Sandbox:
+    async def fork(self, *, confined: bool = True) -> Sandbox:
         if not self.alive:
             raise ZygoteGone
         answer = asyncio.get_running_loop().create_future()
@@ -58,7 +58,7 @@ class Zygote:
         (output, their_output), (faults, their_faults) = os.pipe(), os.pipe()
         ends = Link(ours), Tail(output, self._max_log_bytes), Tail(faults, MAX_DUMP_BYTES)
         try:
-            await self._link.send(Fork(), [theirs.fileno(), their_output, their_faults])
+            await self._link.send(Fork(confined=confined), [theirs.fileno(), their_output, their_faults])
             forked = await answer
             if forked is None:
                 raise ZygoteGone

@@ -1,2 +1,5 @@
--- Note a blob that has just been stored.
-use_blob(unpack(ARGV))
+-- Note a blob whose storing began `age` seconds ago.
+local tenant, digest, size, age, quota = unpack(ARGV)
+local objection = objection_to(tenant, {[digest] = size}, age, quota)
+if objection then return objection end
+use_blob(tenant, digest, size)

@@ -6,11 +6,15 @@ local clock = call('TIME')
 local now = clock[1] .. '.' .. string.format('%06d', clock[2])
 
 local MAX_ATTEMPTS = 3
+local SWEEP_SECONDS = 600  -- longer than deleting a file, or storing one, takes
 local OTHER_POOL = {cpu = 'cuda', cuda = 'cpu'}
 
 local COUNTER = 'gs:counter'  -- numbers jobs and turns
 local LEASES = 'gs:leases'    -- running job -> when its lease lapses
 local SERVED = 'gs:served'    -- tenant -> its last turn
+local ENDED = 'gs:ended'      -- ended job -> when
+local SWEPT = 'gs:swept'      -- tenant and digest -> when its file was deleted, or the latest that it will be
+local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs
 local WORKERS = 'gs:workers'  -- slot -> its description
 local CHANGES = 'gs:changes'  -- the channel that names each job as it changes, with its view once it has ended
 
@@ -31,8 +35,33 @@ local function has_workers(pool)
 end
 
 local function use_blob(tenant, digest, size)
-  call('HSET', sizes_key(tenant), digest, size)
+  if call('HSETNX', sizes_key(tenant), digest, size) == 1 then call('HINCRBY', BLOB_BYTES, tenant, size) end
   call('ZADD', uses_key(tenant), now, digest)
+end
+
+local function drop_blob(tenant, digest)
+  local size = call('HGET', sizes_key(tenant), digest)
+  if size and size ~= '0' then call('HINCRBY', BLOB_BYTES, tenant, '-' .. size) end
+  call('HDEL', sizes_key(tenant), digest)
+  call('ZREM', uses_key(tenant), digest)
+  if call('EXISTS', sizes_key(tenant)) == 0 then call('HDEL', BLOB_BYTES, tenant) end
+end
+
+local function claim_blob(tenant, digest)
+  call('ZADD', SWEPT, now + SWEEP_SECONDS, tenant .. ' ' .. digest)
+end
+
+-- Why files that were stored over the last `age` seconds cannot become blobs, if they cannot.
+local function objection_to(tenant, sizes, age, quota)
+  local added, swept = 0, false
+  for digest, size in pairs(sizes) do
+    if call('HEXISTS', sizes_key(tenant), digest) == 0 then
+      added = added + size
+      swept = swept or tonumber(call('ZSCORE', SWEPT, tenant .. ' ' .. digest) or 0) >= now - age
+    end
+  end
+  if added > 0 and added + (call('HGET', BLOB_BYTES, tenant) or 0) > tonumber(quota) then return 'over_quota' end
+  if swept then return 'swept' end
 end
 
 local function load(id)
@@ -80,6 +109,7 @@ local function move(job, status, ...)
   call('ZADD', index_key(job.tenant, 'status:' .. status), job.number, job.id)
   if status == 'queued' then join_line(job) end
   local ended = status ~= 'queued' and status ~= 'running'
+  if ended then call('ZADD', ENDED, now, job.id) end
   call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
 end
 

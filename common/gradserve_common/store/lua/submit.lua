@@ -1,5 +1,5 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
-local version, tenant, id, head, request, device, once, fingerprint, max_queued = unpack(ARGV, 1, 9)
+local version, tenant, id, head, request, device, once, fingerprint, max_queued, age, quota = unpack(ARGV, 1, 11)
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -9,10 +9,17 @@ if once ~= '' then
   end
 end
 
+local stored = {}
+for i = 12, #ARGV, 2 do
+  if ARGV[i + 1] ~= '' then stored[ARGV[i]] = ARGV[i + 1] end
+end
+local objection = objection_to(tenant, stored, age, quota)
+if objection then return {objection, 0} end
+
 local blobs, missing = {}, {}
-for i = 10, #ARGV, 2 do
+for i = 12, #ARGV, 2 do
   local digest = ARGV[i]
-  local size = ARGV[i + 1] ~= '' and ARGV[i + 1] or call('HGET', sizes_key(tenant), digest)
+  local size = stored[digest] or call('HGET', sizes_key(tenant), digest)
   if size then
     use_blob(tenant, digest, size)
     blobs[#blobs + 1] = digest .. ' ' .. size

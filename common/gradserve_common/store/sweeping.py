@@ -1,0 +1,31 @@
+"""Removes ended jobs and unused blobs once they are old, and files that nothing leads to."""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from gradserve_common.protocol.errors import Refusal
+from gradserve_common.store import Store
+from gradserve_common.store.bucket import file_key
+
+
+async def sweep_old(store: Store, keep_seconds: float) -> None:
+    await asyncio.to_thread(store.bucket.drafts.sweep)
+    while jobs := await store.database.run("sweep_jobs", keep_seconds):
+        for tenant, job_id in jobs:
+            with suppress(Refusal):  # another service was quicker, or it is a newer gradserve's
+                await store.jobs.forget(tenant, job_id)
+        if jobs == await store.database.run("sweep_jobs", keep_seconds):
+            break
+    while blobs := await store.database.run("sweep_blobs", keep_seconds):
+        for tenant, digest in blobs:
+            await store.blobs.delete_claimed(tenant, digest)
+
+
+async def sweep_strays(store: Store, keep_seconds: float) -> None:
+    """A process that was killed between storing a file and recording it leaves one. This lists every file."""
+    async for tenant, kind, name in store.bucket.stored_before(datetime.now(UTC) - timedelta(seconds=keep_seconds)):
+        if kind == "blobs":
+            await store.blobs.delete_unless_known(tenant, f"sha256:{name}")
+        elif not await store.database.run("read", tenant, name.partition(".")[0]):
+            await store.bucket.delete(file_key(tenant, kind, name))

@@ -1,0 +1,31 @@
+"""What the service does unasked. Any number of services may do it at once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+
+import structlog
+
+from gradserve_common.settings import Settings
+from gradserve_common.store import Store
+from gradserve_common.store.database import persist
+from gradserve_common.store.sweeping import sweep_old, sweep_strays
+
+log = structlog.get_logger()
+
+
+def chores(store: Store, settings: Settings) -> list[Coroutine[None, None, None]]:
+    keep = settings.keep_seconds
+    return [
+        _repeat("reconciling", store.attempts.reconcile, min(settings.lease_seconds / 4, 1)),
+        _repeat("sweeping", lambda: sweep_old(store, keep), min(keep / 4, 30)),
+        _repeat("sweeping strays", lambda: sweep_strays(store, keep), keep / 4),
+    ]
+
+
+async def _repeat(name: str, chore: Callable[[], Awaitable[None]], every_seconds: float) -> None:
+    while True:
+        try:
+            await persist(chore)
+        except Exception:
+            log.exception("a chore failed", chore=name)
+        await asyncio.sleep(every_seconds)
