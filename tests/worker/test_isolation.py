@@ -77,6 +77,8 @@ class Meddles(Sound):
         "torch.nn.Tanh.forward = lambda self, x: x",
         "torch.Tensor.sin = torch.Tensor.cos",
         "os.environ['LEFT'] = 'behind'",
+        "open('left', 'w').close()",
+        "import signal; signal.alarm(60)",
         "threading.Thread(target=time.sleep, args=[60], daemon=True).start()",
     ],
 )

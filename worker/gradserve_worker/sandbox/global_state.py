@@ -4,6 +4,7 @@ import _thread
 import builtins
 import gc
 import os
+import signal
 import sys
 
 import torch
@@ -49,6 +50,7 @@ SETTINGS = (
     _thread._count,
     gc.isenabled,
     os.getcwd,
+    os.listdir,  # of the scratch folder
     sys.getrecursionlimit,
     sys.gettrace,
     sys.getprofile,
@@ -83,6 +85,7 @@ def _settings() -> list[object]:
         *(len(hooks) for hooks in GLOBAL_HOOKS),
         nn.modules.module._global_is_full_backward_hook,
         torch._C._autograd._top_saved_tensors_default_hooks(True),
+        signal.getitimer(signal.ITIMER_REAL),  # an alarm would go off in the next job
         sys.float_info.min / 2 > 0,  # false once denormals are flushed
         dict(os.environ._data),  # type: ignore[attr-defined]  # decoding it all would take longer than the rest
         (sys.stdout, sys.stderr, *sys.path),

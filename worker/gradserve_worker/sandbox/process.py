@@ -11,8 +11,14 @@ from pathlib import Path
 from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
-LIBC = ctypes.CDLL(None)
+LIBC = ctypes.CDLL(None, use_errno=True)
 exit_quietly = os._exit
+
+
+def checked(result: int) -> None:
+    """Raise the error of a call to `LIBC` that failed."""
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def become_sandbox(zygote: int, scratch: Path, connection: int, output: int, faults: int) -> None:

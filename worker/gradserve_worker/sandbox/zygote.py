@@ -21,7 +21,8 @@ from typing import NoReturn
 
 from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forked, frame, receive
 from gradserve_worker.sandbox import jobs, process
-from gradserve_worker.sandbox.confinement import confine
+from gradserve_worker.sandbox.confinement import confine, prepare
+from gradserve_worker.sandbox.confinement.scratch import remove
 from gradserve_worker.sandbox.runner import Runner
 
 # What torch and NumPy import only when first needed, which would be once in every sandbox.
@@ -35,12 +36,13 @@ IMPORTED_LATE = (
 )
 
 
-def preload() -> None:
+def preload(device: str) -> None:
     gc.disable()  # nearly all that importing makes is kept
     for name in IMPORTED_LATE:
         importlib.import_module(name)
     for kind in pkgutil.iter_modules(jobs.__path__):
         importlib.import_module(f"{jobs.__name__}.{kind.name}")
+    prepare(device)
     gc.freeze()  # a collection in a sandbox would touch, and so copy, every page
     gc.enable()
 
@@ -51,10 +53,11 @@ class Zygote:
         self._root = Path.cwd()
         self._scratch: dict[int, Path] = {}
         self._deadlines: dict[int, float] = {}
+        self._signals = os.pipe2(os.O_NONBLOCK)
 
     def serve(self) -> NoReturn:
         """Until the supervisor goes, however it goes."""
-        signals, wakeup = os.pipe2(os.O_NONBLOCK)
+        signals, wakeup = self._signals
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         # A SIGTERM to the whole group is the worker's to act on, once its job has finished.
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -77,8 +80,9 @@ class Zygote:
         finally:
             for pid in self._scratch:
                 _kill(pid)
-            for pid in self._scratch:
+            for pid, scratch in self._scratch.items():
                 os.waitpid(pid, 0)
+                remove(scratch)
             shutil.rmtree(self._root, ignore_errors=True)
             os._exit(0)
 
@@ -99,6 +103,8 @@ class Zygote:
                 connection, output, faults = descriptors
                 self._supervisor.close()
                 process.become_sandbox(zygote, scratch, connection, output, faults)
+                for descriptor in self._signals:  # or a job could swallow the news of another's end
+                    os.close(descriptor)
                 supervisor = socket.socket(fileno=connection)
                 held = confine(scratch, self._device) if confined else Confinement()
                 Runner(supervisor, self._device, scratch, held).serve()
@@ -119,7 +125,7 @@ class Zygote:
             self._deadlines.pop(pid, None)
             scratch = self._scratch.pop(pid)
             self._supervisor.sendall(frame(Exited(pid=pid, status=status)))
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove(scratch)
 
     def _enforce_deadlines(self) -> None:
         for pid, deadline in self._deadlines.items():

@@ -30,6 +30,8 @@ def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
     return environment | {
         "HOME": str(scratch),
         "TMPDIR": str(scratch),
+        "USER": "sandbox",  # `getpass` would look in /etc/passwd
+        "JOBLIB_MULTIPROCESSING": "0",  # or importing scikit-learn warns that it cannot have processes
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "PYTHONUSERBASE": site.getuserbase(),

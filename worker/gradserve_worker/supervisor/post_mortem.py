@@ -72,6 +72,11 @@ def died(sandbox: Sandbox, allowed: Allowance) -> ErrorInfo:
         message = f"The job exited with status {status}{dump.place}, and gave no result."
         hint = "Raise an exception in place of exiting. If a library exited, the job's logs may hold its reason."
         return dump.explain(JobFailure("crashed", message, hint, exit_status=status))
+    if status == -signal.SIGSYS:  # how seccomp ends a process; it leaves no stack
+        tried = "make a system call of another architecture"
+        message = f"The job tried to {tried}{dump.place}, which its sandbox does not allow."
+        hint = "Use native libraries that were built for the worker's processor."
+        return dump.explain(JobFailure("sandbox_violation", message, hint, kind="system_call", tried=tried))
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
     hint = SIGNAL_HINTS.get(name, NATIVE_HINT)
     return dump.explain(JobFailure("crashed", f"The job died of {name}{dump.place}.", hint, signal=name))

@@ -1,0 +1,59 @@
+"""Landlock: the files that a sandbox may open."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+import landlockpy
+from landlockpy import AccessFS, Ruleset, Scope
+
+from gradserve_worker.sandbox.confinement import libraries
+
+READ = AccessFS.READ_FILE | AccessFS.READ_DIR
+WRITE = READ | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
+OWN = (
+    WRITE
+    | AccessFS.MAKE_REG
+    | AccessFS.MAKE_DIR
+    | AccessFS.MAKE_SYM
+    | AccessFS.MAKE_SOCK
+    | AccessFS.REMOVE_FILE
+    | AccessFS.REMOVE_DIR
+    | AccessFS.REFER
+)
+# What libraries read to learn about the machine.
+MACHINE = (
+    *("/dev/zero", "/dev/random", "/dev/urandom"),
+    *("/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types", "/etc/os-release", "/etc/ssl/openssl.cnf"),
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg", "/proc/sys/vm"),
+    *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/fs/cgroup", "/sys/kernel/mm"),
+    *("/usr/share/fonts", "/usr/share/locale", "/usr/share/zoneinfo"),
+)
+CUDA = ("/proc/driver", "/proc/devices", "/proc/modules", "/sys")
+TRUNCATION_ABI = 3
+
+
+def guards_truncation() -> bool:
+    with suppress(OSError):
+        return landlockpy.abi_version() >= TRUNCATION_ABI
+    return False
+
+
+def restrict(scratch: Path, gpu: bool) -> None:
+    rules = dict.fromkeys((*libraries.installed(), *MACHINE, *(CUDA if gpu else ()), "/proc/self"), READ)
+    rules |= {"/dev/null": WRITE, str(scratch): OWN}
+    if gpu:
+        rules |= {str(path): WRITE | AccessFS.IOCTL_DEV for path in Path("/dev").glob("nvidia*")}
+        rules["/proc/self/task"] = WRITE  # the driver names its threads
+    # A rule is tied to an inode, and /proc makes new ones for whatever is not held open.
+    for path in rules:
+        if path.startswith("/proc/"):
+            with suppress(OSError):
+                os.open(path, os.O_PATH)
+    with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
+        for path, access in rules.items():
+            with suppress(FileNotFoundError, PermissionError):
+                is_folder = stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
+                ruleset.allow_path(path, access if is_folder else access & ~AccessFS.READ_DIR)
+        ruleset.restrict()
