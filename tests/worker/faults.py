@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 
+import pytest
 import torch
 from torch import nn
 
 BATCH = torch.arange(12.0).view(3, 4) / 10, torch.tensor([0, 1, 1])
+LIMITS = {"memory_mib": 300, "run_s": 60}
 
 
 class Sound(nn.Linear):
@@ -29,6 +31,20 @@ class Sound(nn.Linear):
 def marked_line(owner):
     lines, first = inspect.getsourcelines(owner)
     return next((first + index, line.strip()) for index, line in enumerate(lines) if line.endswith("# here\n"))
+
+
+def failure(client, model, expected, kind="grad", **fields):
+    with pytest.raises(expected) as caught:
+        getattr(client, kind)(model, BATCH, **{"loss": "cross_entropy", "limits": LIMITS} | fields)
+    return caught.value
+
+
+def blamed(client, model, expected, **fields):
+    """The job's error, which must point at the marked line."""
+    error, (line, code) = failure(client, model, expected, **fields), marked_line(type(model))
+    assert error.where, error.message
+    assert (error.where["line"], error.where["code"].partition("  #")[0]) == (line, code.partition("  #")[0])
+    return error
 
 
 def assert_serves(client, **fields):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import NamedTuple
 
 from gradserve_common.protocol.errors import Where
@@ -20,6 +21,15 @@ class Frame(NamedTuple):
 class Place(NamedTuple):
     where: Where | None
     phrase: str  # to end a sentence with: " in Net.forward (net.py, line 14)", or nothing
+
+
+def stack_from(frame: FrameType | None) -> list[Frame]:
+    """Innermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames
 
 
 def locate(innermost_first: Iterable[Frame], code: Mapping[str, Code]) -> Place:

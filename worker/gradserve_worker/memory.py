@@ -7,6 +7,10 @@ from typing import NamedTuple
 from gradserve_common.protocol.errors import JobFailure
 
 FIELDS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s*(\d+)", re.MULTILINE)
+KEPT_GRAPHS_HINT = (
+    "If your code keeps results of autograd.grad(create_graph=True), each keeps its whole graph: detach them, or use "
+    "kind hvp, whose memory stays flat over any number of batches."
+)
 
 
 class Memory(NamedTuple):
@@ -35,7 +39,8 @@ def out_of_memory(place: str, limit_mib: int, peak_mib: float, wanted_mib: float
         "out_of_memory",
         f"The job ran out of memory{place}: its limit is {limit_mib:,} MiB, and it had reached "
         f"{peak_mib:,.0f} MiB{wanted}.",
-        "Send smaller batches, or raise limits.memory_mib up to the worker's own limit (see /v1/workers).",
+        "Send smaller batches, or raise limits.memory_mib up to the worker's own limit (see /v1/workers). "
+        + KEPT_GRAPHS_HINT,
         memory="host",
         limit_mib=limit_mib,
         peak_mib=round(peak_mib, 1),

@@ -1,53 +1,60 @@
 """Turns the exception that ended a job into the job's error."""
 
 import errno
-import re
 import traceback
-from collections.abc import Iterator, Mapping
-
-import torch
+from collections.abc import Mapping
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_curvature import CurvatureError
 from gradserve_layers import LayerError
-from gradserve_worker.locating import OUR_CODE, Frame, locate
-from gradserve_worker.memory import out_of_memory
+from gradserve_worker.locating import OUR_CODE, Frame, Place, locate
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.confinement import violation
-from gradserve_worker.sandbox.memory_limit import MIB, MemoryLimit
+from gradserve_worker.sandbox.cuda_errors import cuda_failure
+from gradserve_worker.sandbox.guards.misuse import Misuse
+from gradserve_worker.sandbox.memory_limit import MemoryLimit
+from gradserve_worker.sandbox.retracing import origin_of
+from gradserve_worker.sandbox.sendable import error_info, text_of
+from gradserve_worker.sandbox.starvation import starvation
 
-MAX_MESSAGE_CHARACTERS, MAX_TRACEBACK_CHARACTERS = 2000, 20_000
-STARVED = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|could not create a primitive$|can't start new thread"
-    r"|std::bad_alloc|Cannot allocate memory"
-)
-WANTED = re.compile(r"tried to allocate (\d+) bytes")
-
-
-def printable(text: str, limit: int) -> str:
-    """Short enough, and valid UTF-8."""
-    return (text if len(text) <= limit else text[:limit] + "…").encode(errors="backslashreplace").decode()
+MAX_LINKS = 100
 
 
 def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit) -> ErrorInfo:
-    chain = list(_chain(error))
-    where, place = locate((frame for link in chain for frame in _frames(link)), code)
-    starved = next((link for link in chain if _is_starved(link)), None)
-    if starved is not None:
-        wanted = WANTED.search(_text(starved))
-        failure = out_of_memory(place, memory.host_mib, memory.peak_mib(), int(wanted[1]) / MIB if wanted else None)
-    elif any(isinstance(link, torch.OutOfMemoryError) for link in chain):
-        failure = _device_out_of_memory(place, memory.device_mib)
-    else:
-        failure = violation(error, place) or _name(error, place)
-    trace = _traceback(error, code, with_ours=failure.code == "internal")
-    return failure.info().model_copy(
-        update={
-            "message": printable(failure.message, MAX_MESSAGE_CHARACTERS),
-            "where": where,
-            "traceback": printable(trace[-MAX_TRACEBACK_CHARACTERS:], MAX_TRACEBACK_CHARACTERS),
-        }
-    )
+    place = Place(None, "")
+    try:
+        place = _place(error, code)
+        failure, place = _diagnose(error, place, code, memory)
+        return error_info(failure, place.where, _traceback(error, code, with_ours=failure.code == "internal"))
+    except BaseException:  # any attribute of an exception may be the job's code, and raise
+        kind = type(error).__name__
+        message = f"The model raised {kind}{place.phrase}: {text_of(error)}"
+        hint = "The exception could not be examined. Run the model on one batch in your own process to see it."
+        return error_info(JobFailure("model_error", message, hint, exception=kind), place.where, None)
+
+
+def _diagnose(
+    error: BaseException, place: Place, code: Mapping[str, Code], memory: MemoryLimit
+) -> tuple[JobFailure, Place]:
+    if isinstance(error, Misuse):
+        return error.describe(place, code)
+    if isinstance(error, JobFailure) and error.code == "out_of_memory":
+        return error, place
+    # Whatever was raised over them, these are the reason, and the first of them is where it began.
+    for link in reversed(_chain(error, with_handled=True)):
+        began = _place(link, code)
+        began = began if began.where else place
+        failure = starvation(link, began.phrase, memory)
+        if failure is None and not (isinstance(error, JobFailure) and error.code == "device_error"):
+            failure = cuda_failure(link, began.phrase)
+        if failure is not None:
+            return failure, began
+    return violation(error, place.phrase) or _name(error, place.phrase), place
+
+
+def _place(error: BaseException, code: Mapping[str, Code]) -> Place:
+    frames = [frame for link in _chain(error, with_handled=False) for frame in _frames(link)]
+    return locate(frames + origin_of(error), code)
 
 
 def _traceback(error: BaseException, code: Mapping[str, Code], *, with_ours: bool) -> str:
@@ -82,30 +89,23 @@ def _name(error: BaseException, place: str) -> JobFailure:
         return JobFailure("invalid_model", message, hint, module=error.name)
     if not place and _is_ours(error):
         hint = "The fault is ours. Please report it, with the traceback."
-        return JobFailure("internal", f"gradserve raised {kind}: {_text(error)}", hint, exception=kind)
+        return JobFailure("internal", f"gradserve raised {kind}: {text_of(error)}", hint, exception=kind)
     hint = "Run the model and its loss on one batch in your own process: they should raise the same."
-    hint = printable(" ".join(map(str, getattr(error, "__notes__", ()))), MAX_MESSAGE_CHARACTERS) or hint
-    return JobFailure("model_error", f"The model raised {kind}{place}: {_text(error)}", hint, exception=kind)
+    hint = " ".join(map(text_of, getattr(error, "__notes__", ()))) or hint
+    return JobFailure("model_error", f"The model raised {kind}{place}: {text_of(error)}", hint, exception=kind)
 
 
-def _device_out_of_memory(place: str, limit_mib: int | None) -> JobFailure:
-    peak_mib = round(torch.cuda.max_memory_reserved() / MIB, 1) if torch.cuda.is_initialized() else 0.0
-    return JobFailure(
-        "out_of_memory",
-        f"The job ran out of GPU memory{place}: its limit is {limit_mib} MiB, and it had reached {peak_mib:,.0f} MiB.",
-        "Send smaller batches, or raise limits.device_memory_mib. Other processes may hold some of the GPU.",
-        memory="device",
-        limit_mib=limit_mib,
-        peak_mib=peak_mib,
-    )
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__
+def _chain(error: BaseException, *, with_handled: bool) -> list[BaseException]:
+    """The error and its causes; if asked, also those that were being handled, and the members of groups."""
+    chain = [error]
+    for link in chain:
+        behind = [link.__cause__]
+        if with_handled:
+            behind += [link.__context__, *(link.exceptions if isinstance(link, BaseExceptionGroup) else ())]
+        for earlier in behind:
+            if earlier is not None and len(chain) < MAX_LINKS and not any(earlier is it for it in chain):
+                chain.append(earlier)
+    return chain
 
 
 def _frames(error: BaseException) -> list[Frame]:
@@ -118,21 +118,8 @@ def _frames(error: BaseException) -> list[Frame]:
     return frames[::-1]
 
 
-def _is_starved(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError | OSError) and STARVED.search(_text(error)) is not None
-    )
-
-
 def _is_ours(error: BaseException) -> bool:
     # torch's operators and a call with the wrong arguments raise these in our frames, for the model's faults.
     if isinstance(error, RuntimeError | TypeError | ValueError | IndexError):
         return False
     return OUR_CODE.search(_frames(error)[0].path) is not None
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "(its message cannot be printed)"

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.files import File
 from gradserve_worker.messages import Advanced, Code, Done, Open, frame, receive
-from gradserve_worker.sandbox.explaining import printable
+from gradserve_worker.sandbox.sendable import framed, printable
 
 MAX_CODE_CHARACTERS = 2**20
 
@@ -56,5 +56,5 @@ class SupervisorHost:
             self._supervisor.sendall(frame(self.code[filename]))
 
     def finish(self, done: Done) -> None:
-        self._supervisor.sendall(self._last_step + frame(done))
+        self._supervisor.sendall(self._last_step + framed(done))
         self._last_step = b""

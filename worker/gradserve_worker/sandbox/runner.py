@@ -17,15 +17,19 @@ import numpy as np
 
 from gradserve_common.protocol.requests import JOB_REQUEST
 from gradserve_common.wire import tensors
+from gradserve_curvature import CurvatureError
 from gradserve_worker.messages import Confinement, Done, Probe, Ready, Run, frame, receive
 from gradserve_worker.sandbox import device, jobs, rehearsal
-from gradserve_worker.sandbox.explaining import explain, printable
+from gradserve_worker.sandbox.explaining import explain
 from gradserve_worker.sandbox.global_state import GlobalState
+from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.host import SupervisorHost
 from gradserve_worker.sandbox.job import Host, Job, Outcome
 from gradserve_worker.sandbox.loading.code import forget_user_code
 from gradserve_worker.sandbox.memory_limit import MemoryLimit
 from gradserve_worker.sandbox.process import LIBC
+from gradserve_worker.sandbox.retracing import find_origin
+from gradserve_worker.sandbox.sendable import printable
 
 MAX_WARNINGS, MAX_WARNING_CHARACTERS = 50, 2000
 LONG_JOB_SECONDS = 0.25  # after one, giving memory back costs little in comparison
@@ -36,9 +40,10 @@ class Runner:
         self._supervisor, self._confinement = supervisor, confinement
         self._device = device.select(device_name)
         self._host = SupervisorHost(supervisor, scratch)
+        self._guards = Guards()
         if self._device.type == "cpu":  # a spare leaves a GPU alone: a context costs hundreds of MiB
             with rehearsal.stage(scratch) as (request, host, result):
-                self._compute(request, host, result)
+                self._guards.run(lambda: self._compute(request, host, result), forget_user_code)
             forget_user_code()
         self._memory = MemoryLimit(self._device)
         self._state = GlobalState()
@@ -55,10 +60,19 @@ class Runner:
                         self._run(run, result, blobs)
 
     def _run(self, run: Run, result: int, blobs: list[int]) -> None:
+        def guarded(file: BinaryIO) -> Outcome:
+            return self._guards.run(lambda: self._compute(run.request, self._host, file, run.pieces), forget_user_code)
+
         def compute() -> Outcome:
             with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs), self._memory.applied(run):
-                return self._compute(run.request, self._host, file, run.pieces)
+                try:
+                    return guarded(file)
+                except CurvatureError as error:
+                    find_origin(error, lambda: guarded(file), self._host.code, run, time.monotonic() - started)
+                    raise
 
+        if run.blocking:
+            device.wait_for_each_kernel()
         started = time.monotonic()
         self._host.finish(self._attempt(compute))
         os.sched_yield()  # to the supervisor, if it has woken on this core: cleaning up can wait

@@ -1,0 +1,138 @@
+"""Finds the user's line for a NaN or a missing derivative, which come to light only after that line has returned.
+
+A short job is run once more for it, watched. A long one is not: that could turn its error into a timeout.
+"""
+
+import cmath
+import io
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, redirect_stderr, redirect_stdout
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_curvature import CurvatureError
+from gradserve_worker.locating import Frame, stack_from
+from gradserve_worker.messages import Code, Run
+from gradserve_worker.sandbox.loading.code import forget_user_code
+from gradserve_worker.sandbox.operators import EachOperator, storage_of, tensors_in
+
+MAX_JOB_SECONDS, MAX_RETRACE_SECONDS = 2.0, 10.0
+SLOWDOWN = 10  # generously, of a watched run
+FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+ORIGIN = "_gradserve_origin"
+
+
+def origin_of(error: BaseException) -> list[Frame]:
+    """Innermost first."""
+    return list(getattr(error, ORIGIN, ()))
+
+
+def find_origin(
+    error: CurvatureError, job: Callable[[], object], code: Mapping[str, Code], run: Run, took: float
+) -> None:
+    """Leaves it for `origin_of`. Whatever goes wrong on the way, the error stays as it is."""
+    if error.code not in ("non_finite", "not_differentiable") or not code:
+        return
+    frames = _backward_of(str(error.details.get("operation")), code)
+    came_with_the_job = "key" in error.details or "parameter" in error.details
+    limit = JOB_REQUEST.validate_json(run.request).limits.run_s or float("inf")
+    if not frames and not came_with_the_job and took < min(MAX_JOB_SECONDS, limit / 2 / SLOWDOWN):
+        frames = _retrace(error.code, job, time.monotonic() + min(MAX_RETRACE_SECONDS, limit / 2))
+    setattr(error, ORIGIN, frames)
+
+
+def _backward_of(function: str, code: Mapping[str, Code]) -> list[Frame]:
+    definition = re.compile(rf"^( *)class {re.escape(function)}\(.*\n(?:\1[ \t].*\n|\n)*? +def backward\(", re.M)
+    found = [
+        Frame(file.path, file.text.count("\n", 0, match.end()) + 1, "backward")
+        for file in code.values()
+        for match in definition.finditer(file.text)
+    ]
+    return found if len(found) == 1 else []
+
+
+def _retrace(expected: str, job: Callable[[], object], deadline: float) -> list[Frame]:
+    tracker = _NonFiniteTracker(deadline)
+    watching: AbstractContextManager[Any] = EachOperator(tracker.call) if expected == "non_finite" else nullcontext()
+    forget_user_code()
+    with (
+        warnings.catch_warnings(record=True) as said,
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+        torch.autograd.set_detect_anomaly(True, check_nan=False),  # each node keeps the stack that made it
+    ):
+        warnings.simplefilter("always")
+        try:
+            with watching:
+                job()
+        except BaseException as again:
+            if isinstance(again, CurvatureError) and again.code == expected:
+                stacks = [text for it in said if "Traceback of forward call" in (text := str(it.message))]
+                return tracker.latest or [frame for stack in stacks for frame in _parsed(stack)]
+    return []
+
+
+class _Origin(NamedTuple):
+    frames: list[Frame]
+    is_nan: bool
+
+
+class _NonFiniteTracker:
+    """Follows each NaN and infinity from the operator that made it, so that one that is discarded is not blamed."""
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._origins: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
+        self.latest: list[Frame] = []
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        if getattr(operator, "is_view", False) or "empty" in str(operator):
+            return operator(*args, **kwargs)
+        faulty = [it for it in tensors_in((args, kwargs)) if _is_faulty(it)]
+        known = [origin for it in faulty if (origin := self._origins.get(it.untyped_storage()))]
+        given_nan = any(bool(it.isnan().any()) for it in faulty)
+        given_infinity = bool(faulty) or any(isinstance(it, float) and not cmath.isfinite(it) for it in args)
+        result = operator(*args, **kwargs)
+        for output in filter(_is_faulty, tensors_in(result)):
+            is_nan = bool(output.isnan().any())
+            if known:
+                self.latest = max(known, key=lambda origin: origin.is_nan).frames
+            elif given_nan or (given_infinity and not is_nan):  # from the data, or a mask
+                continue
+            else:
+                self.latest = _current_stack()
+            self._origins[output.untyped_storage()] = _Origin(self.latest, is_nan)
+        return result
+
+
+def _is_faulty(tensor: Tensor) -> bool:
+    has_numbers = (tensor.is_floating_point() or tensor.is_complex()) and storage_of(tensor) is not None
+    return has_numbers and not tensor.is_meta and not bool(tensor.isfinite().all())
+
+
+def _current_stack() -> list[Frame]:
+    """In a backward pass, the stacks that made the node, and the node that it is the derivative of, come next."""
+    frames = stack_from(sys._getframe())
+    node: Any = torch._C._current_autograd_node()
+    if node is None:
+        return frames
+    engine = next((at for at, it in enumerate(frames) if it.function == "_engine_run_backward"), len(frames))
+    made_by: list[Frame] = []
+    while node is not None:
+        made_by += _parsed("".join(node.metadata.get("traceback_", ())))
+        node = node.metadata.get("parent_")
+    return frames[:engine] + made_by + frames[engine:]
+
+
+def _parsed(stack: str) -> list[Frame]:
+    return [Frame(path, int(line), function) for path, line, function in reversed(FRAME.findall(stack))]
