@@ -29,6 +29,9 @@ class EmbeddedRedis:
                 f"logfile {_quoted(self.log)}",
                 "loglevel warning",
                 "appendonly yes",
+                # With `everysec`, Redis answers but holds its writes back while a sync is under way, and a kill
+                # then loses them. This way each write reaches the kernel before its answer leaves.
+                "appendfsync no",
                 'save ""',
                 "",
             ]
