@@ -8,7 +8,14 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from gradserve_common.protocol.errors import JobFailure, Refusal
 from gradserve_common.protocol.faults import parse_request
@@ -165,13 +172,20 @@ class Life(RuleBasedStateMachine):
         assert answers[0] == it.status
 
     @precondition(lambda self: self.having("running"))
-    @rule(data=st.data(), claimed_again=st.booleans())
-    def lapse(self, data, claimed_again):
-        """The old claim stays, as a frozen worker's does. Claiming at once makes third attempts common."""
+    @rule(data=st.data())
+    def lapse(self, data):
+        """The old claim stays, as a frozen worker's does."""
         it = self.pick(data, self.having("running"))
         assert self.redis.zadd("gs:leases", {it.id: 0}, xx=True, ch=True) == (not it.lapsed)
         it.lapsed = True
-        if claimed_again:
+
+    @initialize(data=st.data(), losses=st.integers(0, 3))
+    def begin_after_lost_workers(self, data, losses):
+        """Chance alone seldom gets as far as a stale attempt, let alone a third."""
+        self.submit("ann", "one", "x")
+        self.claim()
+        for _ in range(losses):
+            self.lapse(data)
             self.claim()
 
     @rule(tickets_lost=st.booleans())
@@ -250,7 +264,7 @@ def test_a_job_lives_as_the_model_says(cluster):
         try:
             run_state_machine_as_test(
                 lambda: Life(store, cluster.redis, runner.run),
-                settings=settings(max_examples=100, stateful_step_count=50),
+                settings=settings(max_examples=60, stateful_step_count=40),
             )
         finally:
             runner.run(stack.aclose())
