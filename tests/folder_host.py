@@ -32,8 +32,8 @@ class FolderHost:
         tensors.write(tree, buffer)
         return self.add(buffer.getvalue())
 
-    def job(self, on="cpu", **fields):
-        return Job(JOB_REQUEST.validate_json(json.dumps(fields)), torch.device(on), self)
+    def job(self, on="cpu", pieces=1, **fields):
+        return Job(JOB_REQUEST.validate_json(json.dumps(fields)), torch.device(on), self, pieces)
 
     def open(self, file):
         return (self.blobs / file.blob).open("rb")

@@ -1,7 +1,15 @@
 """Exact derivatives of a PyTorch model's loss over a whole data set."""
 
-from gradserve_curvature._data_loss import DataLoss, Derivative
-from gradserve_curvature._errors import CurvatureError, DataError, ModelError, NonFiniteError, NotDifferentiableError
+from gradserve_curvature._cuts import count_samples
+from gradserve_curvature._data_loss import DataLoss, Derivative, Pieces
+from gradserve_curvature._errors import (
+    CurvatureError,
+    DataError,
+    ModelError,
+    NonFiniteError,
+    NotDifferentiableError,
+    UnsplittableError,
+)
 from gradserve_curvature._gradient import gradient
 from gradserve_curvature._hessian import Hessian
 
@@ -14,5 +22,8 @@ __all__ = [
     "ModelError",
     "NonFiniteError",
     "NotDifferentiableError",
+    "Pieces",
+    "UnsplittableError",
+    "count_samples",
     "gradient",
 ]

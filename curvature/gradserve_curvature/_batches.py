@@ -130,7 +130,9 @@ class BatchReader:
     def _input_alias(self, sent: Mapping[Any, Tree]) -> str | None:
         """An alias fills the first argument of `forward`, unless the batch has an entry of that name."""
         first = next(iter(self.signature.parameters.values()), None)
-        if first is not None and (first.name in self.named.keys() & sent or first.kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_KEYWORD)):
+        if first is not None and (
+            first.name in self.named.keys() & sent or first.kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_KEYWORD)
+        ):
             return None
         return self._alias(sent, INPUT_ALIASES, "input")
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._batches import BatchReader, batches_in
+from gradserve_curvature._cuts import Cut
 from gradserve_curvature._errors import ModelError
 from gradserve_curvature._loss_choice import choose_loss
 from gradserve_curvature._losses import BatchLoss
@@ -34,6 +35,19 @@ class Derivative:
     """After a gradient in train mode, the buffers as a training loop over these batches would leave them."""
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """How many pieces each batch is cut into, and who is told of them. Neither is called for a trial, or with 1."""
+
+    count: int
+    after_each: Callable[[], None] | None = None
+    on_output: Callable[[Tree], None] | None = None
+    """Is given the model's output for each piece. These must then join on axis 0, which the trial checks too."""
+
+
+_WHOLE = Pieces(1)
+
+
 class DataLoss:
     """The loss of `model` over `data`, as a function of its parameters, its input or both.
 
@@ -46,6 +60,7 @@ class DataLoss:
         output_key: The part of a structured output that the loss reads.
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
         seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+        pieces: Cut each batch into so many, to save memory. Raises `UnsplittableError` if the answer could change.
         keep_generators: Put the global random generators back as they were. False saves 0.1 ms a pass.
         through: A module that wraps `model` and is called in its place. Names stay those of `model`.
         device, dtype: Where batches go, and what their floats become. By default, those of the model's weights.
@@ -65,6 +80,7 @@ class DataLoss:
         wrt: Literal["params", "input", "both"] = "params",
         seed: int = 0,
         first_batch: int = 0,
+        pieces: int | Pieces = _WHOLE,
         keep_generators: bool = True,
         through: nn.Module | None = None,
         device: torch.device | str | None = None,
@@ -74,6 +90,11 @@ class DataLoss:
             raise ModelError(f"wrt is {wrt!r}.", "Use 'params', 'input' or 'both'.")
         if wrt == "input" and params is not None:
             raise ModelError("params does not apply with wrt='input'.", "Leave it out, or use wrt='both'.")
+        self.pieces = pieces if isinstance(pieces, Pieces) else Pieces(pieces)
+        if not isinstance(self.pieces.count, int) or self.pieces.count < 1:
+            raise ModelError(f"pieces is {self.pieces.count!r}.", "Give a whole number, 1 or more.")
+        # By the derivative's order and the batch's number, so that only the first pass pays for the trials.
+        self.proven_cuts: dict[tuple[int, int], tuple[list[tuple[str, torch.Size]], Cut | None]] = {}
         self.model, self.batches = model, batches_in(data)
         self.wrt, self.seed, self.first_batch, self.keep_generators = wrt, seed, first_batch, keep_generators
         self.parameters = {} if wrt == "input" else select(model, params)

@@ -4,7 +4,8 @@ CurvatureError
 ├── DataError               invalid_data
 ├── ModelError              invalid_model
 ├── NonFiniteError          non_finite
-└── NotDifferentiableError  not_differentiable
+├── NotDifferentiableError  not_differentiable
+└── UnsplittableError       unsplittable
 """
 
 from collections.abc import Iterable
@@ -50,6 +51,16 @@ class NotDifferentiableError(CurvatureError, RuntimeError):
     """An operation lacks the derivative that was asked for."""
 
     code = "not_differentiable"
+
+
+class UnsplittableError(CurvatureError, ValueError):
+    """Cutting a batch into pieces could change the answer. `reason` is a clause that says why."""
+
+    code = "unsplittable"
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The batches cannot be cut into pieces: {reason}.", "Leave `pieces` out.")
+        self.reason = reason
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

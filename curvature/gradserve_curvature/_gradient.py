@@ -6,8 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
-from gradserve_curvature._errors import DataError
+from gradserve_curvature._errors import DataError, UnsplittableError
 from gradserve_curvature._graphs import custom_nodes, dense, differentiate, nodes_behind, refuse_if_underivable
+from gradserve_curvature._piecewise import sweep
 from gradserve_curvature._sweep import Step, Sweep
 
 Attach = Callable[[Tensor], Tensor]
@@ -19,7 +20,9 @@ def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach |
     `attach` is given each batch's share of the loss, and returns what to differentiate. Hooks then see, and replace,
     the gradient of the whole loss. A mean's shares are known only after a forward pass, which this adds.
     """
-    return Sweep(of, _Gradient(of) if attach is None else _AttachedGradient(of, attach)).run(progress)
+    if attach is not None and of.pieces.count > 1:
+        raise UnsplittableError("what is attached to the loss expects whole batches")
+    return sweep(of, _Gradient(of) if attach is None else _AttachedGradient(of, attach)).run(progress)
 
 
 class _Gradient:

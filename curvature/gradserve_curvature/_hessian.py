@@ -15,8 +15,9 @@ from gradserve_curvature._graphs import differentiate
 from gradserve_curvature._inputs import InputVector
 from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_vector
+from gradserve_curvature._piecewise import sweep
 from gradserve_curvature._sums import widened
-from gradserve_curvature._sweep import Step, Sweep
+from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import Tree, leaves, map_leaves
 from gradserve_curvature._weight_norm import refuse_fused_weight_norm
 
@@ -71,7 +72,7 @@ class Hessian:
                 "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
             )
         rule = _Product(self.of, self._audit, vector, input_vector)
-        result = Sweep(self.of, rule).run(progress)
+        result = sweep(self.of, rule).run(progress)
         if rule.input_vector is not None:
             rule.input_vector.check_used_up()
         return self._damped(result, rule) if self.damping else result
@@ -148,7 +149,10 @@ class _Product:
                     "Stack the same number in both, and shape each input_vector like the inputs joined on axis 0.",
                 )
             self.stack = self.input_vector.stack
-        return self.input_vector.take(step.inputs)
+        if step.is_trial:  # any direction will do in which a sample has the same rows together and apart
+            stack = () if self.stack is None else (self.stack,)
+            return [it.detach().cos().expand(*stack, *it.shape) for it in step.inputs.values()]
+        return self.input_vector.take(step.inputs, step.recurring)
 
     def _stacked(self, column: tuple[Tensor | None, ...], variable: Tensor) -> Tensor:
         products = [torch.zeros_like(variable) if it is None else it for it in column]

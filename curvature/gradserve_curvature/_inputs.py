@@ -32,6 +32,7 @@ class JoinedInputs:
         self._nesting: Tree = None
         self._shapes: dict[str, torch.Size] = {}
         self._pieces: dict[str, list[tuple[Tensor, float]]] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
         self.reached: set[str] = set()
 
     def expect(self, batch: Batch, tracked: dict[str, Tensor]) -> None:
@@ -45,20 +46,34 @@ class JoinedInputs:
                 "Pad the inputs to one shape, or send these batches separately.",
             )
 
-    def add(self, tracked: dict[str, Tensor], terms: list[Tensor | None], scale: float, stack: int | None) -> None:
+    def add(
+        self,
+        tracked: dict[str, Tensor],
+        terms: list[Tensor | None],
+        scale: float,
+        stack: int | None,
+        repeated: frozenset[str],
+    ) -> None:
+        """The `repeated` inputs are those of the last call again, so their terms add up in the same rows."""
         self._stack = () if stack is None else (stack,)
         for (path, tensor), term in zip(tracked.items(), terms, strict=True):
             if term is not None:
                 self.reached.add(path)
             term = tensor.new_zeros((*self._stack, *tensor.shape)) if term is None else term
             # Off the device, whose memory then does not grow with the data.
-            self._pieces.setdefault(path, []).append((term.cpu(), scale))
+            pieces = self._pieces.setdefault(path, [])
+            self._dtypes[path] = term.dtype
+            if path in repeated:
+                total, factor = pieces.pop()
+                pieces.append((widened(total) * factor + widened(term.cpu()) * scale, 1.0))
+            else:
+                pieces.append((term.cpu(), scale))
 
     def divided_by(self, divisor: float) -> dict[str, Tensor]:
         axis, joined = len(self._stack), {}
         for path, pieces in self._pieces.items():
             for at, (piece, scale) in enumerate(pieces):
-                pieces[at] = (widened(piece) * (scale / divisor)).to(piece.dtype), 1.0
+                pieces[at] = (widened(piece) * (scale / divisor)).to(self._dtypes[path]), 1.0
             rows = [piece for piece, _ in pieces]
             joined[path] = (
                 rows[0] if len(rows) == 1 else (torch.cat if rows[0].ndim > axis else torch.stack)(rows, axis)
@@ -88,7 +103,8 @@ class InputVector:
         self._axis = 0 if self.stack is None else 1
         self._used = dict.fromkeys(self.parts, 0)
 
-    def take(self, tracked: dict[str, Tensor]) -> list[Tensor]:
+    def take(self, tracked: dict[str, Tensor], recurring: frozenset[str]) -> list[Tensor]:
+        """The rows of the `recurring` inputs are handed out again at the next call."""
         taken = []
         for path, tensor in tracked.items():
             part, start = self.parts[path], self._used[path]
@@ -100,6 +116,8 @@ class InputVector:
             )
             if rows.shape != (*[self.stack][: self._axis], *tensor.shape):
                 raise self._misfit(path, f"(at least {self._used[path]}, {', '.join(map(str, tensor.shape[1:]))})")
+            if path in recurring:
+                self._used[path] = start
             taken.append(rows.to(tensor.device, tensor.dtype))
         return taken
 

@@ -40,7 +40,7 @@ class OwnLoss(BatchLoss):
             )
         if not weight:  # the mean of nothing is NaN, and counts for nothing
             return Term(value.new_zeros(()))
-        return Term(value.reshape(()) if value.ndim else value, weight, weight)
+        return Term(value.reshape(()) if value.ndim else value, weight, weight if self.is_mean else 0.0)
 
     def _count(self, batch: Batch) -> float | None:
         """What the batch's mean was taken over, if that is known."""

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, listed
@@ -30,6 +31,8 @@ class Step:
     inputs: dict[str, Tensor]
     rerun: Callable[[], object]  # computes the same loss again
     scale: float  # what the loss is multiplied by in the sum over batches
+    recurring: frozenset[str] = frozenset()  # the inputs that the next piece of this batch has too
+    is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
 
 
 class Rule(Protocol):
@@ -93,32 +96,47 @@ class Sweep:
         return iter(self._of.batches)
 
     def _add(self, sent: Tree) -> None:
-        of, index = self._of, self._done
+        if self._rule.order > 1 and self._done:
+            self._buffers.reset()
+        batch, inputs = self._start(sent)
+        if inputs:
+            self._inputs.expect(batch, inputs)
+        step, loss, weight = self._step(sent, batch, inputs)
+        self._accumulate(step, self._derivatives(step), loss, weight)
 
-        def start() -> tuple[Tree, dict[str, Tensor]]:
-            batch = self._batch_loss.read(sent)
-            reseed(of.device, of.seed, of.first_batch + index)
-            return batch, {} if of.wrt == "params" else track_input(batch)
+    def _start(self, sent: Tree) -> tuple[Batch, dict[str, Tensor]]:
+        batch = self._batch_loss.read(sent)
+        reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)
+        return batch, {} if self._of.wrt == "params" else track_input(batch)
+
+    def _step(self, sent: Tree, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
+        """The forward pass, and what it adds to the sum of the losses and to that of their weights."""
+        of = self._of
 
         def rerun() -> object:
             with ScratchBuffers(self._modules):
-                return of.batch_loss()(start()[0])
+                return of.batch_loss()(self._start(sent)[0])
 
-        if self._rule.order > 1 and index:
-            self._buffers.reset()
-        batch, inputs = start()
-        if inputs:
-            self._inputs.expect(batch, inputs)
         term = self._batch_loss(batch)
         value = term.value.item()
         if not math.isfinite(value):
-            raise explain_loss(value, index, sent, of.model, rerun)
-        terms = self._rule(Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun, term.scale))
-        check_finite(self._rule.title, [*of.parameters, *map(_input_name, inputs)], terms, index)
-        self._sums.add(terms[: len(of.parameters)], term.scale)
-        self._inputs.add(inputs, terms[len(of.parameters) :], term.scale, self._rule.stack)
-        self._loss += term.scale * value
-        self._weight += term.weight
+            raise explain_loss(value, self._done, sent, of.model, rerun)
+        step = Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun, term.scale)
+        return step, term.scale * value, term.weight
+
+    def _derivatives(self, step: Step) -> list[Tensor | None]:
+        terms = self._rule(step)
+        check_finite(self._rule.title, [*self._of.parameters, *map(_input_name, step.inputs)], terms, self._done)
+        return terms
+
+    def _accumulate(
+        self, step: Step, terms: list[Tensor | None], loss: float, weight: float, repeated: frozenset[str] = frozenset()
+    ) -> None:
+        count = len(self._of.parameters)
+        self._sums.add(terms[:count], step.scale)
+        self._inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
+        self._loss += loss
+        self._weight += weight
 
     def _result(self, buffers: dict[str, Tensor] | None) -> Derivative:
         if not self._done:
@@ -139,7 +157,7 @@ class Sweep:
                 total = parameter.new_zeros((*stack, *parameter.shape))
             params[name] = total.to(parameter.dtype).contiguous()
         inputs = self._inputs.divided_by(divisor)
-        if self._done > 1:  # a sum of finite terms may overflow
+        if self._done > 1 or self._of.pieces.count > 1:  # a sum of finite terms may overflow
             check_finite(self._rule.title, [*params, *map(_input_name, inputs)], [*params.values(), *inputs.values()])
         unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
         if unreached:

@@ -25,9 +25,12 @@ class FirstOutputs:
 
     def hook(self, _module: nn.Module, _args: Tree, output: Tree) -> None:
         if self._waiting:
-            tensors, self._layout = flatten(output)
-            self._joined.add(tensors)
+            self.add(output)
             self._waiting = False
+
+    def add(self, output: Tree) -> None:
+        tensors, self._layout = flatten(output)
+        self._joined.add(tensors)
 
     def next_batch(self) -> None:
         self._waiting = True
@@ -40,7 +43,8 @@ def gradient_through(job: Job[LossRequest], loss: dict[str, Any], layer: nn.Modu
     """By the parameters and the input, or by whichever of them can have a gradient."""
     layer.training = loss["model"].training
     loss, outputs = loss | {"through": layer}, FirstOutputs()
-    layer.register_forward_hook(outputs.hook)
+    if job.pieces == 1:  # in pieces, a hook would see the trials too
+        layer.register_forward_hook(outputs.hook)
     has_parameters = job.request.params is not None or any(it.requires_grad for it in layer.parameters())
 
     def compute(batches: Batches, progress: Progress) -> Derivative:
@@ -57,7 +61,7 @@ def gradient_through(job: Job[LossRequest], loss: dict[str, Any], layer: nn.Modu
                 raise
         return gradient(DataLoss(data=batches, wrt="params", **loss), after_batch)
 
-    outcome = differentiate(job, loss, "grad", compute)
+    outcome = differentiate(job, loss, "grad", compute, outputs.add)
     if (output := outputs.tree()) is not None:
         outcome.tensors["output"] = output
     return outcome

@@ -12,6 +12,7 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.splitting import refuse_pieces
 from gradserve_worker.sandbox.wrapped_gradient import gradient_through
 
 OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter"}
@@ -30,6 +31,7 @@ class _CalledByBatch(DEQ):
 
 
 def run(job: Job[DeqRequest]) -> Outcome:
+    refuse_pieces(job)  # the solver stops by a batch's worst sample
     request, loss = job.request, load_loss(job)
     cell, options = loss["model"], request.model_dump(include=OPTIONS)
     if isinstance(cell, DEQ):  # sent already wrapped: its options hold where the job gives none

@@ -12,12 +12,14 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers import interp1d
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
+from gradserve_worker.sandbox.splitting import refuse_pieces
 
 INPUTS = ("x", "y", "xnew")
 HOW_TO_SEND = "Send one batch with x, y, xnew and, if you like, grad_output, each an array of real numbers."
 
 
 def run(job: Job[Interp1dRequest]) -> Outcome:
+    refuse_pieces(job)
     (batch,) = Batches(job)
     given = _arrays(batch)
     floats = [given[name].dtype for name in INPUTS if given[name].is_floating_point()] or [torch.float64]

@@ -21,7 +21,7 @@ class _Inverted(Reversible):
 def run(job: Job[InvertibleRequest]) -> Outcome:
     request, loss = job.request, load_loss(job)
     model = loss["model"]
-    own = {"exact": model.exact, "tol": model.tol} if isinstance(model, Reversible) else {}
+    own: dict[str, Any] = {"exact": model.exact, "tol": model.tol} if isinstance(model, Reversible) else {}
     options = own | request.model_dump(include={"exact", "tol"}, exclude_none=True)
     layer = (Reversible if request.direction == "forward" else _Inverted)(*_blocks(model, ""), **options)
     outcome = gradient_through(job, loss, layer)

@@ -9,9 +9,11 @@ from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.loading.tensor_files import read_tensors
 from gradserve_worker.sandbox.probing import Probe
+from gradserve_worker.sandbox.splitting import refuse_pieces
 
 
 def run(job: Job[ProbeRequest]) -> Outcome:
+    refuse_pieces(job)  # a tap need not have the samples on axis 0
     request, loss = job.request, load_loss(job)
     given = {} if request.replace is None else read_tensors(job, request.replace, what="replace", code="invalid_data")
     probe = Probe(loss["model"], request.taps, replacements=flatten(given)[0])

@@ -8,10 +8,13 @@ from gradserve_common.protocol.models import Function
 from gradserve_common.protocol.requests import LossRequest
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.model import load_model
+from gradserve_worker.sandbox.splitting import refuse_spent_pieces
 
 
 def load_loss(job: Job[LossRequest]) -> dict[str, Any]:
     """The arguments of `DataLoss`, and of the matrices built on it, all but the data."""
+    if job.pieces > 1:  # before the model is built, since that may be what does not fit
+        refuse_spent_pieces(job)
     request, model = job.request, load_model(job)
     dtype = None if request.dtype is None else getattr(torch, request.dtype)
 

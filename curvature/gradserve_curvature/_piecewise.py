@@ -1,0 +1,138 @@
+"""A pass over the data that holds the graph of only a piece of a batch at a time, and gives the same answer."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from gradserve_curvature._cuts import Cut, count_samples
+from gradserve_curvature._data_loss import DataLoss
+from gradserve_curvature._errors import UnsplittableError
+from gradserve_curvature._own_losses import ModelLoss, OwnLoss
+from gradserve_curvature._randomness import reseed
+from gradserve_curvature._side_effects import no_draws, no_traces, refuse_known_layers
+from gradserve_curvature._split_trial import Share, Tolerance, find_cut
+from gradserve_curvature._sweep import Rule, Sweep
+from gradserve_curvature._trees import Tree, leaves
+
+# A loss may pair only some samples, such as those of one class. Smaller pieces could hide that in both cuts.
+FEWEST_FOR_OWN_LOSS = 8
+
+
+def sweep(of: DataLoss, rule: Rule) -> Sweep:
+    return Sweep(of, rule) if of.pieces.count == 1 else PiecewiseSweep(of, rule)
+
+
+class PiecewiseSweep(Sweep):
+    def _add(self, sent: Tree) -> None:
+        if self._rule.order > 1 and self._done:
+            self._buffers.reset()
+        if count_samples(sent) < 2:
+            self._add_pieces(sent, None)
+            return
+        refuse_known_layers(self._of.model)
+        with no_traces(self._of.model):
+            shapes = [(path, tensor.shape) for path, tensor in leaves(sent)]
+            known_shapes, cut = self._of.proven_cuts.get((self._rule.order, self._done), (None, None))
+            if known_shapes == shapes:
+                self._add_pieces(sent, cut)
+            else:
+                self._of.proven_cuts[self._rule.order, self._done] = shapes, self._prove_and_add(sent)
+
+    def _prove_and_add(self, sent: Tree) -> Cut | None:
+        of, count = self._of, self._of.pieces.count
+        self._refuse_own_loss(sent)
+        dtypes = [it.dtype for it in of.model.parameters()]
+        tolerance = Tolerance.of([of.dtype, *dtypes] if of.dtype else [it.dtype for _, it in leaves(sent)])
+        with no_traces(of.model):
+            cut = find_cut(sent, count, partial(self._try, sent), tolerance)
+        if cut is None:
+            self._add_pieces(sent, None)
+            return None
+        # The trial saw only a few samples. A second cut tries them all, at about the real size, for a forward pass.
+        dealt = [self._loss_of(cut.take(sent, chosen)) for chosen in cut.dealt(count + 1)]
+        if not tolerance.same_loss(self._add_pieces(sent, cut), dealt):
+            raise UnsplittableError(f"the loss of batch {self._done} depends on which samples share a piece")
+        return cut
+
+    def _refuse_own_loss(self, sent: Tree) -> None:
+        if not isinstance(self._batch_loss, OwnLoss):
+            return
+        labelled = isinstance(sent, Mapping) and "labels" in sent and "target" not in sent
+        is_counted = isinstance(self._batch_loss, ModelLoss) and labelled and "batch_weight" not in sent
+        if self._batch_loss.is_mean and not is_counted:
+            raise UnsplittableError("the loss is a mean of your own, so what a piece weighs in it is unknown")
+        if count_samples(sent) // self._of.pieces.count < FEWEST_FOR_OWN_LOSS:
+            raise UnsplittableError(
+                f"pieces of under {FEWEST_FOR_OWN_LOSS} samples cannot show whether a loss of your own mixes samples"
+            )
+
+    def _add_pieces(self, sent: Tree, cut: Cut | None) -> list[tuple[float, float]]:
+        if cut is None:
+            return [self._add_piece(sent, None, is_first=True, is_last=True)]
+        losses = []
+        for chosen in cut.pieces(self._of.pieces.count):
+            with self._drawing_nothing():
+                piece = cut.take(sent, chosen)
+                losses.append(
+                    self._add_piece(piece, cut, is_first=not chosen.start, is_last=chosen.stop == cut.samples)
+                )
+        return losses
+
+    def _add_piece(self, piece: Tree, cut: Cut | None, *, is_first: bool, is_last: bool) -> tuple[float, float]:
+        pieces = self._of.pieces
+        batch, inputs = self._start(piece)
+        whole = frozenset[str]() if cut is None else cut.whole_inputs(batch)
+        if inputs:
+            self._inputs.expect(batch, inputs)
+        with self._first_output() as outputs:
+            step, loss, weight = self._step(piece, batch, inputs)
+        terms = self._derivatives(step if is_last else replace(step, recurring=whole))
+        self._accumulate(step, terms, loss, weight, frozenset() if is_first else whole)
+        if pieces.on_output is not None and outputs:
+            pieces.on_output(outputs[0])
+        if pieces.after_each is not None:
+            pieces.after_each()
+        return loss, weight
+
+    def _try(self, sent: Tree, cut: Cut, chosen: range) -> Share:
+        piece = cut.take(sent, chosen)
+        with self._drawing_nothing():
+            batch, inputs = self._start(piece)
+            whole = cut.whole_inputs(batch)
+            with self._first_output() as outputs:
+                step, loss, weight = self._step(piece, batch, inputs)
+            terms = self._derivatives(replace(step, is_trial=True))
+        count = len(self._of.parameters)
+        by_input = dict(zip(inputs, terms[count:], strict=True))
+        return Share(
+            loss,
+            weight,
+            step.scale,
+            summed=[*terms[:count], *(it for path, it in by_input.items() if path in whole)],
+            joined=[it for path, it in by_input.items() if path not in whole],
+            outputs=[it.detach() for _, it in leaves(outputs)],
+            axis=0 if self._rule.stack is None else 1,
+        )
+
+    def _loss_of(self, piece: Tree) -> tuple[float, float]:
+        # With a graph, since without one torch's transformers take a path that gives other values at padding.
+        with self._drawing_nothing():
+            term = self._batch_loss(self._start(piece)[0])
+        return term.scale * term.value.item(), term.weight
+
+    @contextmanager
+    def _drawing_nothing(self) -> Iterator[None]:
+        reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)  # as `_start` will
+        with no_draws(self._of.device):
+            yield
+
+    @contextmanager
+    def _first_output(self) -> Iterator[list[Tree]]:
+        outputs: list[Tree] = []
+        if self._of.pieces.on_output is None:
+            yield outputs
+            return
+        with self._batch_loss.reader.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            yield outputs
+        del outputs[1:]

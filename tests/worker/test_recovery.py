@@ -1,0 +1,46 @@
+"""Jobs that really run out of memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradserve
+
+LIMITS = {"memory_mib": 200}
+
+
+def wide(samples):
+    """Each activation takes 0.5 MiB a sample, for little arithmetic."""
+    torch.manual_seed(0)
+    body = [nn.Conv1d(1, 16, 1), nn.BatchNorm1d(16), nn.Tanh(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 3)]
+    return nn.Sequential(*body).eval(), (torch.randn(samples, 1, 8192), torch.randint(3, (samples,)))
+
+
+def test_a_gradient_recovers(client):
+    model, (x, y) = wide(192)
+    result = client.grad(model, (x, y), loss="cross_entropy", limits=LIMITS)
+    loss = F.cross_entropy(model(x), y)
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(list(result.grad.values()), list(expected), rtol=1e-3, atol=1e-4)
+    assert result.loss == pytest.approx(loss.item(), rel=1e-5)
+    assert any("pieces" in warning for warning in result.warnings)
+
+
+def test_a_product_recovers(client):
+    model, (x, y) = wide(64)
+    parameters = list(model.parameters())
+    vector = [torch.randn_like(it) for it in parameters]
+    result = client.hvp(model, (x, y), vector=vector, loss="cross_entropy", limits=LIMITS)
+    grads = torch.autograd.grad(F.cross_entropy(model(x), y), parameters, create_graph=True)
+    expected = torch.autograd.grad(grads, parameters, vector)
+    torch.testing.assert_close(list(result.hvp.values()), list(expected), rtol=1e-3, atol=1e-4)
+    assert any("pieces" in warning for warning in result.warnings)
+
+
+def test_batch_norm_in_train_mode_fails_with_the_peak_and_the_limit(client):
+    model, batch = wide(192)
+    with pytest.raises(gradserve.OutOfMemory, match="mixes samples in train mode") as raised:
+        client.grad(model.train(), batch, loss="cross_entropy", limits=LIMITS)
+    assert raised.value.details["limit_mib"] == 200
+    assert raised.value.details["peak_mib"] > 0
