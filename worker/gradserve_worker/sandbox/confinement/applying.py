@@ -10,7 +10,7 @@ from gradserve_worker.sandbox.confinement import capabilities, files, libraries,
 
 def prepare(device: str) -> None:
     """In the zygote: the work that is the same for every sandbox. `confine` reports whatever fails here."""
-    libraries.installed()
+    files.common_rules(_is_gpu(device))
     with suppress(OSError):
         system_calls.program(_is_gpu(device), files.guards_truncation())
 

@@ -1,8 +1,8 @@
 """Landlock: the files that a sandbox may open."""
 
 import os
-import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import landlockpy
@@ -40,20 +40,27 @@ def guards_truncation() -> bool:
     return False
 
 
-def restrict(scratch: Path, gpu: bool) -> None:
-    rules = dict.fromkeys((*libraries.installed(), *MACHINE, *(CUDA if gpu else ()), "/proc/self"), READ)
-    rules |= {"/dev/null": WRITE, str(scratch): OWN}
+@cache
+def common_rules(gpu: bool) -> dict[str, AccessFS]:
+    """Those that are the same for every sandbox of a slot."""
+    rules = dict.fromkeys((*libraries.installed(), *MACHINE, *(CUDA if gpu else ())), READ) | {"/dev/null": WRITE}
     if gpu:
         rules |= {str(path): WRITE | AccessFS.IOCTL_DEV for path in Path("/dev").glob("nvidia*")}
+    return {
+        path: access if Path(path).is_dir() else access & ~AccessFS.READ_DIR
+        for path, access in rules.items()
+        if os.access(path, os.F_OK)
+    }
+
+
+def restrict(scratch: Path, gpu: bool) -> None:
+    rules = common_rules(gpu) | {"/proc/self": READ, str(scratch): OWN}
+    if gpu:
         rules["/proc/self/task"] = WRITE  # the driver names its threads
-    # A rule is tied to an inode, and /proc makes new ones for whatever is not held open.
-    for path in rules:
-        if path.startswith("/proc/"):
-            with suppress(OSError):
-                os.open(path, os.O_PATH)
     with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         for path, access in rules.items():
             with suppress(FileNotFoundError, PermissionError):
-                is_folder = stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
-                ruleset.allow_path(path, access if is_folder else access & ~AccessFS.READ_DIR)
+                if path.startswith("/proc/"):
+                    os.open(path, os.O_PATH)  # a rule is tied to an inode, and /proc renews those not held open
+                ruleset.allow_path(path, access)
         ruleset.restrict()
