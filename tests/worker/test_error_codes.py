@@ -72,6 +72,8 @@ def test_a_kernels_fault_is_the_models(client, number, words):
     assert words in error.message
     assert error.details == {"exception": "AcceleratorError", "cuda_error": number}
     assert "index" in error.hint
+    assert "CUDA reports late" not in error.hint
+    assert "blocking: 1" in client.job(error.job_id).logs()
 
 
 def test_an_assert_is_found_behind_a_librarys_error(monkeypatch):

@@ -4,10 +4,13 @@ A short job is run once more for it, watched. A long one is not: that could turn
 """
 
 import cmath
+import gc
+import inspect
 import io
 import re
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stderr, redirect_stdout
@@ -45,24 +48,36 @@ def find_origin(
     came_with_the_job = "key" in error.details or "parameter" in error.details
     limit = JOB_REQUEST.validate_json(run.request).limits.run_s or float("inf")
     if not frames and not came_with_the_job and took < min(MAX_JOB_SECONDS, limit / 2 / SLOWDOWN):
+        _let_go_of_the_first_run(error)
         frames = _retrace(error.code, job, time.monotonic() + min(MAX_RETRACE_SECONDS, limit / 2))
     setattr(error, ORIGIN, frames)
 
 
-def _backward_of(function: str, code: Mapping[str, Code]) -> list[Frame]:
-    definition = re.compile(rf"^( *)class {re.escape(function)}\(.*\n(?:\1[ \t].*\n|\n)*? +def backward\(", re.M)
-    found = [
-        Frame(file.path, file.text.count("\n", 0, match.end()) + 1, "backward")
-        for file in code.values()
-        for match in definition.finditer(file.text)
-    ]
-    return found if len(found) == 1 else []
+def _backward_of(name: str, code: Mapping[str, Code]) -> list[Frame]:
+    """The `def backward` of the user's Function of that name, if there is just one."""
+    functions: list[Any] = [torch.autograd.Function]
+    found = set()
+    for function in functions:
+        functions += function.__subclasses__()
+        body = getattr(inspect.unwrap(function.backward), "__code__", None) if function.__name__ == name else None
+        if body is not None and body.co_filename in code:
+            lines = code[body.co_filename].text.split("\n")[body.co_firstlineno - 1 :]
+            decorators = next((at for at, line in enumerate(lines) if line.lstrip().startswith("def ")), 0)
+            found.add(Frame(body.co_filename, body.co_firstlineno + decorators, body.co_name))
+    return list(found) if len(found) == 1 else []
+
+
+def _let_go_of_the_first_run(error: BaseException) -> None:
+    """Its model and graph live on in the tracebacks' frames, and would count against the job's memory."""
+    for link in (error, error.__cause__, error.__context__):
+        traceback.clear_frames(link.__traceback__ if link else None)
+    forget_user_code()
+    gc.collect()
 
 
 def _retrace(expected: str, job: Callable[[], object], deadline: float) -> list[Frame]:
     tracker = _NonFiniteTracker(deadline)
     watching: AbstractContextManager[Any] = EachOperator(tracker.call) if expected == "non_finite" else nullcontext()
-    forget_user_code()
     with (
         warnings.catch_warnings(record=True) as said,
         redirect_stdout(io.StringIO()),
