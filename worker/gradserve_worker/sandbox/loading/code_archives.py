@@ -1,5 +1,6 @@
 """Zip archives of the user's code."""
 
+import os
 import re
 import shutil
 import zipfile
@@ -12,8 +13,9 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure
 
-MAX_BYTES = 256 * 2**20
-MAX_FILES = 10_000
+# The worker hands these two of its settings to the zygote.
+MAX_BYTES = int(os.environ.get("MAX_ARCHIVE_BYTES", 256 * 2**20))
+MAX_FILES = int(os.environ.get("MAX_ARCHIVE_FILES", 10_000))
 
 
 @contextmanager
@@ -80,9 +82,14 @@ def _checked_members(archive: zipfile.ZipFile) -> list[tuple[zipfile.ZipInfo, tu
         raise _refused("is a file saved by torch, not code", "Send it as the checkpoint, and a .py file as the source.")
     size, only_code = sum(member.file_size for member in files), "Leave out data and weights, and send only the code."
     if len(files) > MAX_FILES:
-        raise _refused(f"has {len(files):,} files, and the limit is {MAX_FILES:,}", only_code)
+        raise _refused(
+            f"has {len(files):,} files, and the limit is {MAX_FILES:,} (GRADSERVE_MAX_ARCHIVE_FILES)", only_code
+        )
     if size > MAX_BYTES:
-        raise _refused(f"unpacks to {size / 2**20:,.0f} MiB, and the limit is {MAX_BYTES // 2**20} MiB", only_code)
+        raise _refused(
+            f"unpacks to {size / 2**20:,.0f} MiB, and the limit is {MAX_BYTES // 2**20} MiB (GRADSERVE_MAX_ARCHIVE_BYTES)",
+            only_code,
+        )
     members = []
     for member in files:
         path = PureWindowsPath(member.filename)  # which reads both kinds of slash
