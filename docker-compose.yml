@@ -17,7 +17,9 @@ x-role: &role
 services:
   redis:
     image: redis:8-alpine
-    command: ["redis-server", "--appendonly", "yes", "--requirepass", "${GRADSERVE_REDIS_PASSWORD:?see docs/deploy.md}"]
+    # With the default `appendfsync everysec`, a killed Redis can lose a change that it has confirmed.
+    command:
+      [redis-server, --appendonly, "yes", --appendfsync, "no", --requirepass, "${GRADSERVE_REDIS_PASSWORD:?see docs/deploy.md}"]
     environment:
       REDISCLI_AUTH: ${GRADSERVE_REDIS_PASSWORD:?see docs/deploy.md}
     restart: unless-stopped

@@ -86,10 +86,8 @@ def _checked_members(archive: zipfile.ZipFile) -> list[tuple[zipfile.ZipInfo, tu
             f"has {len(files):,} files, and the limit is {MAX_FILES:,} (GRADSERVE_MAX_ARCHIVE_FILES)", only_code
         )
     if size > MAX_BYTES:
-        raise _refused(
-            f"unpacks to {size / 2**20:,.0f} MiB, and the limit is {MAX_BYTES // 2**20} MiB (GRADSERVE_MAX_ARCHIVE_BYTES)",
-            only_code,
-        )
+        limit = f"{MAX_BYTES:,} (GRADSERVE_MAX_ARCHIVE_BYTES)"
+        raise _refused(f"unpacks to {size:,} bytes, and the limit is {limit}", only_code)
     members = []
     for member in files:
         path = PureWindowsPath(member.filename)  # which reads both kinds of slash
