@@ -49,6 +49,8 @@ class Settings(BaseSettings):
     threads: PositiveInt | None = None
     memory_mib: PositiveInt | None = None
     max_run_seconds: PositiveFloat = 3600
+    max_archive_bytes: PositiveInt = 256 * MIB
+    max_archive_files: PositiveInt = 10_000
     max_log_bytes: PositiveInt = MIB
     sandbox_idle_seconds: PositiveFloat = 60
     require_confinement: bool = False

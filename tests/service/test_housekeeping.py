@@ -2,6 +2,7 @@ import hashlib
 import os
 import shutil
 import socket
+import zipfile
 
 import pytest
 import torch
@@ -82,6 +83,20 @@ def test_a_blob_past_the_limit_is_refused_before_it_is_sent(cluster):
     with socket.create_connection(("127.0.0.1", cluster.settings["port"]), timeout=30) as connection:
         connection.sendall(b"POST /v1/blobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (33 * GIB))
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_an_archive_past_a_limit_is_refused_without_being_unpacked(cluster, tmp_path):
+    cluster.start_service()
+    cluster.start_worker(max_archive_files=3)
+    with zipfile.ZipFile(tmp_path / "large.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("net.py", bytes(257 * 2**20))
+    with zipfile.ZipFile(tmp_path / "many.zip", "w") as archive:
+        for name in "abcd":
+            archive.writestr(f"{name}.py", "")
+    with cluster.client() as client:
+        for name, setting in (("large.zip", "GRADSERVE_MAX_ARCHIVE_BYTES"), ("many.zip", "GRADSERVE_MAX_ARCHIVE_FILES")):
+            with pytest.raises(gradserve.InvalidModel, match=setting):
+                client.grad(gradserve.Source(tmp_path / name, "Net"), BATCH, loss="sum", limits={"memory_mib": 50, "run_s": 20})
 
 
 def test_a_killed_services_half_upload_is_swept(cluster):

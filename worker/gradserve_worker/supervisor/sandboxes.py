@@ -21,7 +21,7 @@ RESTOCK_AFTER_SECONDS = 0.05
 class Sandboxes:
     def __init__(self, device: Device, settings: Settings) -> None:
         self._device, self._settings = device, settings
-        self._zygote = Zygote(device, settings.max_log_bytes)
+        self._zygote = Zygote(device, settings)
         self._spares: deque[asyncio.Task[Sandbox | None]] = deque()
         self._warm: tuple[Hashable, asyncio.Task[Sandbox | None]] | None = None
         self._restocking: asyncio.TimerHandle | None = None
@@ -37,7 +37,7 @@ class Sandboxes:
         for _ in range(SPARES + 2):
             if not self._zygote.alive:
                 await self._zygote.close()
-                self._zygote = Zygote(self._device, self._settings.max_log_bytes)
+                self._zygote = Zygote(self._device, self._settings)
             if not self._spares:
                 self._restock()
             if sandbox := await _collect(self._spares.popleft()):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gradserve_common.settings import Settings
 from gradserve_worker.messages import Exited, Fork, Forked
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.environment import zygote_environment
@@ -27,14 +28,15 @@ class ZygoteGone(Exception):
 
 
 class Zygote:
-    def __init__(self, device: Device, max_log_bytes: int) -> None:
-        self._max_log_bytes = max_log_bytes
+    def __init__(self, device: Device, settings: Settings) -> None:
+        self._max_log_bytes = settings.max_log_bytes
+        limits = {"MAX_ARCHIVE_BYTES": str(settings.max_archive_bytes), "MAX_ARCHIVE_FILES": str(settings.max_archive_files)}
         self._scratch = Path(tempfile.mkdtemp(prefix="gradserve-slot-"))
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gradserve_worker.sandbox", str(theirs.fileno()), device.torch_name],
-                env=zygote_environment(device, self._scratch),
+                env=zygote_environment(device, self._scratch) | limits,
                 cwd=self._scratch,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
