@@ -94,9 +94,14 @@ def test_an_archive_past_a_limit_is_refused_without_being_unpacked(cluster, tmp_
         for name in "abcd":
             archive.writestr(f"{name}.py", "")
     with cluster.client() as client:
-        for name, setting in (("large.zip", "GRADSERVE_MAX_ARCHIVE_BYTES"), ("many.zip", "GRADSERVE_MAX_ARCHIVE_FILES")):
+        for name, setting in (
+            ("large.zip", "GRADSERVE_MAX_ARCHIVE_BYTES"),
+            ("many.zip", "GRADSERVE_MAX_ARCHIVE_FILES"),
+        ):
             with pytest.raises(gradserve.InvalidModel, match=setting):
-                client.grad(gradserve.Source(tmp_path / name, "Net"), BATCH, loss="sum", limits={"memory_mib": 50, "run_s": 20})
+                client.grad(
+                    gradserve.Source(tmp_path / name, "Net"), BATCH, loss="sum", limits={"memory_mib": 50, "run_s": 20}
+                )
 
 
 def test_a_killed_services_half_upload_is_swept(cluster):

@@ -30,7 +30,10 @@ class ZygoteGone(Exception):
 class Zygote:
     def __init__(self, device: Device, settings: Settings) -> None:
         self._max_log_bytes = settings.max_log_bytes
-        limits = {"MAX_ARCHIVE_BYTES": str(settings.max_archive_bytes), "MAX_ARCHIVE_FILES": str(settings.max_archive_files)}
+        limits = {
+            "MAX_ARCHIVE_BYTES": str(settings.max_archive_bytes),
+            "MAX_ARCHIVE_FILES": str(settings.max_archive_files),
+        }
         self._scratch = Path(tempfile.mkdtemp(prefix="gradserve-slot-"))
         ours, theirs = socket.socketpair()
         with theirs:
