@@ -10,10 +10,14 @@ from gradserve_curvature._errors import (
     NotDifferentiableError,
     UnsplittableError,
 )
+from gradserve_curvature._ggn import GGN
 from gradserve_curvature._gradient import gradient
 from gradserve_curvature._hessian import Hessian
+from gradserve_curvature._operator import Curvature
 
 __all__ = [
+    "GGN",
+    "Curvature",
     "CurvatureError",
     "DataError",
     "DataLoss",

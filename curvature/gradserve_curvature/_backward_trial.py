@@ -23,12 +23,12 @@ class Untried(Exception):
     """The Function cannot be run apart from its model."""
 
 
-def find_fault(function: Any, call: Call) -> str | None:
+def find_fault(function: Any, call: Call, only_linear: bool = False) -> str | None:
     """What autograd misses of the backward, if anything."""
     failure: Exception | None = None
     for dtype in (torch.float64, None):  # a kernel may know only the dtype that it was given
         try:
-            return _Trial(function, call, dtype).fault()
+            return _Trial(function, call, dtype).fault(only_linear)
         except (CurvatureError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -45,7 +45,7 @@ class _Trial:
         self.varied = [at for at, it in enumerate(call) if isinstance(it, Tensor) and it.requires_grad]
         self.cotangents: list[Tensor] = []
 
-    def fault(self) -> str | None:
+    def fault(self, only_linear: bool) -> str | None:
         if not self.varied:
             return None
         x = [self.call[at].detach().requires_grad_() for at in self.varied]
@@ -55,6 +55,8 @@ class _Trial:
                 it is None for it in differentiate([result.sum()], self.cotangents, retain_graph=True)
             ):
                 return "its backward is marked once_differentiable, or leaves autograd, as .detach() and NumPy do"
+        if only_linear:
+            return self._nonlinearity(results)
         # Steps in proportion to each entry keep its sign, and so stay inside the domain of log or sqrt.
         direction = [self._noise(it) * torch.where(it == 0, 1e-2, it.detach().abs()) for it in x]
         seen = _directional_derivative(results, x, direction)
@@ -82,6 +84,15 @@ class _Trial:
                     f"autograd's derivative of its backward is off by {float(excess.norm() / size):.0%}, as when the "
                     "backward reads a detached tensor, or one that was computed inside forward"
                 )
+        return None
+
+    def _nonlinearity(self, results: list[Tensor]) -> str | None:
+        """If autograd sees all of a backward that is linear in g, then ∂B/∂g·g = B."""
+        seen = _directional_derivative(results, self.cotangents, [it.detach() for it in self.cotangents])
+        for result, derivative in zip(results, seen, strict=True):
+            miss, size = (it.detach().nan_to_num(0, 0, 0).norm() for it in (result - derivative, result))
+            if miss > max(TOLERANCE, 4 * torch.finfo(result.dtype).eps) * size:
+                return "its backward is not linear in the incoming gradient, or part of it leaves autograd"
         return None
 
     def _backward(self, x: Sequence[Tensor]) -> list[Tensor]:

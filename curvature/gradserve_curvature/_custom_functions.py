@@ -23,11 +23,14 @@ Gradients = Sequence[Tensor | None]
 
 class FunctionAudit:
     def __init__(self) -> None:
-        self._passed: set[type] = set()
+        self._passed: set[tuple[type, bool]] = set()
 
     @contextmanager
-    def watching(self, step: Step) -> Iterator[None]:
-        """Surrounds the first backward pass. Functions that it does not run have no bearing on the product."""
+    def watching(self, step: Step, *, only_linear: bool = False) -> Iterator[None]:
+        """Surrounds the first backward pass. Functions that it does not run have no bearing on the product.
+
+        With `only_linear`, autograd need only see how a backward depends on the incoming gradient, as for J·v.
+        """
         nodes = [it for it in custom_nodes(step.loss) if not getattr(it._forward_cls, "twice_differentiable", False)]
         running: list[type] = []
         ran: dict[type, None] = {}
@@ -55,10 +58,10 @@ class FunctionAudit:
                 if running and "Tensor that requires grad" in str(error):
                     raise _refusal(running[-1], "its backward leaves autograd for NumPy") from error
                 raise
-        if untried := [function for function in ran if function not in self._passed]:
-            self._try(untried, step.rerun)
+        if untried := [function for function in ran if (function, only_linear) not in self._passed]:
+            self._try(untried, step.rerun, only_linear)
 
-    def _try(self, functions: list[type], rerun: Callable[[], object]) -> None:
+    def _try(self, functions: list[type], rerun: Callable[[], object], only_linear: bool) -> None:
         calls: dict[type, dict[str, Call]] = {function: {} for function in functions}
         with ExitStack() as recording:
             for function in functions:
@@ -69,13 +72,13 @@ class FunctionAudit:
                 if not calls[function]:
                     raise Untried("it did not run a second time")
                 for call in calls[function].values():
-                    if fault := find_fault(function, call):
+                    if fault := find_fault(function, call, only_linear):
                         raise _refusal(function, fault)
             except Untried as reason:
                 warnings.warn(
                     f"The second derivative of {function.__name__} could not be checked: {reason}.", stacklevel=2
                 )
-            self._passed.add(function)
+            self._passed.add((function, only_linear))
 
 
 @contextmanager

@@ -105,8 +105,11 @@ class DataLoss:
         called = model if through is None else through
         self._reader = BatchReader(called, self.device, self.dtype, free_form=objective is not None)
         self._choice = (loss, objective, loss_args or {}, reduction, output_key)
+        self.forks_output = False
         self.batch_loss()  # so that a wrong option is refused now
 
     def batch_loss(self) -> BatchLoss:
         """The loss of one batch at a time, for one pass over the data."""
-        return choose_loss(self._reader, *self._choice)
+        chosen = choose_loss(self._reader, *self._choice)
+        chosen.forks_output = self.forks_output
+        return chosen

@@ -14,9 +14,9 @@ _NO_DERIVATIVE = re.compile(r"derivative for '?([^']+?)'? is not implemented")
 _NO_SECOND_DERIVATIVE = re.compile(r"double backward|differentiate twice", re.IGNORECASE)
 
 
-def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
+def nodes_behind(tensors: Iterable[Tensor], short_of: Iterable[Tensor] = ()) -> Iterator[Any]:
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None}
+    seen = {None, *(tensor.grad_fn for tensor in short_of)}
     while waiting:
         node = waiting.pop()
         if node not in seen:
@@ -45,6 +45,15 @@ def differentiate(
     except RuntimeError as error:
         refuse_if_underivable(error)
         raise
+
+
+def pull_back(
+    outputs: Sequence[Tensor | None], by: Sequence[Tensor], cotangents: Sequence[Tensor | None], **options: bool
+) -> list[Tensor | None]:
+    """As `differentiate`, where None stands for zeros and an output that has no graph is a constant."""
+    pairs = zip(outputs, cotangents, strict=True)
+    live = [(y, u) for y, u in pairs if y is not None and y.requires_grad and u is not None]
+    return differentiate([y for y, _ in live], by, [u for _, u in live], **options)
 
 
 def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:

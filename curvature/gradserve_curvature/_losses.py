@@ -22,10 +22,12 @@ class Term(NamedTuple):
     value: Tensor
     scale: float = 1.0
     weight: float = 0.0
+    output: Tree = None  # the model's, as the loss read it; None where the two cannot be told apart
 
 
 class BatchLoss(ABC):
     is_mean = False
+    forks_output = False  # a loss of the user's reads copies of the outputs, which `Term.output` then lists
 
     def __init__(self, reader: BatchReader, output_key: str | None = None) -> None:
         self.reader, self.output_key = reader, output_key
@@ -61,13 +63,15 @@ class CriterionLoss(BatchLoss):
                 f"The loss needs one floating-point tensor, but the model's output is {describe(output)}.",
                 "Set output_key to the part that the loss should read: a key, an attribute, or a position such as '0'.",
             )
-        value, weight = self.criterion(widened(output), batch.target)
-        return Term(value, weight or 1.0, weight) if self.is_mean else Term(value)
+        output = widened(output)
+        value, weight = self.criterion(output, batch.target)
+        return Term(value, weight or 1.0, weight, output) if self.is_mean else Term(value, output=output)
 
 
 class OutputSum(BatchLoss):
     def __call__(self, batch: Batch) -> Term:
-        return Term(_total([widened(part).sum() for part in _floats(self._output(batch)).values()]))
+        parts = _floats(self._output(batch))
+        return Term(_total([widened(part).sum() for part in parts.values()]), output=parts)
 
 
 class OutputProduct(BatchLoss):
@@ -88,7 +92,8 @@ class OutputProduct(BatchLoss):
         for path, cotangent in cotangents.items():
             check_same_shape(parts[path], cotangent)
         wide = {path: widened(parts[path]) for path in cotangents}
-        return Term(_total([(part * cotangents[path].to(part.dtype)).sum() for path, part in wide.items()]))
+        products = [(part * cotangents[path].to(part.dtype)).sum() for path, part in wide.items()]
+        return Term(_total(products), output=wide)
 
 
 def no_target(batch: Batch) -> DataError:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradserve_curvature._batch_weights import BatchWeights, scored_labels
 from gradserve_curvature._batches import TARGET_ALIASES, Batch, BatchReader
 from gradserve_curvature._errors import ModelError
+from gradserve_curvature._forks import forked
 from gradserve_curvature._forward import call, entry, part_of
 from gradserve_curvature._losses import BatchLoss, Term, no_target
 from gradserve_curvature._trees import Tree, describe
@@ -32,22 +33,23 @@ class OwnLoss(BatchLoss):
 
     def __call__(self, batch: Batch) -> Term:
         weight = self.weights.of(batch, self._count(batch)) if self.is_mean else 1.0
-        value = self._value(batch)
+        value, output = self._evaluate(batch)
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
             raise ModelError(
                 f"The loss must be one floating-point number in a tensor, but it is {describe(value)}.",
                 "Reduce it with .mean() or .sum(), and return the tensor itself rather than its .item().",
             )
         if not weight:  # the mean of nothing is NaN, and counts for nothing
-            return Term(value.new_zeros(()))
-        return Term(value.reshape(()) if value.ndim else value, weight, weight if self.is_mean else 0.0)
+            return Term(value.new_zeros(()), output=output)
+        return Term(value.reshape(()) if value.ndim else value, weight, weight if self.is_mean else 0.0, output)
 
     def _count(self, batch: Batch) -> float | None:
         """What the batch's mean was taken over, if that is known."""
         return None
 
     @abstractmethod
-    def _value(self, batch: Batch) -> Tree: ...
+    def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
+        """The loss, and the output that it read if that is known."""
 
 
 class FunctionLoss(OwnLoss):
@@ -55,13 +57,14 @@ class FunctionLoss(OwnLoss):
         super().__init__(reader, output_key, reduction)
         self.loss = loss
 
-    def _value(self, batch: Batch) -> Tree:
+    def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
         output = call(self.reader, *batch.arguments())
         output = output if self.output_key is None else part_of(output, self.output_key)
         if isinstance(output, Tensor) and isinstance(batch.target, Tensor) and batch.target.is_floating_point():
             _warn_of_broadcast(output, batch.target)
+        given, read = forked(output) if self.forks_output else (output, output)
         try:
-            return self.loss(output, batch.target)
+            return self.loss(given, batch.target), read
         except (TypeError, AttributeError) as error:
             if batch.target is None and "NoneType" in str(error):
                 raise no_target(batch) from error
@@ -73,8 +76,8 @@ class ObjectiveLoss(OwnLoss):
         super().__init__(reader, None, reduction)
         self.objective = objective
 
-    def _value(self, batch: Batch) -> Tree:
-        return self.objective(self.reader.model, batch.as_sent())
+    def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
+        return self.objective(self.reader.model, batch.as_sent()), None
 
 
 class ModelLoss(OwnLoss):
@@ -84,10 +87,10 @@ class ModelLoss(OwnLoss):
         labelled = batch.target_key == "labels" or (batch.target is not None and "labels" in self.reader.named)
         return scored_labels(self.reader.model, batch, self.weights) if labelled else None
 
-    def _value(self, batch: Batch) -> Tree:
+    def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
         output = call(self.reader, *self._arguments(batch))
         if isinstance(output, Tensor):
-            return output
+            return output, None
         loss = entry(output, "loss")
         if loss is None and isinstance(output, tuple | list):
             scalars = [item for item in output if isinstance(item, Tensor) and item.ndim == 0]
@@ -99,7 +102,7 @@ class ModelLoss(OwnLoss):
                 f"With loss='model' the model must return its loss, but it returns {describe(output)}.",
                 "Return a scalar, or something with a `loss`; or name a loss such as 'cross_entropy'.",
             )
-        return loss
+        return loss, None
 
     def _arguments(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The input, and the target under whichever name `forward` has for it."""

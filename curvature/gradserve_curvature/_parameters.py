@@ -34,10 +34,12 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, 
     return chosen
 
 
-def split_vector(vector: Tree, parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], int | None]:
+def split_vector(
+    vector: Tree, parameters: Mapping[str, Tensor], dtype: torch.dtype | None = None
+) -> tuple[list[Tensor], int | None]:
     """A mapping, a list in order or a flat tensor, as one tensor for each parameter; and how many are stacked."""
     if isinstance(vector, Tensor):
-        vector = _split_flat(vector, parameters)
+        vector = split_flat(vector, parameters)
     if isinstance(vector, tuple | list):
         if len(vector) != len(parameters):
             raise DataError(
@@ -48,7 +50,7 @@ def split_vector(vector: Tree, parameters: Mapping[str, Tensor]) -> tuple[list[T
     if not isinstance(vector, Mapping):
         raise DataError(f"The vector is {describe(vector)}.", "Give a mapping by name, a list or one flat tensor.")
     _check_names(vector, parameters)
-    parts = [_placed(name, vector[name], parameter) for name, parameter in parameters.items()]
+    parts = [_placed(name, vector[name], parameter, dtype) for name, parameter in parameters.items()]
     first = next(iter(parameters.values()))
     stack = parts[0].shape[:1] if parts[0].ndim == first.ndim + 1 and parts[0].shape[1:] == first.shape else ()
     for part, (name, parameter) in zip(parts, parameters.items(), strict=True):
@@ -64,10 +66,10 @@ def split_vector(vector: Tree, parameters: Mapping[str, Tensor]) -> tuple[list[T
     return parts, stack[0] if stack else None
 
 
-def _split_flat(flat: Tensor, parameters: Mapping[str, Tensor]) -> list[Tensor]:
+def split_flat(flat: Tensor, parameters: Mapping[str, Tensor], *, any_axes: bool = False) -> list[Tensor]:
     sizes = [parameter.numel() for parameter in parameters.values()]
     total = sum(sizes)
-    if flat.ndim not in (1, 2) or flat.shape[-1] != total:
+    if flat.shape[-1:] != (total,) or (flat.ndim > 2 and not any_axes):
         raise DataError(
             f"A flat vector must have shape ({total},), or (k, {total}) for k vectors, but it has {tuple(flat.shape)}.",
             f"Join these parameters, flattened and in order: {listed(parameters)}.",
@@ -92,9 +94,9 @@ def _check_names(vector: Mapping[str, Tree], parameters: Mapping[str, Tensor]) -
         )
 
 
-def _placed(name: str, part: Tree, parameter: Tensor) -> Tensor:
+def _placed(name: str, part: Tree, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
     if isinstance(part, int | float):
         part = torch.tensor(part, dtype=torch.float64)
     if not isinstance(part, Tensor) or (part.is_complex() and not parameter.is_complex()):
         raise DataError(f"The vector's {name!r} is {describe(part)}.", "Give a tensor like the parameter.", key=name)
-    return part.detach().to_dense().to(parameter.device, parameter.dtype)
+    return part.detach().to_dense().to(parameter.device, dtype or parameter.dtype)

@@ -12,15 +12,15 @@ from gradserve_curvature._own_losses import ModelLoss, OwnLoss
 from gradserve_curvature._randomness import reseed
 from gradserve_curvature._side_effects import no_draws, no_traces, refuse_known_layers
 from gradserve_curvature._split_trial import Share, Tolerance, find_cut
-from gradserve_curvature._sweep import Rule, Sweep
+from gradserve_curvature._sweep import Around, Rule, Sweep
 from gradserve_curvature._trees import Tree, leaves
 
 # A loss may pair only some samples, such as those of one class. Smaller pieces could hide that in both cuts.
 FEWEST_FOR_OWN_LOSS = 8
 
 
-def sweep(of: DataLoss, rule: Rule) -> Sweep:
-    return Sweep(of, rule) if of.pieces.count == 1 else PiecewiseSweep(of, rule)
+def sweep(of: DataLoss, rule: Rule, around_forward: Around | None = None) -> Sweep:
+    return (Sweep if of.pieces.count == 1 else PiecewiseSweep)(of, rule, around_forward)
 
 
 class PiecewiseSweep(Sweep):

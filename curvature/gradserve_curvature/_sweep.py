@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,6 +21,8 @@ from gradserve_curvature._randomness import generators_kept, reseed
 from gradserve_curvature._sums import WeightedSums
 from gradserve_curvature._trees import Tree
 
+Around = Callable[[], AbstractContextManager[object]]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -31,8 +33,11 @@ class Step:
     inputs: dict[str, Tensor]
     rerun: Callable[[], object]  # computes the same loss again
     scale: float  # what the loss is multiplied by in the sum over batches
+    batch: Batch
+    output: Tree = None  # `Term.output`, for a rule of order 2. A gradient lets it go, to save its memory.
     recurring: frozenset[str] = frozenset()  # the inputs that the next piece of this batch has too
     is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
+    retain_graph: bool = True  # False if only one vector is multiplied, which may free the graph as it goes
 
 
 class Rule(Protocol):
@@ -53,7 +58,8 @@ class Sweep:
     """A gradient lets the buffers move from batch to batch, as training does. Curvature starts each batch from the
     caller's buffers, so that it is one fixed matrix."""
 
-    def __init__(self, of: DataLoss, rule: Rule) -> None:
+    def __init__(self, of: DataLoss, rule: Rule, around_forward: Around | None = None) -> None:
+        self._around_forward = around_forward
         self._of, self._rule, self._batch_loss = of, rule, of.batch_loss()
         self._modules = list(of.model.modules())
         self._buffers = ScratchBuffers(self._modules)
@@ -117,11 +123,16 @@ class Sweep:
             with ScratchBuffers(self._modules):
                 return of.batch_loss()(self._start(sent)[0])
 
-        term = self._batch_loss(batch)
+        if self._around_forward is None:
+            term = self._batch_loss(batch)
+        else:
+            with self._around_forward():
+                term = self._batch_loss(batch)
         value = term.value.item()
         if not math.isfinite(value):
             raise explain_loss(value, self._done, sent, of.model, rerun)
-        step = Step(term.value, [*of.parameters.values(), *inputs.values()], inputs, rerun, term.scale)
+        variables, output = [*of.parameters.values(), *inputs.values()], term.output if self._rule.order > 1 else None
+        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output)
         return step, term.scale * value, term.weight
 
     def _derivatives(self, step: Step) -> list[Tensor | None]:

@@ -1,0 +1,39 @@
+"""The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
+
+from torch import Tensor
+
+from gradserve_curvature._errors import ModelError, listed
+from gradserve_curvature._graphs import nodes_behind
+from gradserve_curvature._hessian import hessian_by
+from gradserve_curvature._jacobian import Jacobian
+from gradserve_curvature._operator import Curvature
+from gradserve_curvature._product import LinearMap
+from gradserve_curvature._sweep import Step
+from gradserve_curvature._trees import leaves
+
+
+class GGN(Curvature):
+    """Jᵀ H J + damping·I, where J is the Jacobian of the model's output and H the Hessian of the loss by that output.
+
+    It is positive semi-definite if the loss is convex in the output. The options are those of `Curvature`.
+    """
+
+    title, needs_output = "The GGN-vector product", True
+
+    def linearise(self, step: Step) -> LinearMap:
+        outputs = [it for _, it in leaves(step.output) if it.requires_grad]
+        self._refuse_bypass(step.loss, outputs)
+        if not outputs:
+            return lambda vector: [None] * len(vector)
+        return Jacobian(outputs, step, self.audit).around(hessian_by(outputs, step, self.audit, retain_graph=True))
+
+    def _refuse_bypass(self, loss: Tensor, outputs: list[Tensor]) -> None:
+        """Jᵀ H J would silently leave out a term that does not go through the output, such as weight decay."""
+        nodes = nodes_behind([loss], short_of=outputs)
+        read = {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, outputs))
+        if names := [name for name, it in self.parameters.items() if id(it) in read]:
+            raise ModelError(
+                f"The loss depends on {listed(names)} other than through the model's output, so it has no GGN.",
+                "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",
+                names=names[:100],
+            )

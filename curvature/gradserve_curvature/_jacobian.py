@@ -1,0 +1,39 @@
+"""The Jacobian J of any tensors of a graph, and the matrices Jᵀ M J.
+
+Jv comes from reverse mode twice: Jᵀu is linear in u, and the gradient of ⟨Jᵀu, v⟩ by u is Jv. Forward mode through
+`torch.func` is wrong for some normalisations, and would run the model again for every vector.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._custom_functions import FunctionAudit
+from gradserve_curvature._graphs import pull_back
+from gradserve_curvature._product import LinearMap, Parts, zeros_if_reached
+from gradserve_curvature._sweep import Step
+
+
+class Jacobian:
+    """Of `outputs`, which `step.loss` was computed from, by `step.variables`. None stands for zeros throughout."""
+
+    def __init__(self, outputs: Sequence[Tensor], step: Step, audit: FunctionAudit) -> None:
+        self._outputs, self._variables, self._retain_graph = list(outputs), step.variables, step.retain_graph
+        self._u = [torch.ones_like(it, requires_grad=True) for it in outputs]
+        with audit.watching(step, only_linear=True):
+            self._pulled = pull_back(outputs, step.variables, self._u, create_graph=True)
+        self._reached = [it is not None for it in self._pulled]
+
+    def jvp(self, vector: Parts) -> list[Tensor | None]:
+        """Jv: from a tensor for each variable to one for each output."""
+        return pull_back(self._pulled, self._u, vector, retain_graph=True)
+
+    def vjp(self, cotangents: Parts, *, retain_graph: bool = True) -> list[Tensor | None]:
+        """Jᵀu: from a tensor for each output to one for each variable."""
+        products = pull_back(self._outputs, self._variables, cotangents, retain_graph=retain_graph)
+        return zeros_if_reached(products, self._reached, self._variables)
+
+    def around(self, middle: LinearMap) -> LinearMap:
+        """Jᵀ M J, where `middle` multiplies by M."""
+        return lambda vector: self.vjp(middle(self.jvp(vector)), retain_graph=self._retain_graph)

@@ -1,0 +1,182 @@
+"""What every curvature matrix shares: it is a weighted sum over batches, known by its products."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._custom_functions import FunctionAudit
+from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
+from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._finite import check_finite
+from gradserve_curvature._own_losses import LossFunction
+from gradserve_curvature._parameters import split_flat, split_vector
+from gradserve_curvature._piecewise import sweep
+from gradserve_curvature._product import LinearMap, Product
+from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._sums import widened
+from gradserve_curvature._sweep import Step
+from gradserve_curvature._trees import Tree, leaves, map_leaves
+
+
+class Curvature(ABC):
+    """M + damping·I, as one fixed matrix: in every product each batch has the same dropout masks and buffers.
+
+    It is the matrix at the model's present weights and mode, so it follows a model that goes on training.
+
+    Args:
+        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the
+            first backward pass. By default a share of the device's free memory. Give 0 for a single product.
+        tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
+
+    The other options are those of `DataLoss`.
+    """
+
+    title: ClassVar[str] = "The matrix-vector product"  # for messages
+    needs_output: ClassVar[bool] = False  # the model's, apart from its loss
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Tree,
+        loss: str | LossFunction | None = None,
+        *,
+        damping: float = 0.0,
+        memory_budget: int | None = None,
+        tuned: bool = True,
+        **options: Any,
+    ) -> None:
+        if memory_budget is not None and not (isinstance(memory_budget, int | float) and memory_budget >= 0):
+            raise ModelError(f"memory_budget is {memory_budget!r}.", "Give a number of bytes, 0 or more, or None.")
+        self.of = DataLoss(model, data, loss, **options)
+        if self.needs_output:
+            self._separate_output(loss)
+        self.damping, self.tuned = damping, tuned
+        self.audit = FunctionAudit()
+        self.products = 0
+        """How many vectors have been multiplied."""
+        self.loss: float | None = None
+        self.loss_weight: float | None = None
+        self.on_batch: Callable[[int], None] | None = None
+        """Told how many batches of this pass are done, after each whose forward pass had to be run."""
+
+    @abstractmethod
+    def linearise(self, step: Step) -> LinearMap:
+        """The matrix of `step.loss`, before `step.scale`. Whatever the function refers to is kept with it."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """The chosen parameters, in the order of a flat vector."""
+        return self.of.parameters
+
+    @property
+    def size(self) -> int:
+        return sum(it.numel() for it in self.parameters.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of flat vectors: at least float32."""
+        return reduce(torch.promote_types, {it.dtype for it in self.parameters.values()}, torch.float32)
+
+    @property
+    def device(self) -> torch.device:
+        """Of flat vectors."""
+        return next((it.device for it in self.parameters.values()), self.of.device or torch.device("cpu"))
+
+    def flatten(self, vector: Tree) -> Tensor:
+        """A mapping, a list in order or a flat tensor, with shape (size,), or (k, size) for a stack of k."""
+        self._require_only_parameters()
+        parts, stack = split_vector(vector, self.parameters, self.dtype)
+        axes, device = () if stack is None else (stack,), self.device
+        pairs = zip(parts, self.parameters.values(), strict=True)
+        return torch.cat([part.reshape(*axes, it.numel()).to(device) for part, it in pairs], -1)
+
+    def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
+        """The last axis, cut up by parameter name."""
+        return dict(zip(self.parameters, split_flat(flat, self.parameters, any_axes=True), strict=True))
+
+    def apply(self, rows: Tensor) -> Tensor:
+        """The product with each row, from (k, size) to (k, size)."""
+        self._require_only_parameters()
+        return self.flatten(self.product(rows).params)
+
+    def __matmul__(self, vector: Tree) -> Tree:
+        """The product, in the vector's own form: a mapping, a list in order or a flat tensor.
+
+        Several vectors are stacked on a new first axis. With `wrt="input"` the vector is shaped like the input.
+        """
+        if self.of.wrt == "input":
+            return self.product(input_vector=vector).input
+        if self.of.wrt == "both":
+            raise ModelError("With wrt='both' a vector has two parts.", "Call product(vector, input_vector).")
+        if isinstance(vector, Tensor):
+            return self.apply(vector)
+        parts = self.product(vector).params
+        return parts if isinstance(vector, Mapping) else list(parts.values())
+
+    def product(self, vector: Tree = None, input_vector: Tree = None, progress: Progress | None = None) -> Derivative:
+        """The product and the loss, from one pass over the data. With `wrt="both"`, a part left out is zeros."""
+        given = {name for name, part in (("params", vector), ("input", input_vector)) if part is not None}
+        if not given or (self.of.wrt != "both" and given != {self.of.wrt}):
+            raise DataError(
+                f"The vectors given do not fit wrt={self.of.wrt!r}.",
+                "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
+            )
+        rule = Product(self.of, self.title, self.linearise, vector, input_vector)
+
+        def report(done: int) -> None:
+            for listener in (self.on_batch, progress):
+                if listener is not None:
+                    listener(done)
+
+        result = sweep(self.of, rule, second_order_rules if self.tuned else None).run(report)
+        if rule.input_vector is not None:
+            rule.input_vector.check_used_up()
+        self.products += rule.stack or 1
+        self.loss, self.loss_weight = result.loss, result.loss_weight
+        return self._damped(result, rule) if self.damping else result
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` on flat vectors."""
+        from scipy.sparse.linalg import LinearOperator  # noqa: PLC0415
+
+        def times(columns: Any) -> Any:
+            rows = torch.tensor(columns.reshape(self.size, -1).T.copy())
+            return self.apply(rows).cpu().numpy().T
+
+        self._require_only_parameters()
+        dtype = str(self.dtype).removeprefix("torch.")
+        return LinearOperator((self.size, self.size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+
+    def _require_only_parameters(self) -> None:
+        if self.of.wrt != "params":
+            raise ModelError(
+                f"Flat vectors hold only parameters, but wrt is {self.of.wrt!r}.", "Use wrt='params', or call product."
+            )
+
+    def _separate_output(self, loss: str | LossFunction | None) -> None:
+        if loss is None or loss == "model":
+            given = "an objective" if loss is None else "loss='model'"
+            raise ModelError(
+                f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
+                "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
+            )
+        self.of.forks_output = True
+
+    def _damped(self, result: Derivative, rule: Product) -> Derivative:
+        def damp(product: Tensor, vector: Tensor) -> Tensor:
+            return torch.add(widened(product), vector.to(product.device), alpha=self.damping).to(product.dtype)
+
+        if rule.vector is not None:
+            pairs = zip(result.params.items(), rule.vector, strict=True)
+            result = replace(result, params={name: damp(product, part) for (name, product), part in pairs})
+        if rule.input_vector is not None:
+            parts = rule.input_vector.parts
+            result = replace(result, input=map_leaves(lambda path, it: damp(it, parts[path]), result.input))
+        damped = {**result.params, **dict(leaves(result.input, "input"))}
+        check_finite("The damped product", damped, list(damped.values()))
+        return result
