@@ -10,6 +10,12 @@ from gradserve_curvature._errors import (
     NotDifferentiableError,
     UnsplittableError,
 )
+from gradserve_curvature._estimators.convergence import ConvergenceError
+from gradserve_curvature._estimators.density import DensityResult, density
+from gradserve_curvature._estimators.diagonal import DiagonalResult, diagonal
+from gradserve_curvature._estimators.eigen import EigenResult, eigen
+from gradserve_curvature._estimators.solve import SolveResult, solve
+from gradserve_curvature._estimators.trace import TraceResult, trace
 from gradserve_curvature._ggn import GGN
 from gradserve_curvature._gradient import gradient
 from gradserve_curvature._hessian import Hessian
@@ -17,17 +23,28 @@ from gradserve_curvature._operator import Curvature
 
 __all__ = [
     "GGN",
+    "ConvergenceError",
     "Curvature",
     "CurvatureError",
     "DataError",
     "DataLoss",
+    "DensityResult",
     "Derivative",
+    "DiagonalResult",
+    "EigenResult",
     "Hessian",
     "ModelError",
     "NonFiniteError",
     "NotDifferentiableError",
     "Pieces",
+    "SolveResult",
+    "TraceResult",
     "UnsplittableError",
     "count_samples",
+    "density",
+    "diagonal",
+    "eigen",
     "gradient",
+    "solve",
+    "trace",
 ]

@@ -1,0 +1,27 @@
+"""What happens when an iteration falls short of its tolerance."""
+
+import warnings
+from typing import Literal
+
+from gradserve_curvature._errors import CurvatureError, ModelError
+
+OnUnconverged = Literal["raise", "warn"]
+
+
+class ConvergenceError(CurvatureError, RuntimeError):
+    """An iteration stopped short. `details` holds the `residual` reached, `tol` and `products`."""
+
+    code = "not_converged"
+
+
+def check_stopping(tol: float, on_unconverged: str) -> None:
+    if not isinstance(tol, int | float) or not 0 < tol < 1:
+        raise ModelError(f"tol is {tol!r}.", "Give a relative residual between 0 and 1, such as 1e-4.", option="tol")
+    if on_unconverged not in ("raise", "warn"):
+        raise ModelError(f"on_unconverged is {on_unconverged!r}.", "Give 'raise' or 'warn'.", option="on_unconverged")
+
+
+def raise_or_warn(error: ConvergenceError, on_unconverged: OnUnconverged) -> None:
+    if on_unconverged == "raise":
+        raise error
+    warnings.warn(f"{error.message} {error.hint}", RuntimeWarning, stacklevel=3)

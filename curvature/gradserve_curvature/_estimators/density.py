@@ -1,0 +1,86 @@
+"""The density of the eigenvalues by stochastic Lanczos quadrature.
+
+Golub and Welsch (1969), "Calculation of Gauss quadrature rules"; Lin, Saad and Yang (2016), "Approximating spectral
+densities of large matrices".
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count
+from gradserve_curvature._estimators.vectors import Draws, orthonormalise
+
+_GRID_POINTS = 1024
+_KERNEL_WIDTH = 0.005  # of the range of the nodes
+_MOST_BASIS_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class DensityResult:
+    grid: Tensor
+    density: Tensor
+    """The quadrature under a Gaussian kernel, whose deviation is 0.5% of the range of the nodes. It integrates to 1."""
+    nodes: Tensor
+    """(probes, steps), ascending. A probe that needs fewer steps repeats its last node, with no weight."""
+    weights: Tensor
+    """(probes, steps); each probe's sum to 1."""
+    products: int
+
+
+def density(
+    op: SymmetricOperator, *, steps: int = 64, probes: int = 4, seed: int = 0, progress: Progress | None = None
+) -> DensityResult:
+    """Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps."""
+    check_count("steps", steps)
+    check_count("probes", probes)
+    most_steps = min(steps, op.size)
+    products = Products(op, probes * most_steps, progress)
+    # Without reorthogonalisation a node may come twice, but the copies share its weight and the rule stays good.
+    fits = probes * most_steps * op.size * op.dtype.itemsize <= _MOST_BASIS_BYTES
+    runs = [_Lanczos(probe, most_steps if fits else 2) for probe in Draws(op, seed).signs(probes)]
+    for _ in range(most_steps):
+        if going := [run for run in runs if not run.has_ended]:
+            for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
+                run.step(image)
+    nodes, weights = (torch.stack(it) for it in zip(*(run.quadrature(steps) for run in runs), strict=True))
+    grid, smoothed = _smoothed(nodes.flatten(), weights.flatten() / probes, torch.finfo(op.dtype).eps)
+    return DensityResult(grid, smoothed, nodes, weights, products.done)
+
+
+class _Lanczos:
+    """One probe's tridiagonal matrix. Each vector is made orthogonal to the `remembered` before it."""
+
+    def __init__(self, signs: Tensor, remembered: int) -> None:
+        self.latest, self.has_ended = signs / math.sqrt(len(signs)), False
+        self._ring = signs.new_empty(remembered, len(signs))
+        self._alphas: list[float] = []
+        self._betas: list[float] = []
+
+    def step(self, image: Tensor) -> None:
+        done = len(self._alphas)
+        at = done % len(self._ring)
+        self._ring[at] = self.latest
+        components, beta = orthonormalise(self._ring[: done + 1], image)
+        self._alphas.append(float(components[at]))
+        self._betas.append(beta)
+        matrix_norm = max(map(abs, self._alphas + self._betas))
+        self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * matrix_norm
+
+    def quadrature(self, steps: int) -> tuple[Tensor, Tensor]:
+        alphas, betas = (torch.tensor(it, dtype=torch.float64) for it in (self._alphas, self._betas[:-1]))
+        nodes, vectors = torch.linalg.eigh(alphas.diag() + betas.diag(1) + betas.diag(-1))
+        unused = steps - len(nodes)
+        return torch.cat([nodes, nodes[-1].expand(unused)]), torch.cat([vectors[0] ** 2, nodes.new_zeros(unused)])
+
+
+def _smoothed(nodes: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    low, high = float(nodes.min()), float(nodes.max())
+    magnitude = max(-low, high)
+    is_one_point = high - low <= 100 * eps * magnitude
+    sigma = _KERNEL_WIDTH * ((magnitude or 1.0) if is_one_point else high - low)
+    grid = torch.linspace(low - 6 * sigma, high + 6 * sigma, _GRID_POINTS, dtype=torch.float64)
+    smoothed = torch.exp(-0.5 * ((grid[:, None] - nodes) / sigma) ** 2) @ weights
+    return grid, smoothed / torch.trapezoid(smoothed, grid)

@@ -1,0 +1,93 @@
+"""What an estimator needs of a matrix, and the count of its products."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._errors import DataError, ModelError, NonFiniteError
+from gradserve_curvature._trees import Tree
+
+Progress = Callable[[int, int], None]  # told the products done, and the most there can be
+
+_MOST_ROWS_IN_A_PASS = 32
+_MOST_BYTES_IN_A_PASS = 2**28
+
+
+class SymmetricOperator(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """In the order of a flat vector."""
+
+    def apply(self, rows: Tensor, /) -> Tensor:
+        """(k, size) to (k, size), in one pass over the data."""
+
+    def flatten(self, vector: Tree, /) -> Tensor:
+        """A vector in any form as (size,), or a stack of them as (k, size)."""
+
+    def unflatten(self, flat: Tensor, /) -> dict[str, Tensor]:
+        """By name, with the leading axes kept."""
+
+
+class Products:
+    """Multiplies rows by the matrix, counts them and reports the count."""
+
+    def __init__(self, op: SymmetricOperator, most: int, progress: Progress | None) -> None:
+        self.op, self.most, self.done, self._progress = op, most, 0, progress
+        fitting = _MOST_BYTES_IN_A_PASS // max(1, op.size * op.dtype.itemsize)
+        self.rows_in_a_pass = max(1, min(_MOST_ROWS_IN_A_PASS, fitting))
+
+    @property
+    def left(self) -> int:
+        return self.most - self.done
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """The products, in a new tensor that the caller may overwrite."""
+        images = torch.empty_like(rows)
+        for first in range(0, len(rows), self.rows_in_a_pass):
+            taken = slice(first, first + self.rows_in_a_pass)
+            images[taken] = self.op.apply(rows[taken]).detach()
+            if not _is_finite(images[taken]):
+                raise NonFiniteError(
+                    f"A product with the matrix is NaN or infinite, after {self.done} that were finite.",
+                    "Look for overflow, which a wider dtype may cure.",
+                    products=self.done,
+                )
+            self.done += len(rows[taken])
+            if self._progress is not None:
+                self._progress(self.done, self.most)
+        return images
+
+
+def flatten_finite(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
+    try:
+        flat = op.flatten(vector).detach()
+    except DataError as error:
+        if name == "vector":
+            raise
+        raise DataError(f"In {name}: {error.message}", error.hint, **error.details) from None
+    if not _is_finite(flat):
+        count = int((~flat.isfinite()).sum())
+        raise NonFiniteError(
+            f"The {name} is NaN or infinite in {count} entries.", "Look at how it was computed.", count=count
+        )
+    return flat
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ModelError(f"{name} is {value!r}.", f"Give a whole number of at least {least}.", option=name)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # the sum is quick, but may itself overflow
