@@ -16,10 +16,13 @@ from gradserve_curvature._estimators.diagonal import DiagonalResult, diagonal
 from gradserve_curvature._estimators.eigen import EigenResult, eigen
 from gradserve_curvature._estimators.solve import SolveResult, solve
 from gradserve_curvature._estimators.trace import TraceResult, trace
+from gradserve_curvature._fisher import Fisher
 from gradserve_curvature._ggn import GGN
 from gradserve_curvature._gradient import gradient
 from gradserve_curvature._hessian import Hessian
+from gradserve_curvature._influence import InfluenceResult, influence
 from gradserve_curvature._operator import Curvature
+from gradserve_curvature._per_sample import per_sample_gradient
 
 __all__ = [
     "GGN",
@@ -32,7 +35,9 @@ __all__ = [
     "Derivative",
     "DiagonalResult",
     "EigenResult",
+    "Fisher",
     "Hessian",
+    "InfluenceResult",
     "ModelError",
     "NonFiniteError",
     "NotDifferentiableError",
@@ -45,6 +50,8 @@ __all__ = [
     "diagonal",
     "eigen",
     "gradient",
+    "influence",
+    "per_sample_gradient",
     "solve",
     "trace",
 ]

@@ -1,0 +1,103 @@
+"""How much each training sample matters to the loss of a query (Koh and Liang, 2017)."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._batches import batches_in
+from gradserve_curvature._data_loss import DataLoss
+from gradserve_curvature._errors import CurvatureError, ModelError, NonFiniteError
+from gradserve_curvature._estimators.solve import solve
+from gradserve_curvature._gradient import gradient
+from gradserve_curvature._jacobian import Jacobian
+from gradserve_curvature._operator import Curvature
+from gradserve_curvature._piecewise import sweep
+from gradserve_curvature._samples import LossBySample, sample_losses, warn_unless_added_up
+from gradserve_curvature._sums import widened
+from gradserve_curvature._sweep import Step
+from gradserve_curvature._trees import Tree
+
+
+@dataclass(frozen=True)
+class InfluenceResult:
+    scores: Tensor
+    """One for each sample, in order, on the CPU. Training more on a sample with a positive score helps the query."""
+    residual: float
+    """Of the solve, relative to the query's gradient."""
+    products: int
+
+
+def influence(
+    matrix: Curvature,
+    query: Tree,
+    *,
+    tol: float = 1e-4,
+    max_products: int = 1000,
+    on_unconverged: Literal["raise", "warn"] = "raise",
+    progress: Callable[[int, int], None] | None = None,
+) -> InfluenceResult:
+    """∇ℓᵢ·(M + damping·I)⁻¹∇loss(query) for each sample i of the matrix's data, where ℓᵢ is that sample's own loss.
+
+    `query` is one batch. It takes one solve, whose options these are, and one more pass over the data.
+    """
+    if matrix.of.wrt != "params":
+        raise ModelError(f"Influence acts through the parameters, but wrt is {matrix.of.wrt!r}.", "Use wrt='params'.")
+    of = LossBySample(matrix.of)
+    solved = solve(
+        matrix,
+        _gradient_of_query(of, query),
+        tol=tol,
+        max_products=max_products,
+        on_unconverged=on_unconverged,
+        progress=progress,
+    )
+    rule = _Scores(of, matrix, solved.solution)
+    sweep(of, rule).run(matrix.on_batch)
+    return InfluenceResult(torch.cat(rule.scores), solved.residual, solved.products)
+
+
+def _gradient_of_query(of: DataLoss, query: Tree) -> dict[str, Tensor]:
+    asked = copy.copy(of)
+    asked.proven_cuts = {}
+    try:
+        asked.batches = batches_in(query)
+        return gradient(asked).params
+    except CurvatureError as error:
+        error.message = f"In the query: {error.message.removeprefix('Batch 0: ')}"
+        error.args = (error.message,)
+        error.details.pop("batch", None)
+        raise
+
+
+class _Scores:
+    """J·u, where row i of J is ∇ℓᵢ: all of a batch's scores for the price of one product."""
+
+    title, order, stack = "The influence", 2, None
+
+    def __init__(self, of: DataLoss, matrix: Curvature, u: dict[str, Tensor]) -> None:
+        self._of, self._audit = of, matrix.audit
+        self._u = [u[name].to(it) for name, it in of.parameters.items()]
+        self.scores: list[Tensor] = []
+
+    def __call__(self, step: Step) -> list[Tensor | None]:
+        losses = sample_losses(self._of, step)
+        warn_unless_added_up(losses)
+        values = losses.values
+        jacobian = Jacobian([values], replace(step, loss=values.sum()), self._audit)
+        (scores,) = jacobian.jvp(self._u)
+        scores = widened(torch.zeros_like(values) if scores is None else scores).cpu()
+        if faulty := (~scores.isfinite()).nonzero().flatten().tolist():
+            sample = sum(map(len, self.scores)) + faulty[0]
+            raise NonFiniteError(
+                f"The influence of sample {sample} is {scores[faulty[0]].item()}.",
+                "Look at that sample's gradient, and raise the damping.",
+                sample=sample,
+            )
+        if step.is_trial:  # a piece must give its samples the scores that they have in the whole batch
+            return jacobian.vjp([losses.shares * scores.to(values)])
+        self.scores.append(scores)
+        return [it.new_zeros(()).expand_as(it) for it in step.variables]

@@ -1,0 +1,55 @@
+"""Running a batch's samples through the model one at a time. The caller checks that this changed nothing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from gradserve_curvature._batches import Batch
+from gradserve_curvature._buffers import ScratchBuffers
+from gradserve_curvature._cuts import Cut, possible_cuts
+from gradserve_curvature._data_loss import DataLoss
+from gradserve_curvature._losses import Term
+from gradserve_curvature._side_effects import no_draws, refuse_known_layers
+from gradserve_curvature._split_trial import Tolerance, _may_come_from_cutting
+from gradserve_curvature._sweep import Step
+from gradserve_curvature._trees import Tree, map_leaves
+
+may_come_from_running_alone = _may_come_from_cutting
+
+
+def tolerance_of(of: DataLoss) -> Tolerance:
+    return Tolerance.of([of.dtype, *(it.dtype for it in of.parameters.values())])
+
+
+def cuts_into_samples(step: Step, count: int) -> Iterator[Cut]:
+    return (cut for cut in possible_cuts(step.batch.sent) if cut.samples == count)
+
+
+def alone(of: DataLoss, step: Step, cut: Cut) -> Iterator[Term]:
+    """Each sample's loss from a forward pass of its own, differentiable by the step's variables.
+
+    Raises `UnsplittableError` if a layer is known to mix samples, or if anything draws random numbers.
+    """
+    refuse_known_layers(of.model)
+    tracked = map_leaves(lambda path, it: step.inputs.get(path, it), step.batch.input)
+    sent = replace(step.batch, input=tracked).as_sent()
+    with no_draws(of.device):
+        first = _loss_of(of, step.batch, cut.take(sent, range(1)))
+    yield first
+    for sample in range(1, cut.samples):
+        yield _loss_of(of, step.batch, cut.take(sent, range(sample, sample + 1)))
+
+
+def _loss_of(of: DataLoss, whole: Batch, sent: Tree) -> Term:
+    loss = of.batch_loss()
+    batch = loss.read(sent)
+    if of.wrt != "params":  # reading has cut the input off from the batch's
+        batch.input = map_leaves(lambda _, it: it.clone(), _input_in(sent, whole))
+    batch.weight = None  # that of the whole batch
+    with ScratchBuffers(of.model.modules()):
+        return loss(batch)
+
+
+def _input_in(sent: Tree, like: Batch) -> Tree:
+    if like.input_key is not None:
+        return sent[like.input_key]
+    return {key: sent[key] for key in like.input} if isinstance(sent, Mapping) else sent

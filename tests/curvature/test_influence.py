@@ -1,0 +1,58 @@
+"""Influence, against a dense solve and gradients taken sample by sample."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gradserve_curvature import GGN, CurvatureError, DataError, Fisher, Hessian, influence
+from tests.curvature.oracle import assert_close, dense_hessian, mlp, randn, split
+from tests.curvature.sample_oracle import CASES, make, quartic, rows
+from tests.curvature.test_samples import LAYERS, _seeded_on_one_thread  # noqa: F401
+
+
+def scores(gradients, matrix, damping, query):
+    return gradients @ torch.linalg.solve(matrix + damping * torch.eye(len(matrix), dtype=torch.float64), query)
+
+
+@pytest.mark.parametrize(("name", "pieces"), [*((it, 1) for it in CASES), ("mse", 2), ("flattened", 2)])
+def test_every_loss(name, pieces):
+    case = make(name)
+    matrix = Fisher(case.model, case.data, empirical=True, damping=0.5, pieces=pieces, **case.options)
+    found, g = influence(matrix, case.samples[1], tol=1e-12), case.gradients()
+    assert_close(found.scores, scores(g, case.empirical_fisher(), 0.5, g[1]))
+    assert found.residual <= 1e-12
+    assert found.products == matrix.products
+
+
+def test_the_hessian():
+    model, x, y, query = mlp(), randn(6, 4), torch.randint(3, (6,)), (randn(2, 4), torch.tensor([0, 2]))
+    losses = F.cross_entropy(model(x), y, reduction="none")
+    hessian = dense_hessian(losses.mean(), list(model.parameters()))
+    expected = scores(rows(losses, model), hessian, 2.0, rows([F.cross_entropy(model(query[0]), query[1])], model)[0])
+    matrix = Hessian(model, split([4, 2], x, y), "cross_entropy", damping=2.0)
+    assert_close(influence(matrix, query, tol=1e-12).scores, expected)
+
+
+@pytest.mark.parametrize("name", ["batch norm", "layer norm", "deq", "reversible"])
+def test_the_ggn_through_layers_with_a_loss_of_ones_own(name):
+    model, x, y = LAYERS[name]().double(), randn(3, 4), randn(3, 4)
+    errors = model(x) - y
+    jacobian, g = rows(errors.flatten(), model), rows(errors.pow(4).mean(1), model)
+    ggn = jacobian.T @ (errors.detach().square().reshape(-1, 1) * jacobian)  # 12·error², over 12 entries
+    found = influence(GGN(model, (x, y), quartic, damping=5.0), (x, y), tol=1e-12)
+    assert_close(found.scores, scores(g, ggn, 5.0, g.mean(0)))
+
+
+def test_a_wrong_query_is_named():
+    matrix = GGN(mlp(), (randn(3, 4), randn(3, 3)), "mse", damping=1.0)
+    with pytest.raises(DataError, match="In the query: The target has shape"):
+        influence(matrix, (randn(1, 4), randn(1, 2)))
+
+
+def test_not_converging():
+    matrix, query = GGN(mlp(), (randn(9, 4), randn(9, 3)), "mse", damping=1e-3), (randn(1, 4), randn(1, 3))
+    with pytest.raises(CurvatureError) as raised:
+        influence(matrix, query, max_products=3)
+    assert raised.value.code == "not_converged"
+    with pytest.warns(UserWarning, match="residual"):
+        assert influence(matrix, query, max_products=3, on_unconverged="warn").residual > 1e-4
