@@ -25,6 +25,7 @@ lint: $(READY)
 	$(RUN) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 
 bench: $(READY)
+	$(RUN) -m pip install --quiet --no-deps --requirement benchmarks/peers.txt
 	$(RUN) -m benchmarks
 
 chaos: $(READY)
@@ -33,7 +34,8 @@ chaos: $(READY)
 gpu-check: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs an NVIDIA GPU and a CUDA build of torch.")'
 	$(RUN) -m pytest -m gpu
-	$(RUN) -m benchmarks --device cuda
+	-$(RUN) -m pip install --quiet --no-deps --retries 0 --requirement benchmarks/peers.txt
+	$(RUN) -m benchmarks --device cuda service deq reversible interp curvature
 
 COMPOSE ?= docker compose
 compose-check:

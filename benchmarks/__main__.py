@@ -8,7 +8,7 @@ import sys
 
 from gradserve_worker.supervisor.environment import ALLOCATOR
 
-SUITES = ("service", "load", "deq", "reversible", "interp")
+SUITES = ("service", "load", "curvature", "deq", "reversible", "interp")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import gradserve
 from benchmarks.bare import bare_request
 from benchmarks.measuring import Figure, medians, seconds
 from benchmarks.workloads import images, resnet20
+from gradserve_curvature import Hessian
 
 
 class Tiny(nn.Module):
@@ -34,7 +35,7 @@ def figures(device: str) -> Iterator[Figure]:
     with gradserve.local(device=device, threads=2) as client, bare_request() as bare:
         yield tiny_job(client, bare)
         yield after_a_crash(client, bare)
-        yield long_job(client, device)
+        yield from long_job(client, device)
 
 
 def tiny_grad(client: gradserve.Client, model: nn.Module) -> None:
@@ -71,7 +72,7 @@ def after_a_crash(client: gradserve.Client, bare: Callable[[], object]) -> Figur
     return Figure("A segfault's error and the next answer, in bare requests", ours / peer, detail, 50)
 
 
-def long_job(client: gradserve.Client, device: str) -> Figure:
+def long_job(client: gradserve.Client, device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # as in a job
     model, batches = resnet20().eval().to(device), [images(32) for _ in range(20)]
@@ -88,7 +89,12 @@ def long_job(client: gradserve.Client, device: str) -> Figure:
             torch._foreach_add_(total, product)
         return [part.cpu() for part in total]
 
-    ours, peer = medians(lambda: client.hvp(model, data, vector=vector, loss="cross_entropy"), by_hand, rounds=7)
-    return Figure(
-        "hvp on resnet20, 20 batches, against one's own process", ours / peer, f"{ours:.2f} / {peer:.2f} s", 1.15
+    ours, library, plain = medians(
+        lambda: client.hvp(model, data, vector=vector, loss="cross_entropy"),
+        lambda: [part.cpu() for part in (Hessian(model, batches, "cross_entropy", memory_budget=0) @ vector).values()],
+        by_hand,
+        rounds=5,
     )
+    name = "hvp on resnet20, 20 batches, against one's own process"
+    yield Figure(name, ours / library, f"{ours:.2f} / {library:.2f} s", 1.15)
+    yield Figure("The same, against plain double backward", ours / plain, f"{ours:.2f} / {plain:.2f} s", 1.15)

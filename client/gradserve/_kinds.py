@@ -5,7 +5,21 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from gradserve._results import DeqResult, GradResult, HvpResult, Interp1dResult, InvertibleResult, ProbeResult, Result
+from gradserve._results import (
+    DensityResult,
+    DeqResult,
+    DiagonalResult,
+    EigenResult,
+    GradResult,
+    HvpResult,
+    InfluenceResult,
+    Interp1dResult,
+    InvertibleResult,
+    ProbeResult,
+    Result,
+    SolveResult,
+    TraceResult,
+)
 
 if TYPE_CHECKING:
     from gradserve._async_client import AsyncClient
@@ -47,10 +61,40 @@ class Kinds:
 
     @returns(HvpResult)
     def hvp(self, /, model: Any, data: Any, **fields: Any) -> Fields:
-        """The Hessian of `loss` (or `objective`) over `data`, times `vector` and/or `input_vector`.
+        """The Hessian (or another `matrix`) of `loss` over `data`, times `vector` and/or `input_vector`.
 
         A vector is a mapping by parameter name, a list in that order, or one flat tensor. Stack several on axis 0.
         """
+        return {"model": model, "data": data, **fields}
+
+    @returns(EigenResult)
+    def eigen(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """The `k` most extreme eigenvalues of `matrix`, with their eigenvectors and residuals."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(TraceResult)
+    def trace(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """An estimate of the trace of `matrix`, with its standard error, from `max_products` products."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(DiagonalResult)
+    def diagonal(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """An estimate of the diagonal of `matrix`, from `max_products` products."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(DensityResult)
+    def density(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """An estimate of the density of the eigenvalues of `matrix`, from `steps` times `probes` products."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(SolveResult)
+    def solve(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """(`matrix` + `damping`·I)⁻¹ times `vector`."""
+        return {"model": model, "data": data, **fields}
+
+    @returns(InfluenceResult)
+    def influence(self, /, model: Any, data: Any, **fields: Any) -> Fields:
+        """For each sample, ∇lossᵢ · (`matrix` + `damping`·I)⁻¹ ∇loss(`query`). `query` is one batch."""
         return {"model": model, "data": data, **fields}
 
     @returns(DeqResult)

@@ -11,7 +11,7 @@ from gradserve._inputs import Source
 from gradserve._payloads import SMALL_BYTES, Payload, from_bytes, from_path
 from gradserve.errors import RequestError
 
-TENSOR_FIELDS = ("vector", "input_vector", "replace")
+TENSOR_FIELDS = ("vector", "input_vector", "replace", "preconditioner", "start", "query")
 LIST_FIELDS = ("params", "tags", "taps")
 FUNCTION_FIELDS = ("loss", "objective")
 TORCH_LOSSES = {

@@ -59,6 +59,43 @@ class HvpResult(LossResult):
     input_hvp: Any
 
 
+class MatrixResult(LossResult):
+    products: int
+
+
+class EigenResult(MatrixResult):
+    eigenvalues: "Tensor"
+    eigenvectors: "dict[str, Tensor]"
+    residuals: "Tensor"
+
+
+class TraceResult(MatrixResult):
+    trace: float
+    std_error: float
+    per_parameter: dict[str, float]
+
+
+class DiagonalResult(MatrixResult):
+    diagonal: "dict[str, Tensor]"
+
+
+class DensityResult(MatrixResult):
+    grid: "Tensor"
+    density: "Tensor"
+    nodes: "Tensor"
+    weights: "Tensor"
+
+
+class SolveResult(MatrixResult):
+    solution: "dict[str, Tensor]"
+    residual: float
+
+
+class InfluenceResult(MatrixResult):
+    scores: "Tensor"
+    residual: float
+
+
 class DeqResult(GradResult):
     output: Any
 
@@ -81,6 +118,12 @@ class ProbeResult(GradResult):
 RESULT_TYPES: dict[str, type[Result]] = {
     "grad": GradResult,
     "hvp": HvpResult,
+    "eigen": EigenResult,
+    "trace": TraceResult,
+    "diagonal": DiagonalResult,
+    "density": DensityResult,
+    "solve": SolveResult,
+    "influence": InfluenceResult,
     "deq": DeqResult,
     "invertible": InvertibleResult,
     "interp1d": Interp1dResult,

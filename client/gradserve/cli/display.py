@@ -73,7 +73,7 @@ def show_record(record: JobRecord, as_json: bool) -> None:
     if as_json:
         print(json.dumps(record.model_dump(mode="json"), indent=2))
         return
-    rows = [(name, json.dumps(value)) for name, value in record.values.items() if name != "parameters"]
+    rows = [(name, json.dumps(value)) for name, value in record.values.items() if name != "parameters" and value != {}]
     rows += [(name, f"{info.dtype} {info.shape}") for name, info in list(record.tensors.items())[:MAX_TENSORS_SHOWN]]
     if len(record.tensors) > MAX_TENSORS_SHOWN:
         rows.append(("…", f"and {len(record.tensors) - MAX_TENSORS_SHOWN} more arrays"))

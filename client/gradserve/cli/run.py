@@ -10,9 +10,11 @@ from typer import Argument, BadParameter, Option
 import gradserve
 from gradserve.cli.options import Json, Out, Url
 
+KINDS = "grad, hvp, eigen, trace, diagonal, density, solve, influence, deq, invertible, interp1d or probe."
+
 
 def run(
-    kind: Annotated[str, Argument(help="grad, hvp, deq, invertible, interp1d or probe.")],
+    kind: Annotated[str, Argument(help=KINDS)],
     data: Annotated[list[Path], Option(help="A batch, or a folder of them. Repeat it for more.")],
     model: Annotated[str | None, Option(metavar="FILE:NAME", help="The class or function that builds it.")] = None,
     kwargs: Annotated[str, Option(metavar="JSON", help="Its keyword arguments.")] = "{}",
@@ -22,6 +24,12 @@ def run(
     objective: Annotated[str | None, Option(metavar="FILE:NAME", help="In place of --loss.")] = None,
     vector: Annotated[Path | None, Option(help="Shaped like the parameters.")] = None,
     input_vector: Annotated[Path | None, Option(help="Shaped like the input.")] = None,
+    matrix: Annotated[str | None, Option(help="hessian, ggn, fisher or empirical_fisher.")] = None,
+    damping: Annotated[float | None, Option(help="Adds so much of the identity.")] = None,
+    k: Annotated[int | None, Option("--k", "-k", help="How many eigenvalues.")] = None,
+    preconditioner: Annotated[Path | None, Option(help="Positive, and shaped like the parameters.")] = None,
+    start: Annotated[Path | None, Option(help="The first Lanczos vector.")] = None,
+    query: Annotated[Path | None, Option(help="The batch whose loss the samples influence.")] = None,
     tap: Annotated[list[str] | None, Option(metavar="PATTERN", help="Modules whose outputs to probe.")] = None,
     replace: Annotated[Path | None, Option(help="Gradients by tap name.")] = None,
     wrt: Annotated[str | None, Option(help="params, input or both.")] = None,
@@ -56,6 +64,7 @@ def run(
         "tags": tag,
     }
     fields.update(vector=vector, input_vector=input_vector, wrt=wrt, params=params, taps=tap, replace=replace)
+    fields.update(matrix=matrix, damping=damping, k=k, preconditioner=preconditioner, start=start, query=query)
     fields.update(mode=mode, dtype=dtype, device=device, seed=seed)
     for assignment in other or ():
         _assign(fields, assignment)

@@ -13,6 +13,7 @@ Loss = Annotated[
     Annotated[LossName, Tag("<name>")] | Annotated[Function, Tag("<function>")],
     Discriminator(lambda value: "<function>" if isinstance(value, dict | Function) else "<name>"),
 ]
+Matrix = Literal["hessian", "ggn", "fisher", "empirical_fisher"]
 Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
 Tolerance = Annotated[float, Field(gt=0)]
@@ -122,15 +123,30 @@ class GradRequest(WrtRequest):
     """The gradient of the loss."""
 
     kind: Literal["grad"]
+    per_sample: bool = False
 
 
-class HvpRequest(WrtRequest):
-    """The Hessian of the loss, times one vector or several."""
+class MatrixRequest(LossRequest):
+    """The fields of the kinds that are about a curvature matrix."""
+
+    matrix: Matrix = "hessian"
+
+    @model_validator(mode="after")
+    def _matrix_applies(self) -> Self:
+        if self.matrix in ("ggn", "fisher") and (self.objective is not None or self.loss == "model"):
+            raise ValueError(
+                f"matrix: {self.matrix} needs the model's output apart from its loss, which an objective or "
+                "loss='model' hides. Name a loss, or use matrix='hessian'"
+            )
+        return self
+
+
+class HvpRequest(WrtRequest, MatrixRequest):
+    """A curvature matrix, times one vector or several."""
 
     kind: Literal["hvp"]
     vector: Shards | None = None
     input_vector: Tensors | None = None
-    matrix: Literal["hessian"] = "hessian"
     damping: float = 0.0
 
     @model_validator(mode="after")
@@ -142,6 +158,64 @@ class HvpRequest(WrtRequest):
         if self.vector is None and self.input_vector is None:
             raise ValueError(f"{'input_vector' if self.wrt == 'input' else 'vector'} is required")
         return self
+
+
+class IterativeRequest(MatrixRequest):
+    """The fields of the kinds that multiply until a relative residual is below `tol`."""
+
+    tol: Tolerance = 1e-4
+    max_products: Count = 1000
+    on_unconverged: Literal["raise", "warn"] = "raise"
+
+
+class EigenRequest(IterativeRequest):
+    """The most extreme eigenvalues, and their eigenvectors."""
+
+    kind: Literal["eigen"]
+    k: Count = 1
+    which: Literal["largest", "smallest", "magnitude"] = "largest"
+    preconditioner: Shards | None = None
+    start: Shards | None = None
+    eigenvectors: bool = True
+
+
+class TraceRequest(MatrixRequest):
+    """An estimate of the trace, with its standard error."""
+
+    kind: Literal["trace"]
+    max_products: Count = 100
+
+
+class DiagonalRequest(MatrixRequest):
+    """An estimate of the diagonal."""
+
+    kind: Literal["diagonal"]
+    max_products: Count = 100
+
+
+class DensityRequest(MatrixRequest):
+    """An estimate of the density of the eigenvalues."""
+
+    kind: Literal["density"]
+    steps: Count = 64
+    probes: Count = 4
+
+
+class SolveRequest(IterativeRequest):
+    """(M + damping·I)⁻¹ times one vector or several."""
+
+    kind: Literal["solve"]
+    vector: Shards
+    damping: float = 0.0
+
+
+class InfluenceRequest(IterativeRequest):
+    """For each sample, ∇lossᵢ · (M + damping·I)⁻¹ ∇loss(query)."""
+
+    kind: Literal["influence"]
+    query: Tensors
+    matrix: Matrix = "ggn"
+    damping: float = 0.0
 
 
 class DeqRequest(LossRequest):
@@ -188,7 +262,18 @@ class ProbeRequest(LossRequest):
 
 
 JobRequest = Annotated[
-    GradRequest | HvpRequest | DeqRequest | InvertibleRequest | Interp1dRequest | ProbeRequest,
+    GradRequest
+    | HvpRequest
+    | EigenRequest
+    | TraceRequest
+    | DiagonalRequest
+    | DensityRequest
+    | SolveRequest
+    | InfluenceRequest
+    | DeqRequest
+    | InvertibleRequest
+    | Interp1dRequest
+    | ProbeRequest,
     Field(discriminator="kind"),
 ]
 JOB_REQUEST: TypeAdapter[Request] = TypeAdapter(JobRequest)

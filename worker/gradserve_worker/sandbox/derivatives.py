@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,7 +14,26 @@ from gradserve_worker.sandbox.layer_reports import LayerReports
 from gradserve_worker.sandbox.loading.batches import Batches, over_batches
 from gradserve_worker.sandbox.splitting import in_pieces
 
+T = TypeVar("T")
 Progress = Callable[[int], None]
+
+
+def over_data(
+    job: Job[Request],
+    loss: dict[str, Any],
+    compute: Callable[[Batches, Progress], T],
+    on_piece: Callable[[Tree], None] | None = None,
+) -> tuple[T, dict[str, Any]]:
+    """What `compute` gives, and the layers' reports. It is to call its second argument after each batch.
+
+    A job that is split gains `pieces` in `loss`, and `on_piece` is given the model's output for each piece.
+    """
+    through: nn.Module | None = loss.get("through")
+    reports = LayerReports(loss["model"], through)
+    if job.pieces > 1:  # a layer's report is of its last call only
+        loss["pieces"] = Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece)
+    with in_pieces(job, loss["model"]) if job.pieces > 1 else nullcontext(), reports.naming_errors():
+        return over_batches(job, lambda batches: compute(batches, reports.after_batch)), reports.worst
 
 
 def differentiate(
@@ -24,25 +43,16 @@ def differentiate(
     compute: Callable[[Batches, Progress], Derivative],
     on_piece: Callable[[Tree], None] | None = None,
 ) -> Outcome:
-    """The derivative by the parameters goes under `name`, and that by the input under `input_` and `name`.
+    """One pass. The derivative by the parameters goes under `name`, and that by the input under `input_` and `name`."""
 
-    A job that is split gains `pieces` in `loss`, and `on_piece` is given the model's output for each piece.
-    """
-    through: nn.Module | None = loss.get("through")
-    reports = LayerReports(loss["model"], through)
+    def with_progress(batches: Batches, after_batch: Progress) -> Derivative:
+        def progress(done: int) -> None:
+            after_batch(done)
+            job.host.progress(done, len(batches), "batches")
 
-    batches_done = 0
-    if job.pieces > 1:  # a layer's report is of its last call only
-        loss["pieces"] = Pieces(job.pieces, lambda: reports.after_batch(batches_done), on_piece)
+        return compute(batches, progress)
 
-    def progress(done: int) -> None:
-        nonlocal batches_done
-        batches_done = done
-        reports.after_batch(done)
-        job.host.progress(done, len(job.request.data), "batches")
-
-    with in_pieces(job, loss["model"]) if job.pieces > 1 else nullcontext(), reports.naming_errors():
-        result = over_batches(job, lambda batches: compute(batches, progress))
+    result, reports = over_data(job, loss, with_progress, on_piece)
     values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
     tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
-    return Outcome(values | {"reports": reports.worst}, {key: it for key, it in tensors.items() if it is not None})
+    return Outcome(values | {"reports": reports}, {key: it for key, it in tensors.items() if it is not None})

@@ -36,6 +36,7 @@ class Job(Generic[R_co]):
     device: torch.device
     host: Host
     pieces: int = 1  # above 1, the job has run out of memory, and each batch is to be cut into so many
+    memory_bytes: int | None = None  # the limit on its device
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,11 @@ class LayerReports:
             for name, layer in modules
             if isinstance(layer, DEQ | Reversible)
         }
-        self._done = 0
+        self.done = 0
         self.worst: dict[str, Any] = {}
 
     def after_batch(self, done: int) -> None:
-        self._done = done
+        self.done = done
         for layer, name in self._names.items():
             self.worst[name] = _worse(self.worst.get(name), asdict(layer.report))
 
@@ -35,8 +35,8 @@ class LayerReports:
             yield
         except LayerError as error:
             name = next((name for layer, name in self._names.items() if layer is error.layer), None)
-            place = f"Batch {self._done}" + (f", layer {name}" if name else "")
-            details = error.details | {"batch": self._done} | ({"layer": name} if name else {})
+            place = f"Batch {self.done}" + (f", layer {name}" if name else "")
+            details = error.details | {"batch": self.done} | ({"layer": name} if name else {})
             raise JobFailure(error.code, f"{place}: {error.message}", error.hint, **details) from error
 
 

@@ -61,7 +61,7 @@ class Runner:
 
     def _run(self, run: Run, result: int, blobs: list[int]) -> None:
         def guarded(file: BinaryIO) -> Outcome:
-            return self._guards.run(lambda: self._compute(run.request, self._host, file, run.pieces), forget_user_code)
+            return self._guards.run(lambda: self._compute(run.request, self._host, file, run), forget_user_code)
 
         def compute() -> Outcome:
             with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs), self._memory.applied(run):
@@ -81,13 +81,14 @@ class Runner:
             gc.collect()
             getattr(LIBC, "malloc_trim", int)(0)  # only glibc has it
 
-    def _compute(self, text: str, host: Host, result: BinaryIO, pieces: int = 1) -> Outcome:
+    def _compute(self, text: str, host: Host, result: BinaryIO, run: Run | None = None) -> Outcome:
         request = JOB_REQUEST.validate_json(text)
         random.seed(request.seed)
         np.random.seed([request.seed % 2**32, request.seed >> 32])
         device.seed(self._device, request.seed)
         kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
-        outcome: Outcome = kind.run(Job(request, self._device, host, pieces))
+        limits = (run.pieces, (run.device_memory_mib or run.memory_mib) * 2**20) if run else ()
+        outcome: Outcome = kind.run(Job(request, self._device, host, *limits))
         tensors.write(outcome.tensors, result)
         return outcome
 

@@ -1,7 +1,7 @@
 """The gradient of the loss, by the parameters, the input or both."""
 
 from gradserve_common.protocol.requests import GradRequest
-from gradserve_curvature import DataLoss, Derivative, gradient
+from gradserve_curvature import DataLoss, Derivative, gradient, per_sample_gradient
 from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
@@ -12,6 +12,8 @@ def run(job: Job[GradRequest]) -> Outcome:
     loss = load_loss(job)
 
     def compute(batches: Batches, progress: Progress) -> Derivative:
-        return gradient(DataLoss(data=batches, wrt=job.request.wrt, **loss), progress)
+        return (per_sample_gradient if job.request.per_sample else gradient)(
+            DataLoss(data=batches, wrt=job.request.wrt, **loss), progress
+        )
 
     return differentiate(job, loss, "grad", compute)

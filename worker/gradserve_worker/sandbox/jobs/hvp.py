@@ -1,21 +1,24 @@
-"""The Hessian of the loss, times one vector or several."""
+"""A curvature matrix, times one vector or several."""
 
 from gradserve_common.protocol.requests import HvpRequest
-from gradserve_curvature import Derivative, Hessian
+from gradserve_curvature import Derivative
 from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.loading.vectors import read_vector
+from gradserve_worker.sandbox.matrices import MATRICES
 
 
 def run(job: Job[HvpRequest]) -> Outcome:
     request, loss = job.request, load_loss(job)
 
     def compute(batches: Batches, progress: Progress) -> Derivative:
-        hessian = Hessian(data=batches, wrt=request.wrt, damping=request.damping, **loss)
-        vector = read_vector(job, request.vector, "vector", hessian.parameters)
+        matrix = MATRICES[request.matrix](
+            data=batches, wrt=request.wrt, damping=request.damping, memory_budget=0, **loss
+        )
+        vector = read_vector(job, request.vector, "vector", matrix.parameters)
         input_vector = read_vector(job, request.input_vector, "input_vector")
-        return hessian.product(vector, input_vector, progress)
+        return matrix.product(vector, input_vector, progress)
 
     return differentiate(job, loss, "hvp", compute)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.files import Tensors
 from gradserve_common.protocol.requests import Request
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import CurvatureError
@@ -33,10 +34,12 @@ class Batches:
         return len(self.job.request.data)
 
     def __iter__(self) -> Iterator[Tree]:
-        for index, file in enumerate(self.job.request.data):
-            batch = read_tensors(self.job, file, what=f"batch {index}", code="invalid_data")
-            _refuse_objects(batch, index)
-            yield _with_float_inputs(batch) if self.inline_inputs_are_floats and file.inline is not None else batch
+        return (self.read(file, f"batch {index}") for index, file in enumerate(self.job.request.data))
+
+    def read(self, file: Tensors, what: str) -> Tree:
+        batch = read_tensors(self.job, file, what=what, code="invalid_data")
+        _refuse_objects(batch, what)
+        return _with_float_inputs(batch) if self.inline_inputs_are_floats and file.inline is not None else batch
 
 
 def over_batches(job: Job[Request], compute: Callable[[Batches], T]) -> T:
@@ -69,14 +72,13 @@ def _floats(node: Tree) -> Tree:
     return node.double() if isinstance(node, torch.Tensor) and node.dtype is torch.int64 else node
 
 
-def _refuse_objects(node: Tree, index: int) -> None:
+def _refuse_objects(node: Tree, what: str) -> None:
     if isinstance(node, Stub):
         raise JobFailure(
             "invalid_data",
-            f"Batch {index} holds a pickled {node.class_name}, which is not a tensor.",
+            f"{what.capitalize()} holds a pickled {node.class_name}, which is not a tensor.",
             "Save a batch as a tensor, as (input, target) or as a dict of tensors.",
-            batch=index,
         )
     if isinstance(node, dict | tuple | list):
         for item in node.values() if isinstance(node, dict) else node:
-            _refuse_objects(item, index)
+            _refuse_objects(item, what)

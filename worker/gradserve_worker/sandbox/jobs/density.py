@@ -1,0 +1,19 @@
+"""The density of a curvature matrix's eigenvalues."""
+
+from gradserve_common.protocol.requests import DensityRequest
+from gradserve_curvature import Curvature, density
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.matrices import estimate, products_progress
+
+
+def run(job: Job[DensityRequest]) -> Outcome:
+    request = job.request
+
+    def compute(matrix: Curvature) -> Outcome:
+        found = density(
+            matrix, steps=request.steps, probes=request.probes, seed=request.seed, progress=products_progress(job)
+        )
+        tensors = {"grid": found.grid, "density": found.density, "nodes": found.nodes, "weights": found.weights}
+        return Outcome({"products": found.products}, tensors)
+
+    return estimate(job, compute)

@@ -1,0 +1,30 @@
+"""The most extreme eigenvalues of a curvature matrix."""
+
+from gradserve_common.protocol.requests import EigenRequest
+from gradserve_curvature import Curvature, eigen
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.vectors import read_vector
+from gradserve_worker.sandbox.matrices import SHARE_FOR_VECTORS, estimate, share_of_memory, stopping
+
+
+def run(job: Job[EigenRequest]) -> Outcome:
+    request = job.request
+
+    def compute(matrix: Curvature) -> Outcome:
+        found = eigen(
+            matrix,
+            request.k,
+            which=request.which,
+            preconditioner=read_vector(job, request.preconditioner, "preconditioner", matrix.parameters),
+            start=read_vector(job, request.start, "start", matrix.parameters),
+            eigenvectors=request.eigenvectors,
+            seed=request.seed,
+            memory_budget=share_of_memory(job, SHARE_FOR_VECTORS),
+            **stopping(job),
+        )
+        short = {"eigenvalues": found.eigenvalues, "residuals": found.residuals}  # in the record too
+        values = {name: tensor.tolist() for name, tensor in short.items()}
+        vectors = {} if found.eigenvectors is None else {"eigenvectors": found.eigenvectors}
+        return Outcome({**values, "products": found.products}, {**short, **vectors})
+
+    return estimate(job, compute)

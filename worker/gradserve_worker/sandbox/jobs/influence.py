@@ -1,0 +1,20 @@
+"""How much each sample matters to the loss of a query."""
+
+from typing import cast
+
+from gradserve_common.protocol.requests import InfluenceRequest
+from gradserve_curvature import Curvature, influence
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.batches import Batches
+from gradserve_worker.sandbox.matrices import estimate, stopping
+
+
+def run(job: Job[InfluenceRequest]) -> Outcome:
+    request = job.request
+
+    def compute(matrix: Curvature) -> Outcome:
+        query = cast(Batches, matrix.of.batches).read(request.query, "the query")
+        found = influence(matrix, query, **stopping(job))
+        return Outcome({"residual": found.residual, "products": found.products}, {"scores": found.scores})
+
+    return estimate(job, compute, request.damping)

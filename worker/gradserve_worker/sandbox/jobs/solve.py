@@ -1,0 +1,19 @@
+"""The inverse of a damped curvature matrix, times one vector or several."""
+
+from gradserve_common.protocol.requests import SolveRequest
+from gradserve_curvature import Curvature, solve
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.vectors import read_vector
+from gradserve_worker.sandbox.matrices import estimate, stopping
+
+
+def run(job: Job[SolveRequest]) -> Outcome:
+    request = job.request
+
+    def compute(matrix: Curvature) -> Outcome:
+        vector = matrix.flatten(read_vector(job, request.vector, "vector", matrix.parameters))
+        found = solve(matrix, vector, **stopping(job))
+        values = {"residual": found.residual, "products": found.products}
+        return Outcome(values, {"solution": matrix.unflatten(found.solution)})
+
+    return estimate(job, compute, request.damping)

@@ -1,0 +1,18 @@
+"""The trace of a curvature matrix."""
+
+from dataclasses import asdict
+
+from gradserve_common.protocol.requests import TraceRequest
+from gradserve_curvature import Curvature, trace
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.matrices import estimate, products_progress
+
+
+def run(job: Job[TraceRequest]) -> Outcome:
+    request = job.request
+
+    def compute(matrix: Curvature) -> Outcome:
+        found = trace(matrix, max_products=request.max_products, seed=request.seed, progress=products_progress(job))
+        return Outcome(asdict(found))
+
+    return estimate(job, compute)
