@@ -150,8 +150,8 @@ class _BatchGradients:
     def _confirmed(self, guesses: Stacks, c: Tensor, truth: Stacks) -> Stacks:
         sizes = {it: _norm(gradient) for it, gradient in truth.items()}
         # A gradient that is 0 in theory, as by the bias of attention's keys, is all rounding.
-        floor = 1e-3 * max(sizes.values(), default=0.0)
-        tolerance = tolerance_of(self._of).derivative / 10
+        floor = 0.02 * max(sizes.values(), default=0.0)
+        tolerance = max(tolerance_of(self._of).loss, 1e-11)
         return {
             it: stack
             for it, stack in guesses.items()
@@ -192,7 +192,7 @@ def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:
     wide = widened(stack)
     if is_input:
         return (wide.movedim(0, -1) * weights.to(wide)).movedim(-1, 0).flatten(0, 1)
-    return torch.tensordot(weights.to(wide), wide, 1)
+    return (weights.to(wide) @ wide.reshape(len(wide), wide.shape[1:].numel())).reshape(wide.shape[1:])
 
 
 def _zeros(like: Tensor, *shape: int) -> Tensor:

@@ -23,7 +23,7 @@ def entry_weights(criterion: Criterion, terms: Tensor, target: Tensor) -> Tensor
     if _has_labels(criterion, target):
         labels = target.long()
         scored = labels != options.get("ignore_index", -100)
-        return scored.to(terms.dtype) if weight is None else weight[labels * scored] * scored
+        return scored.to(terms.dtype) if weight is None else torch.take(weight, labels * scored) * scored
     if criterion.function in (F.mse_loss, F.l1_loss) and weight is not None:
         return torch.broadcast_to(weight, terms.shape)
     if criterion.reduction == "batchmean":

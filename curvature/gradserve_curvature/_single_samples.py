@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from torch import Tensor
+
+from gradserve_curvature._batch_weights import IGNORED_LABEL
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._cuts import Cut, possible_cuts
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._losses import Term
+from gradserve_curvature._own_losses import ModelLoss
 from gradserve_curvature._side_effects import no_draws, refuse_known_layers
 from gradserve_curvature._split_trial import Tolerance, _may_come_from_cutting
 from gradserve_curvature._sweep import Step
@@ -33,20 +37,26 @@ def alone(of: DataLoss, step: Step, cut: Cut) -> Iterator[Term]:
     tracked = map_leaves(lambda path, it: step.inputs.get(path, it), step.batch.input)
     sent = replace(step.batch, input=tracked).as_sent()
     with no_draws(of.device):
-        first = _loss_of(of, step.batch, cut.take(sent, range(1)))
+        first = _loss_of(of, step, cut.take(sent, range(1)))
     yield first
     for sample in range(1, cut.samples):
-        yield _loss_of(of, step.batch, cut.take(sent, range(sample, sample + 1)))
+        yield _loss_of(of, step, cut.take(sent, range(sample, sample + 1)))
 
 
-def _loss_of(of: DataLoss, whole: Batch, sent: Tree) -> Term:
+def _loss_of(of: DataLoss, step: Step, sent: Tree) -> Term:
     loss = of.batch_loss()
     batch = loss.read(sent)
     if of.wrt != "params":  # reading has cut the input off from the batch's
-        batch.input = map_leaves(lambda _, it: it.clone(), _input_in(sent, whole))
-    batch.weight = None  # that of the whole batch
+        batch.input = map_leaves(lambda _, it: it.clone(), _input_in(sent, step.batch))
+    # Whether a model shifts its labels is inferred from them, and the whole batch is the better evidence.
+    is_unshifted = isinstance(loss, ModelLoss) and loss.is_mean and _labels_in(step.batch) == step.scale
+    batch.weight = _labels_in(batch) if is_unshifted else None
     with ScratchBuffers(of.model.modules()):
         return loss(batch)
+
+
+def _labels_in(batch: Batch) -> int | None:
+    return int((batch.target != IGNORED_LABEL).sum()) if isinstance(batch.target, Tensor) else None
 
 
 def _input_in(sent: Tree, like: Batch) -> Tree:

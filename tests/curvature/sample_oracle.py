@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from gradserve_layers import DEQ, AdditiveCoupling, Reversible
 from tests.curvature.oracle import flat, mlp, randn
 
 SIZES = [4, 1, 2]
@@ -130,6 +133,8 @@ CASES = LIKELIHOODS | {
     "objective": lambda: _given(quartic, objective=lambda model, batch: quartic(model(batch[0]), batch[1])),
 }
 
+TWICE_DIFFERENTIABLE = [name for name in CASES if name != "margin"]
+
 
 def _given(reference, **options):
     case = _vectors(_values, reference)
@@ -146,3 +151,58 @@ def _named(name):
 def make(name):
     torch.manual_seed(0)
     return CASES[name]()
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, z, x):
+        return torch.tanh(0.4 * self.linear(z) + x)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner, run):
+        super().__init__()
+        self.inner, self.run = inner, run
+
+    def forward(self, x):
+        return self.run(self.inner, x)
+
+
+def convolutional(norm):
+    return nn.Sequential(
+        nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 4, 3, padding=2, groups=2), norm, nn.Tanh(),
+        nn.ConvTranspose1d(4, 1, 2, stride=2), nn.Flatten(), nn.Linear(8, 4),
+    )  # fmt: skip
+
+
+def tied():
+    layer = nn.Linear(4, 4)
+    return nn.Sequential(layer, nn.Tanh(), layer)
+
+
+LAYERS = {
+    "batch norm": lambda: convolutional(nn.BatchNorm1d(4)),
+    "frozen batch norm": lambda: convolutional(nn.BatchNorm1d(4)).eval(),
+    "group norm": lambda: convolutional(nn.GroupNorm(2, 4)),
+    "layer norm": lambda: convolutional(nn.LayerNorm(4)),
+    "prelu": lambda: convolutional(nn.PReLU(4)),
+    "tied": tied,
+    "partly covered": lambda: Wrapped(nn.Linear(4, 4), lambda it, x: it(x) * it.weight.diagonal()),
+    "mixing": lambda: Wrapped(nn.Linear(4, 4), lambda it, x: it(x) + 1e-6 * it(x).sum(0)),
+    "lstm": lambda: Wrapped(nn.LSTM(2, 2, batch_first=True), lambda it, x: it(x.view(-1, 2, 2))[0].flatten(1)),
+    "checkpoint": lambda: Wrapped(tied(), lambda it, x: checkpoint(it, x, use_reentrant=False)),
+    "deq": lambda: DEQ(Cell(), tol=1e-13),
+    "reversible": lambda: Reversible(AdditiveCoupling(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Tanh()))),
+}

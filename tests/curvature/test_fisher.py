@@ -7,8 +7,8 @@ from torch import nn
 
 from gradserve_curvature import Fisher, ModelError, UnsplittableError
 from tests.curvature.oracle import assert_close, dense_hessian, mlp, randn, random_vector
-from tests.curvature.sample_oracle import CASES, COUNT, LIKELIHOODS, make, quartic, rows
-from tests.curvature.test_samples import LAYERS, _seeded_on_one_thread  # noqa: F401
+from tests.curvature.sample_oracle import COUNT, LAYERS, LIKELIHOODS, TWICE_DIFFERENTIABLE, make, quartic, rows
+from tests.curvature.sample_oracle import seeded_on_one_thread as seeded_on_one_thread
 
 
 class Outputs(nn.Module):
@@ -27,7 +27,7 @@ def dense(matrix):
     return matrix @ torch.eye(matrix.size, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", TWICE_DIFFERENTIABLE)
 def test_empirical(name):
     case = make(name)
     matrix = Fisher(case.model, case.data, empirical=True, damping=0.5, **case.options)

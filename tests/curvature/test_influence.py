@@ -4,17 +4,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradserve_curvature import GGN, CurvatureError, DataError, Fisher, Hessian, influence
+from gradserve_curvature import (
+    GGN,
+    CurvatureError,
+    DataError,
+    DataLoss,
+    Fisher,
+    Hessian,
+    influence,
+    per_sample_gradient,
+)
 from tests.curvature.oracle import assert_close, dense_hessian, mlp, randn, split
-from tests.curvature.sample_oracle import CASES, make, quartic, rows
-from tests.curvature.test_samples import LAYERS, _seeded_on_one_thread  # noqa: F401
+from tests.curvature.sample_oracle import LAYERS, TWICE_DIFFERENTIABLE, make, quartic, rows, stacked
+from tests.curvature.sample_oracle import seeded_on_one_thread as seeded_on_one_thread
 
 
 def scores(gradients, matrix, damping, query):
     return gradients @ torch.linalg.solve(matrix + damping * torch.eye(len(matrix), dtype=torch.float64), query)
 
 
-@pytest.mark.parametrize(("name", "pieces"), [*((it, 1) for it in CASES), ("mse", 2), ("flattened", 2)])
+@pytest.mark.parametrize(("name", "pieces"), [*((it, 1) for it in TWICE_DIFFERENTIABLE), ("mse", 2), ("flattened", 2)])
 def test_every_loss(name, pieces):
     case = make(name)
     matrix = Fisher(case.model, case.data, empirical=True, damping=0.5, pieces=pieces, **case.options)
@@ -54,5 +63,13 @@ def test_not_converging():
     with pytest.raises(CurvatureError) as raised:
         influence(matrix, query, max_products=3)
     assert raised.value.code == "not_converged"
-    with pytest.warns(UserWarning, match="residual"):
+    with pytest.warns(RuntimeWarning, match="residual"):
         assert influence(matrix, query, max_products=3, on_unconverged="warn").residual > 1e-4
+
+
+def test_dropout_keeps_its_masks_in_the_matrix_and_the_scores():
+    model = torch.nn.Sequential(mlp(), torch.nn.Dropout(0.3))
+    data = split([3, 2], randn(5, 4), randn(5, 3))
+    g = stacked(per_sample_gradient(DataLoss(model, data, "mse", seed=4)).params)
+    found = influence(Fisher(model, data, "mse", empirical=True, damping=0.5, seed=4), data[0], tol=1e-12)
+    assert_close(found.scores, scores(g, g.T @ g / 5, 0.5, g[:3].mean(0)))
