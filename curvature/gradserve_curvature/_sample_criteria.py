@@ -22,7 +22,7 @@ def entry_weights(criterion: Criterion, terms: Tensor, target: Tensor) -> Tensor
     weight = options.get("weight")
     if _has_labels(criterion, target):
         labels = target.long()
-        scored = labels != options.get("ignore_index", -100)
+        scored: Tensor = labels != options.get("ignore_index", -100)
         return scored.to(terms.dtype) if weight is None else torch.take(weight, labels * scored) * scored
     if criterion.function in (F.mse_loss, F.l1_loss) and weight is not None:
         return torch.broadcast_to(weight, terms.shape)
