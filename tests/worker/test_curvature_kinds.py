@@ -167,6 +167,16 @@ def test_bad_input_is_named(client, kind, fields, error, text):
         client.run(kind, nn.Linear(4, 4), labelled(), **LOSS | fields)
 
 
+def test_an_iterative_job_that_runs_out_of_memory_recovers(client):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 4))
+    x, y = torch.randn(6000, 4), torch.randint(4, (6000,))
+    fields = {"steps": 2, "probes": 1, **LOSS}
+    result = client.density(model, (x, y), limits={"memory_mib": 150}, **fields)
+    assert "ran out of memory" in result.warnings[-1]
+    assert_close(result.nodes, client.density(model, (x, y), **fields).nodes, rtol=1e-3, atol=1e-4)
+
+
 def test_a_long_job_shows_progress_and_can_be_canceled(client):
     model = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 4))
     job = client.submit("density", model, (torch.randn(2000, 4), torch.randint(4, (2000,))), probes=10_000, **LOSS)

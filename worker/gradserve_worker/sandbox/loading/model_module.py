@@ -17,7 +17,7 @@ from gradserve_common.wire.modules.unpacking import unpack
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import read_checkpoint
 from gradserve_worker.sandbox.loading.code import declare, register
-from gradserve_worker.sandbox.loading.tensor_files import _is_out_of_memory
+from gradserve_worker.sandbox.starvation import is_starved
 
 _WRITTEN_BY_THE_SDK = "The module format is written by the SDK. To send a .py file or an archive, use format 'source'."
 
@@ -38,7 +38,7 @@ def unpack_model(job: Job[Any], spec: ModuleModel, placement: Placement) -> tupl
         raise missing_library(error) from error
     except Exception as error:
         in_users_code = any(f.f_code.co_filename in source.files for f, _ in traceback.walk_tb(error.__traceback__))
-        if in_users_code or isinstance(error, JobFailure | torch.AcceleratorError) or _is_out_of_memory(error):
+        if in_users_code or isinstance(error, JobFailure | torch.AcceleratorError) or is_starved(error):
             raise
         raise _unreadable(error) from error
 

@@ -1,12 +1,10 @@
 """Files of tensors, told apart by their content and never by their name."""
 
-import errno
 import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File, Tensors
@@ -16,6 +14,7 @@ from gradserve_common.wire.trees import Tree, nest
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.inline_tensors import read_inline
 from gradserve_worker.sandbox.loading.torch_files import from_array, is_old_torch_file, read_torch_file
+from gradserve_worker.sandbox.starvation import is_starved
 
 SAVE_IT_AGAIN = "Save the tensors with safetensors, numpy.savez or torch.save, and send that file."
 FETCH_IT_AGAIN = "Download or save the file again, and check its size."
@@ -55,7 +54,7 @@ def read_tensors(job: Job[Any], file: File | Tensors, *, what: str, code: str) -
             found, hint = wrong.args
             raise JobFailure(code, f"{subject} is {found}.", hint, file=what) from None
         except Exception as error:  # the parsers of damaged files raise nearly every kind
-            if _is_out_of_memory(error):
+            if is_starved(error):
                 raise
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             message = f"{subject} is damaged or cut off, and cannot be read: {reason}."
@@ -118,10 +117,3 @@ def _tensor(name: str, array: np.ndarray) -> Tree:
     if isinstance(converted, np.ndarray):
         raise _WrongFormat(f"a NumPy file in which {name} has dtype {array.dtype}", "Save arrays of plain numbers.")
     return converted
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    signs = ("can't allocate memory", "Cannot allocate memory", "not enough memory", "bad_alloc", "out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
