@@ -9,7 +9,7 @@ S − τ, where, on the space orthogonal to V,
 So nothing is missed if τ − S is positive definite. Conjugate gradients on (τ − S)x = z find out: while they meet only
 positive curvature, their residual keeps at least z's component along any eigenvector of S beyond τ. For a standard
 normal z that component is standard normal, and so is smaller than δ with probability below δ (compare Kuczyński and
-Woźniakowski, 1992). Only the outliers that V has not absorbed slow them down, so this takes few products.
+Woźniakowski, 1992). Only the eigenvalues near τ that V has not absorbed slow them down.
 """
 
 from collections.abc import Callable

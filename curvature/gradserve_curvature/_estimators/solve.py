@@ -77,20 +77,27 @@ class _Minres:
         stalled = False
         while r_norm > tol * b_norm and self._left > 1 and not stalled:
             # Aiming a little lower leaves room for the drift.
-            candidate = (yield from self._correction(r, r_norm, min(0.9 * tol * b_norm, r_norm / 2))).add_(x)
-            remainder = b - (yield candidate)
-            self._left -= 1
-            remainder_norm = norm(remainder)
-            stalled = remainder_norm > 0.9 * r_norm and self._left > 1
-            if remainder_norm < r_norm:
-                x, r, r_norm = candidate, remainder, remainder_norm
+            corrections = yield from self._corrections(r, r_norm, min(0.9 * tol * b_norm, r_norm / 2))
+            x_before, progress_mark = x, 0.9 * r_norm
+            for correction in corrections:
+                candidate = correction.add_(x_before)
+                remainder = b - (yield candidate)
+                self._left -= 1
+                if (remainder_norm := norm(remainder)) < r_norm:
+                    x, r, r_norm = candidate, remainder, remainder_norm
+                if r_norm <= max(progress_mark / 2, tol * b_norm) or not self._left:
+                    break
+            stalled = r_norm > progress_mark and self._left > 1
         return _Outcome(x, r_norm / b_norm if b_norm else 0.0, stalled)
 
-    def _correction(self, r: Tensor, r_norm: float, goal: float) -> _Iteration[Tensor]:
-        """Minimise φ = ‖r − Mx‖ over a growing Krylov space, until φ meets the goal or drowns in rounding."""
+    def _corrections(self, r: Tensor, r_norm: float, goal: float) -> _Iteration[tuple[Tensor, Tensor]]:
+        """Minimise φ = ‖r − Mx‖ over a growing Krylov space, until φ meets the goal or drowns in rounding.
+
+        Gives the last iterate, and the nearest to a least-squares solution: past that, a singular M makes x diverge.
+        """
         eps = torch.finfo(r.dtype).eps
-        x, v_before, d, d_before = (torch.zeros_like(r) for _ in range(4))
-        v, phi = r / r_norm, r_norm
+        x, least_squares, v_before, d, d_before = (torch.zeros_like(r) for _ in range(5))
+        v, phi, least_slope = r / r_norm, r_norm, math.inf
         beta, cos, sin, delta_bar, epsilon = 0.0, -1.0, 0.0, 0.0, 0.0
         while self._left > 1:
             w = (yield v).sub_(v_before, alpha=beta)
@@ -103,7 +110,11 @@ class _Minres:
             # The next column (ε, δ, γ) of R in the QR factors of Lanczos's tridiagonal matrix.
             delta, gamma_bar = cos * delta_bar + sin * alpha, sin * delta_bar - cos * alpha
             epsilon_next, delta_bar = sin * beta_next, -cos * beta_next
-            if math.hypot(gamma_bar, delta_bar) <= 10 * rounding:  # ‖M·residual‖/φ: what remains is in the null space
+            slope = math.hypot(gamma_bar, delta_bar)  # ‖M(r − Mx)‖/φ
+            if slope < least_slope:
+                least_slope = slope
+                least_squares.copy_(x)
+            if slope <= 10 * rounding:  # what remains is in the null space
                 break
             gamma = math.hypot(gamma_bar, beta_next)
             cos, sin = gamma_bar / gamma, beta_next / gamma
@@ -115,7 +126,7 @@ class _Minres:
             if phi <= max(goal, rounding * norm(x)):
                 break
             v, v_before, beta, epsilon = w.div_(beta_next), v, beta_next, epsilon_next
-        return x
+        return x, least_squares
 
 
 def _in_lockstep(iterations: list[_Iteration[_Outcome]], products: Products) -> list[_Outcome]:
