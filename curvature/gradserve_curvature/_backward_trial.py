@@ -55,8 +55,14 @@ class _Trial:
                 it is None for it in differentiate([result.sum()], self.cotangents, retain_graph=True)
             ):
                 return "its backward is marked once_differentiable, or leaves autograd, as .detach() and NumPy do"
+        # If autograd sees all of a backward that is linear in g, then ∂B/∂g·g = B.
+        if _differ(_directional_derivative(results, self.cotangents, [it.detach() for it in self.cotangents]), results):
+            if not _differ([it / 2 for it in self._backward(x, scale=2)], results):
+                return "part of its backward leaves autograd, as .detach() and NumPy do"
+            if only_linear:
+                return "its backward is not linear in the incoming gradient"
         if only_linear:
-            return self._nonlinearity(results)
+            return None
         # Steps in proportion to each entry keep its sign, and so stay inside the domain of log or sqrt.
         direction = [self._noise(it) * torch.where(it == 0, 1e-2, it.detach().abs()) for it in x]
         seen = _directional_derivative(results, x, direction)
@@ -86,16 +92,7 @@ class _Trial:
                 )
         return None
 
-    def _nonlinearity(self, results: list[Tensor]) -> str | None:
-        """If autograd sees all of a backward that is linear in g, then ∂B/∂g·g = B."""
-        seen = _directional_derivative(results, self.cotangents, [it.detach() for it in self.cotangents])
-        for result, derivative in zip(results, seen, strict=True):
-            miss, size = (it.detach().nan_to_num(0, 0, 0).norm() for it in (result - derivative, result))
-            if miss > max(TOLERANCE, 4 * torch.finfo(result.dtype).eps) * size:
-                return "its backward is not linear in the incoming gradient, or part of it leaves autograd"
-        return None
-
-    def _backward(self, x: Sequence[Tensor]) -> list[Tensor]:
+    def _backward(self, x: Sequence[Tensor], scale: int = 1) -> list[Tensor]:
         arguments = [it.clone() if isinstance(it, Tensor) else it for it in self.call]  # it may work in place
         for at, value in zip(self.varied, x, strict=True):
             arguments[at] = value.clone()
@@ -103,11 +100,19 @@ class _Trial:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # and draw the same numbers each time
             outputs = [it for _, it in leaves(self.function.apply(*arguments)) if it.requires_grad]
             self.cotangents = self.cotangents or [self._noise(it).requires_grad_() for it in outputs]
-            results = differentiate(outputs, x, [it.clone() for it in self.cotangents], create_graph=True)
+            results = differentiate(outputs, x, [it * scale for it in self.cotangents], create_graph=True)
         return [torch.zeros_like(a) if it is None else it for it, a in zip(results, x, strict=True)]
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator).to(like.device, like.dtype)
+
+
+def _differ(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    def norm(tensor: Tensor) -> float:
+        return float(tensor.detach().nan_to_num(0, 0, 0).norm())
+
+    pairs = zip(found, expected, strict=True)
+    return any(norm(a - b) > max(TOLERANCE, 4 * torch.finfo(b.dtype).eps) * norm(b) for a, b in pairs)
 
 
 def _directional_derivative(y: Sequence[Tensor], x: Sequence[Tensor], direction: Sequence[Tensor]) -> list[Tensor]:

@@ -108,6 +108,12 @@ class DataLoss:
         self.forks_output = False
         self.batch_loss()  # so that a wrong option is refused now
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The model, what wraps it, and the loss if that is a module."""
+        found = (self.model, self._reader.model, *self._choice[:2])
+        return list(dict.fromkeys(it for it in found if isinstance(it, nn.Module)))
+
     def batch_loss(self) -> BatchLoss:
         """The loss of one batch at a time, for one pass over the data."""
         chosen = choose_loss(self._reader, *self._choice)

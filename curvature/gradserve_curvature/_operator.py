@@ -1,7 +1,8 @@
 """What every curvature matrix shares: it is a weighted sum over batches, known by its products."""
 
+import cmath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from gradserve_curvature._custom_functions import FunctionAudit
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._finite import check_finite
+from gradserve_curvature._kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_flat, split_vector
 from gradserve_curvature._piecewise import sweep
@@ -63,6 +65,9 @@ class Curvature(ABC):
         self.loss_weight: float | None = None
         self.on_batch: Callable[[int], None] | None = None
         """Told how many batches of this pass are done, after each whose forward pass had to be run."""
+        keeps = memory_budget != 0 and self.of.wrt == "params" and self.of.pieces.count == 1
+        self._kept = KeptGraphs(self.of, memory_budget, self.device) if keeps else None
+        self._has_read_data = False
 
     @abstractmethod
     def linearise(self, step: Step) -> LinearMap:
@@ -87,6 +92,15 @@ class Curvature(ABC):
         """Of flat vectors."""
         return next((it.device for it in self.parameters.values()), self.of.device or torch.device("cpu"))
 
+    @property
+    def kept_bytes(self) -> int:
+        """What is held against `memory_budget`: graphs, and one copy of the weights to notice a change by."""
+        return 0 if self._kept is None else self._kept.bytes
+
+    @property
+    def kept_batches(self) -> int:
+        return 0 if self._kept is None else len(self._kept.batches)
+
     def flatten(self, vector: Tree) -> Tensor:
         """A mapping, a list in order or a flat tensor, with shape (size,), or (k, size) for a stack of k."""
         self._require_only_parameters()
@@ -102,7 +116,8 @@ class Curvature(ABC):
     def apply(self, rows: Tensor) -> Tensor:
         """The product with each row, from (k, size) to (k, size)."""
         self._require_only_parameters()
-        return self.flatten(self.product(rows).params)
+        product = self._multiply_kept(rows) if self._can_skip_the_data() else None
+        return self.flatten(self._sweep(rows, None, None).params) if product is None else product
 
     def __matmul__(self, vector: Tree) -> Tree:
         """The product, in the vector's own form: a mapping, a list in order or a flat tensor.
@@ -126,23 +141,22 @@ class Curvature(ABC):
                 f"The vectors given do not fit wrt={self.of.wrt!r}.",
                 "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
             )
-        rule = Product(self.of, self.title, self.linearise, vector, input_vector)
+        if self._can_skip_the_data() and progress is None:
+            product = self._multiply_kept(self.flatten(vector))
+            if product is not None:
+                parts = self.unflatten(product).items()
+                params = {name: it.to(self.parameters[name]).contiguous() for name, it in parts}
+                return Derivative(self.loss or 0.0, self.loss_weight, params)
+        return self._sweep(vector, input_vector, progress)
 
-        def report(done: int) -> None:
-            for listener in (self.on_batch, progress):
-                if listener is not None:
-                    listener(done)
-
-        result = sweep(self.of, rule, second_order_rules if self.tuned else None).run(report)
-        if rule.input_vector is not None:
-            rule.input_vector.check_used_up()
-        self.products += rule.stack or 1
-        self.loss, self.loss_weight = result.loss, result.loss_weight
-        return self._damped(result, rule) if self.damping else result
+    def release(self) -> None:
+        """Free the kept graphs now. The next product builds them again."""
+        if self._kept is not None:
+            self._kept.release()
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.linalg.LinearOperator` on flat vectors."""
-        from scipy.sparse.linalg import LinearOperator  # noqa: PLC0415
+        from scipy.sparse.linalg import LinearOperator
 
         def times(columns: Any) -> Any:
             rows = torch.tensor(columns.reshape(self.size, -1).T.copy())
@@ -151,6 +165,63 @@ class Curvature(ABC):
         self._require_only_parameters()
         dtype = str(self.dtype).removeprefix("torch.")
         return LinearOperator((self.size, self.size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+
+    def _can_skip_the_data(self) -> bool:
+        """Every product starts here, so that none uses a stale graph."""
+        if self._kept is None:
+            return False
+        self._kept.release_if_stale()
+        return self._kept.is_self_contained
+
+    def _multiply_kept(self, rows: Tensor) -> Tensor | None:
+        """The short way. None if anything is amiss, which a sweep then explains."""
+        if self._kept is None or rows.layout is not torch.strided or not (rows.is_floating_point() and rows.numel()):
+            return None
+        rows, parameters = rows.detach(), self.parameters.values()
+        product = torch.empty(rows.shape, dtype=self.dtype, device=self.device)
+        for row, out in zip(torch.atleast_2d(rows), torch.atleast_2d(product), strict=True):
+            if row.ndim > 1:
+                return None
+            vector = [part.to(it) for part, it in zip(split_flat(row, self.parameters), parameters, strict=True)]
+            terms = self._kept.multiply(vector, self.loss_weight or 1.0)
+            for part, term in zip(split_flat(out, self.parameters), terms, strict=True):
+                part.zero_() if term is None else part.copy_(term)
+        if self.damping:
+            product.add_(rows.to(product), alpha=self.damping)
+        if not cmath.isfinite(product.sum().item()):
+            return None
+        self.products += len(rows) if rows.ndim == 2 else 1
+        return product
+
+    def _sweep(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+        of, kept, rules = self.of, self._kept, second_order_rules if self.tuned else None
+        present = dict(of.model.named_parameters())  # load_state_dict(assign=True), for one, replaces them
+        of.parameters.update({name: present[name] for name in of.parameters if name in present})
+        rule = Product(of, self.title, self.linearise, vector, input_vector)
+        if kept is None or not kept.is_complete:
+            self._claim_data()
+        keeping = None if kept is None else KeepingSweep(of, rule, rules, kept, owner=self)
+
+        def report(done: int) -> None:
+            if self.on_batch is not None and (keeping is None or keeping.ran_last_batch):
+                self.on_batch(done)
+            if progress is not None:
+                progress(done)
+
+        result = (keeping or sweep(of, rule, rules)).run(report)
+        if rule.input_vector is not None:
+            rule.input_vector.check_used_up()
+        self.products += rule.stack or 1
+        self.loss, self.loss_weight = result.loss, result.loss_weight
+        return self._damped(result, rule) if self.damping else result
+
+    def _claim_data(self) -> None:
+        if self._has_read_data and isinstance(self.of.batches, Iterator):
+            raise DataError(
+                "This product must read the data again, but it is an iterator, which has no batches left to give.",
+                "Give a list or a DataLoader: a generator is spent after one pass.",
+            )
+        self._has_read_data = True
 
     def _require_only_parameters(self) -> None:
         if self.of.wrt != "params":

@@ -26,7 +26,7 @@ class Product:
     def __init__(
         self, of: DataLoss, title: str, linearise: Callable[[Step], LinearMap], vector: Tree, input_vector: Tree
     ) -> None:
-        self.title, self._linearise = title, linearise
+        self.title, self.linearise = title, linearise
         self._count, self._sent_input_vector = len(of.parameters), input_vector
         self.vector: list[Tensor] | None = None
         self.input_vector: InputVector | None = None
@@ -40,7 +40,7 @@ class Product:
 
     def __call__(self, step: Step) -> list[Tensor | None]:
         by_inputs = self._input_directions(step)
-        matrix = self._linearise(replace(step, retain_graph=(self.stack or 1) > 1))
+        matrix = self.linearise(replace(step, retain_graph=(self.stack or 1) > 1))
         return self.multiply(matrix, step.variables, by_inputs)
 
     def multiply(self, matrix: LinearMap, variables: Sequence[Tensor], by_inputs: Parts = ()) -> list[Tensor | None]:

@@ -3,8 +3,8 @@
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -30,14 +30,22 @@ def reseed(device: torch.device | None, seed: int, index: int) -> None:
 
 @contextmanager
 def generators_kept(device: torch.device | None) -> Iterator[None]:
+    rewind = generator_rewind(device)
+    try:
+        yield
+    finally:
+        rewind()
+
+
+def generator_rewind(device: torch.device | None) -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
     accelerator = torch.get_device_module(device) if device is not None and device.type in ("cuda", "mps") else None
     numpy_random = sys.modules.get("numpy.random")
     cpu_state, python_state = torch.get_rng_state(), random.getstate()
     device_state = accelerator and accelerator.get_rng_state(device)
     numpy_state = numpy_random and numpy_random.get_state(legacy=False)
-    try:
-        yield
-    finally:
+
+    def rewind() -> None:
         torch.set_rng_state(cpu_state)
         random.setstate(python_state)
         if accelerator:
@@ -45,8 +53,18 @@ def generators_kept(device: torch.device | None) -> Iterator[None]:
         if numpy_random:
             _set_numpy_state(numpy_random, numpy_state)
 
+    return rewind
+
+
+def keep_loader_generators(undo: ExitStack, loader: object) -> None:
+    """A DataLoader with a generator of its own would otherwise shuffle anew in every pass."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    for owner in (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            undo.callback(generator.set_state, generator.get_state())
+
 
 def _set_numpy_state(numpy_random: ModuleType, state: Any) -> None:
     if state["bit_generator"] == "MT19937":  # NumPy reads the 624 words one by one, far faster from a list
-        state["state"]["key"] = state["state"]["key"].tolist()
+        state = {**state, "state": {**state["state"], "key": state["state"]["key"].tolist()}}
     numpy_random.set_state(state)

@@ -17,7 +17,7 @@ from gradserve_curvature._errors import DataError, listed
 from gradserve_curvature._finite import check_finite, explain_loss
 from gradserve_curvature._inputs import JoinedInputs, track_input
 from gradserve_curvature._kernels import use_exact_kernels
-from gradserve_curvature._randomness import generators_kept, reseed
+from gradserve_curvature._randomness import generators_kept, keep_loader_generators, reseed
 from gradserve_curvature._sums import WeightedSums
 from gradserve_curvature._trees import Tree
 
@@ -84,16 +84,14 @@ class Sweep:
             return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None)
 
     def _prepare(self, undo: ExitStack) -> None:
-        if torch.is_inference_mode_enabled():
-            undo.enter_context(torch.inference_mode(False))
+        track_parameters(undo, self._of)
         undo.enter_context(torch.enable_grad())
         if self._of.keep_generators:
             undo.enter_context(generators_kept(self._of.device))
         undo.enter_context(self._buffers)
         use_exact_kernels(undo, self._modules, self._of.device, self._rule.order)
-        for parameter in self._of.parameters.values():
-            if not parameter.requires_grad:
-                undo.callback(parameter.requires_grad_().requires_grad_, False)
+        if self._rule.order > 1:
+            keep_loader_generators(undo, self._of.batches)
 
     def _batches(self) -> Iterator[Tree]:
         # A loader then shuffles and augments alike in every pass.
@@ -176,6 +174,15 @@ class Sweep:
                 f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.", stacklevel=4
             )
         return Derivative(self._loss / divisor, weight, params, self._inputs.nested(inputs), buffers)
+
+
+def track_parameters(undo: ExitStack, of: DataLoss) -> None:
+    """Until `undo` closes, autograd can differentiate by the chosen parameters, frozen or not."""
+    if torch.is_inference_mode_enabled():
+        undo.enter_context(torch.inference_mode(False))
+    for parameter in of.parameters.values():
+        if not parameter.requires_grad:
+            undo.callback(parameter.requires_grad_().requires_grad_, False)
 
 
 def _input_name(path: str) -> str:

@@ -42,10 +42,16 @@ def differenced_product(model, loss, vector, step=1e-5):
 
 
 def dense_hessian(loss, variables):
-    gradient = flat(torch.autograd.grad(loss, variables, create_graph=True))
+    gradient = flat(torch.autograd.grad(loss, variables, create_graph=True, materialize_grads=True))
     rows = (torch.autograd.grad(entry, variables, retain_graph=True, materialize_grads=True) for entry in gradient)
     return torch.stack([flat(row) for row in rows])
 
 
 def assert_close(actual, expected, tolerance=1e-10):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def dense_ggn(output, loss_of_output, variables):
+    rows = (torch.autograd.grad(it, variables, retain_graph=True, materialize_grads=True) for it in output.flatten())
+    jacobian, free = torch.stack([flat(row) for row in rows]), output.detach().requires_grad_()
+    return jacobian.T @ dense_hessian(loss_of_output(free), [free]) @ jacobian

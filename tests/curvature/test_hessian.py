@@ -193,7 +193,7 @@ def test_batches_and_graphs_are_let_go_one_by_one():
             assert not any(output() is not None for output in outputs)
             yield randn(2, 4), randn(2, 3)
 
-    hessian = Hessian(model, batches(), "mse")
+    hessian = Hessian(model, batches(), "mse", memory_budget=0)
     assert not (hessian @ random_vector(model)).requires_grad
     with pytest.raises(DataError, match="no batches"):
         hessian @ random_vector(model)
