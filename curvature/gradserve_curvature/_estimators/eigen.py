@@ -96,7 +96,8 @@ class _Lanczos:
 
     def residuals(self, pairs: RitzPairs) -> Tensor:
         # The recurrence's residual goes on falling where the true one has met rounding.
-        lengths = pairs.couplings.norm(dim=1).clamp(min=torch.finfo(self._op.dtype).eps * self._matrix_norm)
+        rounding = torch.finfo(self._op.dtype).eps * self._matrix_norm
+        lengths: Tensor = pairs.couplings.norm(dim=1).clamp(min=rounding)
         return lengths / self._scales(pairs.values)
 
     def _converge(self, lead: Tensor | None) -> bool:
@@ -209,7 +210,7 @@ def _unit_start(op: SymmetricOperator, start: Tree) -> Tensor:
     flat = _one_vector(op, "start", start)
     if not (length := norm(flat)):
         raise DataError("The start is all zeros.", "Give a guess at an eigenvector, or leave start out.")
-    return flat / length
+    return flat.div(length)
 
 
 def _inverse_root(op: SymmetricOperator, preconditioner: Tree) -> Tensor:
