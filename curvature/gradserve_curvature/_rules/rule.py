@@ -1,0 +1,138 @@
+"""What a rule provides, and the two Functions that put it into autograd's graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
+Wanted = Sequence[bool]
+
+
+class Rule(ABC):
+    """The first two derivatives of y = f(inputs), on plain numbers. Higher ones come from `formula`."""
+
+    @abstractmethod
+    def formula(self, *inputs: Any) -> Tensor:
+        """f, in operations that torch differentiates to any order."""
+
+    def constants(self, y: Tensor, inputs: Tensors) -> Tensors:
+        """What every gradient at these inputs shares."""
+        return ()
+
+    def prepared(self, g: Tensor) -> Tensor:
+        """g in the layout that suits the rule."""
+        return g
+
+    @abstractmethod
+    def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
+        """Jᵀg, for each input that is wanted."""
+
+    def product_constants(self, g: Tensor, inputs: Tensors, constants: Tensors) -> Tensors:
+        """What every product with this g shares."""
+        return ()
+
+    @abstractmethod
+    def product(self, tangents: Tensors, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
+        """The derivatives of ⟨tangents, Jᵀg⟩ that are wanted: by g, which is ẏ, and then by each input.
+
+        `constants` are those of both kinds, in order. At least one tangent is given.
+        """
+
+    def attach(self, y: Tensor, *inputs: Tensor | None) -> Tensor:
+        """Give a graph to y, which torch's own kernel computed without one."""
+        result: Tensor = _Layer.apply(self, [y], *inputs)
+        return result
+
+
+class _Layer(torch.autograd.Function):
+    twice_differentiable = True
+
+    @staticmethod
+    def forward(ctx: Any, rule: Rule, value: list[Tensor], *inputs: Tensor | None) -> Tensor:
+        y = value[0].detach()  # an output that is an input or a view could not be changed in place
+        ctx.rule, ctx.count = rule, len(inputs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs, *rule.constants(value[0], inputs))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = _wanted(ctx)[2:]
+        if g is None or not any(wanted):
+            return (None,) * (2 + ctx.count)
+        saved = ctx.saved_tensors
+        g, inputs, constants = ctx.rule.prepared(_with_memory(g)), saved[: ctx.count], saved[ctx.count :]
+        if torch.is_grad_enabled():
+            return None, None, *_Gradient.apply(ctx.rule, constants, wanted, g, *inputs)
+        return None, None, *_only(wanted, ctx.rule.gradient(g, inputs, constants, wanted))
+
+
+class _Gradient(torch.autograd.Function):
+    twice_differentiable = True
+
+    @staticmethod
+    def forward(
+        ctx: Any, rule: Rule, constants: Tensors, wanted: Wanted, g: Tensor, *inputs: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        ctx.rule = rule
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(g, *inputs, *constants, *rule.product_constants(g, inputs, constants))
+        gradients = _only(wanted, rule.gradient(g, inputs, constants, wanted))
+        return tuple(None if it is None else it.detach() for it in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = _wanted(ctx)[3:]
+        tangents = [None if it is None else _with_memory(it) for it in given]
+        if all(it is None for it in tangents) or not any(wanted):
+            return (None,) * (3 + len(wanted))
+        g, *saved = ctx.saved_tensors
+        inputs, constants = saved[: len(tangents)], saved[len(tangents) :]
+        if torch.is_grad_enabled():
+            return None, None, None, *_differentiable_product(ctx.rule, tangents, g, inputs, wanted)
+        return None, None, None, *_only(wanted, ctx.rule.product(tangents, g, inputs, constants, wanted))
+
+
+def _differentiable_product(rule: Rule, tangents: Tensors, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
+    """For a third derivative, to which a rule's constants are not constant."""
+    # Aliases make the derivatives partial ones, although g itself depends on the inputs.
+    g, *inputs = aliases = [None if it is None else it.view_as(it) for it in (g, *inputs)]
+    gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents])
+    return _partials(list(zip(gradients, tangents, strict=True)), aliases, wanted)
+
+
+def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted) -> Tensors:
+    pairs = [(output, cotangent) for output, cotangent in pairs if output is not None and output.requires_grad]
+    if not pairs:
+        return [None] * len(variables)
+    outputs, cotangents = zip(*pairs, strict=True)
+    by = [it for it, want in zip(variables, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(outputs, by, cotangents, create_graph=True, allow_unused=True))
+    return [next(found) if want else None for want in wanted]
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    """`needs_input_grad` holds for every pass, but J·v, or a product for some of the parameters, needs less."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [needs and _is_on_the_way(next(nodes)) for needs in ctx.needs_input_grad]
+
+
+def _is_on_the_way(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def _only(wanted: Wanted, tensors: Tensors) -> Tensors:
+    return [it if want else None for it, want in zip(tensors, wanted, strict=True)]
+
+
+def _with_memory(tensor: Tensor) -> Tensor:
+    """Autograd's shorthand for zeros cannot be added to in place, and few kernels take a sparse gradient."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
