@@ -200,7 +200,7 @@ def _capacity(op: SymmetricOperator, k: int, memory_budget: int | None) -> int:
 
 
 def _one_vector(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
-    rows = torch.atleast_2d(flatten_finite(op, name, vector))
+    rows: Tensor = torch.atleast_2d(flatten_finite(op, name, vector))
     if len(rows) != 1:
         raise DataError(f"The {name} is a stack of {len(rows)} vectors.", "Give one, shaped like the parameters.")
     return rows[0]
@@ -210,7 +210,7 @@ def _unit_start(op: SymmetricOperator, start: Tree) -> Tensor:
     flat = _one_vector(op, "start", start)
     if not (length := norm(flat)):
         raise DataError("The start is all zeros.", "Give a guess at an eigenvector, or leave start out.")
-    return flat.div(length)
+    return flat / length
 
 
 def _inverse_root(op: SymmetricOperator, preconditioner: Tree) -> Tensor:
