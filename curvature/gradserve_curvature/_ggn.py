@@ -1,5 +1,7 @@
 """The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
 
+import warnings
+
 from torch import Tensor
 
 from gradserve_curvature._errors import ModelError, listed
@@ -10,6 +12,8 @@ from gradserve_curvature._operator import Curvature
 from gradserve_curvature._product import LinearMap
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import leaves
+
+_LINEAR_LOSSES = ("NllLossBackward", "NllLoss2DBackward")
 
 
 class GGN(Curvature):
@@ -25,6 +29,12 @@ class GGN(Curvature):
         self._refuse_bypass(step.loss, outputs)
         if not outputs:
             return lambda vector: [None] * len(vector)
+        if _is_nll_of(step.loss, outputs):
+            warnings.warn(
+                "The nll loss is linear in the model's output, so its GGN is zero. For log-probabilities use "
+                "'cross_entropy', which gives the same loss and the usual GGN.",
+                stacklevel=2,
+            )
         return Jacobian(outputs, step, self.audit).around(hessian_by(outputs, step, self.audit, retain_graph=True))
 
     def _refuse_bypass(self, loss: Tensor, outputs: list[Tensor]) -> None:
@@ -37,3 +47,8 @@ class GGN(Curvature):
                 "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",
                 names=names[:100],
             )
+
+
+def _is_nll_of(loss: Tensor, outputs: list[Tensor]) -> bool:
+    kinds = {type(node).__name__ for node in nodes_behind([loss], short_of=outputs)} - {"CloneBackward0"}
+    return bool(kinds) and all(kind.startswith(_LINEAR_LOSSES) for kind in kinds)

@@ -1,5 +1,6 @@
 """What a graph was built from, to tell whether it still stands for the model and the data."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._trees import Tree, leaves, map_leaves
 
 _SETTINGS = frozenset({bool, int, float, str})
+_PLUMBING = frozenset({dict, OrderedDict, set, tuple, type(None)})  # most of a module, and slow to ask isinstance about
 
 
 class Snapshot:
@@ -38,7 +40,7 @@ def weights_of(of: DataLoss) -> list[Tensor]:
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if it.is_inference() else it._version for it in tensors]
+    return [0 if nn.parameter.is_lazy(it) or it.is_inference() else it._version for it in tensors]
 
 
 def fingerprint(sent: Tree) -> str:
@@ -72,7 +74,7 @@ def _outline(of: DataLoss) -> tuple[list[object], list[object]]:
         for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
             if type(value) in _SETTINGS:
                 outline.append(value)
-            elif type(value) is Tensor or isinstance(value, nn.Parameter):
+            elif type(value) not in _PLUMBING and isinstance(value, Tensor):
                 tensors.append(value)
     outline += [_address(it) for it in tensors]
     if isinstance(of.batches, list | tuple):
@@ -81,7 +83,10 @@ def _outline(of: DataLoss) -> tuple[list[object], list[object]]:
 
 
 def _address(tensor: Tensor) -> object:
-    return (tensor.data_ptr(), tensor.stride()) if _has_storage(tensor) else None
+    try:
+        return tensor.data_ptr(), tensor.stride()
+    except (RuntimeError, ValueError):  # sparse or lazy
+        return None
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -96,3 +96,9 @@ def test_a_backward_need_only_be_differentiable_in_the_incoming_gradient():
     expected = GGN(model, batch, "mse") @ vector
     model[1].forward = Tanh.apply
     assert_close(GGN(model, batch, "mse") @ vector, expected)
+
+
+def test_the_zero_matrix_of_the_nll_loss_comes_with_a_warning():
+    model = nn.Sequential(mlp(), nn.LogSoftmax(1))
+    with pytest.warns(UserWarning, match="its GGN is zero"):
+        assert not (GGN(model, (randn(6, 4), torch.randint(3, (6,))), "nll") @ random_vector(model)).any()
