@@ -33,7 +33,7 @@ class _Elementwise(Rule):
     def constants(self, y: Tensor, inputs: Tensors) -> Tensors:
         with torch.enable_grad():
             x = inputs[0].detach().requires_grad_()
-            return torch.autograd.grad(self.function(x), x, torch.ones_like(x))
+            return tuple(torch.autograd.grad(self.function(x), x, torch.ones_like(x)))
 
     def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         (slope,) = constants
@@ -43,7 +43,7 @@ class _Elementwise(Rule):
         with torch.enable_grad():
             x = inputs[0].detach().requires_grad_()
             slope = torch.autograd.grad(self.function(x), x, torch.ones_like(x), create_graph=True)
-            return torch.autograd.grad(slope, x, g.detach())
+            return tuple(torch.autograd.grad(slope, x, g.detach()))
 
     def product(self, tangents: Tensors, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         (dx,), (slope, g_bend) = tangents, constants  # f′ and g·f″

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradserve_curvature._rules import winograd
 from gradserve_curvature._rules.bilinear import Bilinear
 from gradserve_curvature._rules.layout import channels_last, entered, marked
+from gradserve_curvature._rules.linear import Linear
 from gradserve_curvature._rules.rule import Tensors, Wanted
 
 Sizes = int | Sequence[int]
@@ -47,6 +48,8 @@ def convolution(
     if kernel == (1, 1) and stride != [1, 1]:  # which skips pixels, and those need not be kept
         input = F.pad(input, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else input
         input, stride, padding = _every(stride, input), [1, 1], [0, 0]
+    if kernel == (1, 1) and groups == 1 and not any(padding):
+        return marked(_Pointwise().attach(y, input, weight.flatten(1), bias))
     return marked(_Convolution(stride, padding, dilation, groups).attach(y, input, entered(weight), bias))
 
 
@@ -84,3 +87,23 @@ class _Convolution(Bilinear):
     @property
     def _zeros(self) -> list[int]:
         return [0] * len(self.stride)
+
+
+class _Pointwise(Linear):
+    """With the channels last, a 1×1 convolution is a linear layer on the pixels."""
+
+    def formula(self, *inputs: Tensor) -> Tensor:
+        x, w, b = inputs
+        return super().formula(x.movedim(1, -1), w, b).movedim(-1, 1)
+
+    def prepared(self, g: Tensor) -> Tensor:
+        return channels_last(g)
+
+    def added(self, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
+        super().added(y.movedim(1, -1), x.movedim(1, -1), w)
+        return y
+
+    def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
+        x, w, b = inputs
+        by_x, by_w, by_b = super().gradient(g.movedim(1, -1), (x.movedim(1, -1), w, b), constants, wanted)
+        return None if by_x is None else by_x.movedim(-1, 1), by_w, by_b

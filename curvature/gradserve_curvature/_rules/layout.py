@@ -17,8 +17,9 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def marked(image: Tensor) -> Tensor:
-    if image.dim() == 4 and image.grad_fn is not None:
-        image.grad_fn.metadata[_MARK] = True
+    node: Any = image.grad_fn
+    if image.dim() == 4 and node is not None:
+        node.metadata[_MARK] = True
     return image
 
 
@@ -49,7 +50,7 @@ def entered(image: Tensor) -> Tensor:
     """The image channels-last, for a rule to keep."""
     if image.dim() != 4 or image.is_contiguous(memory_format=torch.channels_last):
         return image
-    result: Tensor = _Entry.apply(image, is_marked(image))
+    result: Tensor = _Entry.apply(image, is_marked(image))  # type: ignore[no-untyped-call]
     return result
 
 

@@ -13,7 +13,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor | None:
     if inplace and (input.is_leaf or input._is_view()):
         return None
     is_image = is_marked(input)
-    y: Tensor = _ReLU.apply(input, inplace, is_image)
+    y: Tensor = _ReLU.apply(input, inplace, is_image)  # type: ignore[no-untyped-call]
     if not is_image:
         return y
     node: Any = y.grad_fn

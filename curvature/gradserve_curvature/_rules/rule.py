@@ -43,7 +43,7 @@ class Rule(ABC):
 
     def attach(self, y: Tensor, *inputs: Tensor | None) -> Tensor:
         """Give a graph to y, which torch's own kernel computed without one."""
-        result: Tensor = _Layer.apply(self, [y], *inputs)
+        result: Tensor = _Layer.apply(self, [y], *inputs)  # type: ignore[no-untyped-call]
         return result
 
 
@@ -62,11 +62,12 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = _wanted(ctx)[2:]
         if g is None or not any(wanted):
-            return (None,) * (2 + ctx.count)
+            return (None,) * (2 + len(wanted))
         saved = ctx.saved_tensors
         g, inputs, constants = ctx.rule.prepared(_with_memory(g)), saved[: ctx.count], saved[ctx.count :]
         if torch.is_grad_enabled():
-            return None, None, *_Gradient.apply(ctx.rule, constants, wanted, g, *inputs)
+            gradients = _Gradient.apply(ctx.rule, constants, wanted, g, *inputs)  # type: ignore[no-untyped-call]
+            return None, None, *gradients
         return None, None, *_only(wanted, ctx.rule.gradient(g, inputs, constants, wanted))
 
 
@@ -99,7 +100,8 @@ class _Gradient(torch.autograd.Function):
 def _differentiable_product(rule: Rule, tangents: Tensors, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
     """For a third derivative, to which a rule's constants are not constant."""
     # Aliases make the derivatives partial ones, although g itself depends on the inputs.
-    g, *inputs = aliases = [None if it is None else it.view_as(it) for it in (g, *inputs)]
+    aliases: Tensors = [None if it is None else it.view_as(it) for it in (g, *inputs)]
+    g, *inputs = aliases
     gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents])
     return _partials(list(zip(gradients, tangents, strict=True)), aliases, wanted)
 

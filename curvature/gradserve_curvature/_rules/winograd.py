@@ -45,7 +45,8 @@ def attach(y: Tensor, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
     u = (torch.kron(g1, g2) @ w.reshape(-1, 9).T).view(points, outputs, inputs)
     m = _AtEachPoint().attach(v.new_zeros(points, v.shape[1], outputs), v, u, None)  # only linear steps follow
     graph = (at.T @ m.view(len(at), -1)).view(height, width, samples, outputs)
-    result: Tensor = _WithValue.apply((graph if b is None else graph + b).permute(2, 3, 0, 1), [y])
+    graph = (graph if b is None else graph + b).permute(2, 3, 0, 1)
+    result: Tensor = _WithValue.apply(graph, [y])  # type: ignore[no-untyped-call]
     return result
 
 
