@@ -3,6 +3,7 @@
 CurvatureError
 ├── DataError               invalid_data
 ├── ModelError              invalid_model
+├── ConvergenceError        not_converged
 ├── NonFiniteError          non_finite
 ├── NotDifferentiableError  not_differentiable
 └── UnsplittableError       unsplittable

@@ -1,7 +1,9 @@
 """The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
 
 import warnings
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from gradserve_curvature._errors import ModelError, listed
@@ -10,6 +12,7 @@ from gradserve_curvature._hessian import hessian_by
 from gradserve_curvature._jacobian import Jacobian
 from gradserve_curvature._operator import Curvature
 from gradserve_curvature._product import LinearMap
+from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import leaves
 
@@ -30,11 +33,7 @@ class GGN(Curvature):
         if not outputs:
             return lambda vector: [None] * len(vector)
         if _is_nll_of(step.loss, outputs):
-            warnings.warn(
-                "The nll loss is linear in the model's output, so its GGN is zero. For log-probabilities use "
-                "'cross_entropy', which gives the same loss and the usual GGN.",
-                stacklevel=2,
-            )
+            step = replace(step, loss=_as_cross_entropy(step.loss, outputs[0]))
         return Jacobian(outputs, step, self.audit).around(hessian_by(outputs, step, self.audit, retain_graph=True))
 
     def _refuse_bypass(self, loss: Tensor, outputs: list[Tensor]) -> None:
@@ -52,3 +51,18 @@ class GGN(Curvature):
 def _is_nll_of(loss: Tensor, outputs: list[Tensor]) -> bool:
     kinds = {type(node).__name__ for node in nodes_behind([loss], short_of=outputs)} - {"CloneBackward0"}
     return bool(kinds) and all(kind.startswith(_LINEAR_LOSSES) for kind in kinds)
+
+
+def _as_cross_entropy(loss: Tensor, output: Tensor) -> Tensor:
+    """nll is linear, so its GGN is zero. On log-probabilities it equals cross-entropy, whose GGN is the Fisher."""
+    classes = min(1, output.ndim - 1)
+    totals = widened(output).logsumexp(classes)
+    if totals.numel() and float(totals.detach().abs().max()) > 0.05:  # bfloat16 rounds by less
+        warnings.warn(
+            "The nll loss is linear in an output that is not log-probabilities, so its GGN is zero. "
+            "End the model with log_softmax, or use 'cross_entropy'.",
+            stacklevel=3,
+        )
+        return loss
+    weights = -torch.autograd.grad(loss, output, retain_graph=True)[0].sum(classes)
+    return loss + (weights * totals).sum()

@@ -98,7 +98,18 @@ def test_a_backward_need_only_be_differentiable_in_the_incoming_gradient():
     assert_close(GGN(model, batch, "mse") @ vector, expected)
 
 
-def test_the_zero_matrix_of_the_nll_loss_comes_with_a_warning():
-    model = nn.Sequential(mlp(), nn.LogSoftmax(1))
+def test_the_zero_matrix_of_the_nll_of_other_outputs_comes_with_a_warning():
+    model = mlp()
     with pytest.warns(UserWarning, match="its GGN is zero"):
         assert not (GGN(model, (randn(6, 4), torch.randint(3, (6,))), "nll") @ random_vector(model)).any()
+
+
+def test_nll_of_log_probabilities_has_the_ggn_of_cross_entropy():
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+    x, vector = torch.randn(5, 3, dtype=torch.float64), torch.randn(31, dtype=torch.float64)
+    data = [(x[:3], torch.tensor([0, -100, 2])), (x[3:], torch.tensor([1, 2]))]
+    options = {"loss_args": {"weight": [1.0, 2.0, 0.5]}}
+    expected = GGN(body, data, "cross_entropy", **options) @ vector
+    assert expected.norm() > 0.1
+    torch.testing.assert_close(GGN(nn.Sequential(body, nn.LogSoftmax(1)), data, "nll", **options) @ vector, expected)
