@@ -183,14 +183,14 @@ class TraceRequest(MatrixRequest):
     """An estimate of the trace, with its standard error."""
 
     kind: Literal["trace"]
-    max_products: Count = 100
+    max_products: Annotated[Count, Field(ge=4)] = 100
 
 
 class DiagonalRequest(MatrixRequest):
     """An estimate of the diagonal."""
 
     kind: Literal["diagonal"]
-    max_products: Count = 100
+    max_products: Annotated[Count, Field(ge=4)] = 100
 
 
 class DensityRequest(MatrixRequest):
