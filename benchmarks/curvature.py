@@ -83,7 +83,11 @@ def repeated_products(device: str) -> Iterator[Figure]:
     kept, rebuilt, gradient = (statistics.geometric_mean(it[at] / it[0] for it in times.values()) for at in (1, 2, 3))
     yield Figure("Their geometric mean: speed against PyHessian", kept, "", at_least=1.4)
     yield Figure("Their geometric mean: speed against curvlinops", rebuilt, "", at_least=3)
-    yield Figure("Their geometric mean: cost in gradients", 1 / gradient, "the limit is 4/3")
+    yield Figure(
+        "Their geometric mean: cost in gradients",
+        1 / gradient,
+        "six matrix products a layer against three make about 2",
+    )
 
 
 def top_eigenvalues(device: str) -> Figure:

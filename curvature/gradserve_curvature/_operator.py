@@ -142,11 +142,16 @@ class Curvature(ABC):
                 "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
             )
         if self._can_skip_the_data() and progress is None:
-            product = self._multiply_kept(self.flatten(vector))
-            if product is not None:
-                parts = self.unflatten(product).items()
-                params = {name: it.to(self.parameters[name]).contiguous() for name, it in parts}
-                return Derivative(self.loss or 0.0, self.loss_weight, params)
+            parts, stack = split_vector(vector, self.parameters)
+            params = self._multiply_kept_parts(parts) if stack is None and not self.damping else None
+            if params is None and (product := self._multiply_kept(self.flatten(vector))) is not None:
+                params = list(self.unflatten(product).values())
+            if params is not None:
+                named = {
+                    name: part.to(it).contiguous()
+                    for (name, it), part in zip(self.parameters.items(), params, strict=True)
+                }
+                return Derivative(self.loss or 0.0, self.loss_weight, named)
         return self._sweep(vector, input_vector, progress)
 
     def release(self) -> None:
@@ -172,6 +177,16 @@ class Curvature(ABC):
             return False
         self._kept.release_if_stale()
         return self._kept.is_self_contained
+
+    def _multiply_kept_parts(self, vector: list[Tensor]) -> list[Tensor] | None:
+        """As `_multiply_kept`, for one vector, with no copy to or from the flat form."""
+        assert self._kept is not None
+        terms = self._kept.multiply(vector, self.loss_weight or 1.0)
+        parts = [torch.zeros_like(it) if term is None else term for term, it in zip(terms, vector, strict=True)]
+        if not cmath.isfinite(sum(part.sum().item() for part in parts)):
+            return None
+        self.products += 1
+        return parts
 
     def _multiply_kept(self, rows: Tensor) -> Tensor | None:
         """The short way. None if anything is amiss, which a sweep then explains."""
