@@ -26,7 +26,7 @@ def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
     if device.shares_cores:
         environment["OMP_WAIT_POLICY"] = "PASSIVE"
     else:  # enough to bridge two operations; the default spins on for milliseconds after a job has ended
-        environment["GOMP_SPINCOUNT"] = "10000"
+        environment["GOMP_SPINCOUNT"] = "30000"
     return environment | {
         "HOME": str(scratch),
         "TMPDIR": str(scratch),

@@ -15,7 +15,9 @@ from gradserve_worker.supervisor.post_mortem import Stop
 from gradserve_worker.supervisor.reruns import Manner
 from gradserve_worker.supervisor.sandbox import Sandbox
 
-POLL_SECONDS = 0.01
+# Each look takes a core from one of the job's threads, which the others then wait for. So we look only as often as
+# memory could run out, at the fastest that a process can fill it.
+POLL_SECONDS, SLOW_POLL_SECONDS, FILL_MIB_PER_SECOND = 0.01, 0.1, 10_000
 BACKSTOP_SECONDS = 5.0  # past the limit, the zygote kills what a frozen worker cannot
 BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
@@ -88,17 +90,18 @@ class Execution:
         await asyncio.sleep(POLL_SECONDS)  # a tiny job is over by now, and has not woken the zygote
         await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
         while not deadline.expired():
-            if stop := self._reason_to_stop(sandbox, allowed):
+            spare_mib = allowed.memory_mib - sandbox.used_mib()
+            if stop := self._reason_to_stop(spare_mib):
                 self._stop = stop
                 deadline.reschedule(0)
                 return
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(min(max(spare_mib / FILL_MIB_PER_SECOND, POLL_SECONDS), SLOW_POLL_SECONDS))
 
-    def _reason_to_stop(self, sandbox: Sandbox, allowed: Allowance) -> Stop | BucketFull | None:
+    def _reason_to_stop(self, spare_mib: float) -> Stop | BucketFull | None:
         if self._abandoned:
             return Stop.ABANDONED
         try:
             self._files.check_room()
         except BucketFull as full:
             return full
-        return Stop.MEMORY if sandbox.used_mib() > allowed.memory_mib else None
+        return Stop.MEMORY if spare_mib < 0 else None
