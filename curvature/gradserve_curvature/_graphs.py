@@ -56,6 +56,25 @@ def pull_back(
     return differentiate([y for y, _ in live], by, [u for _, u in live], **options)
 
 
+def through_grad_fields(
+    loss: Tensor, variables: Sequence[Tensor], others: Iterable[Tensor], *, retain_graph: bool
+) -> list[Tensor | None]:
+    """A custom backward may write `.grad` itself, as reentrant checkpoints do. `autograd.grad` would miss that."""
+    in_graph = (node.variable for node in nodes_behind([loss]) if hasattr(node, "variable"))
+    before = {tensor: tensor.grad for tensor in (*variables, *others, *in_graph)}
+    try:
+        for tensor in before:
+            tensor.grad = None
+        loss.backward(retain_graph=retain_graph)
+        return dense(variable.grad for variable in variables)
+    except RuntimeError as error:
+        refuse_if_underivable(error)
+        raise
+    finally:
+        for tensor, grad in before.items():
+            tensor.grad = grad
+
+
 def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
     return [None if gradient is None else _with_memory(gradient) for gradient in gradients]
 

@@ -14,7 +14,11 @@ from torch import Tensor
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import UnsplittableError
-from gradserve_curvature._graphs import custom_nodes, dense, differentiate, nodes_behind, refuse_if_underivable
+from gradserve_curvature._graphs import (
+    custom_nodes,
+    differentiate,
+    through_grad_fields,
+)
 from gradserve_curvature._losses import BatchLoss, Term
 from gradserve_curvature._own_losses import OwnLoss
 from gradserve_curvature._per_sample_layers import LayerGradients
@@ -164,27 +168,10 @@ class _BatchGradients:
 
     def _pull_back(self, loss: Tensor, variables: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         if custom_nodes(loss):
-            gradients = _through_grad_fields(loss, variables, self._of.model.parameters())
+            gradients = through_grad_fields(loss, variables, self._of.model.parameters(), retain_graph=True)
         else:
             gradients = differentiate([loss], variables, retain_graph=True)
         return {it: gradient for it, gradient in zip(variables, gradients, strict=True) if gradient is not None}
-
-
-def _through_grad_fields(loss: Tensor, variables: Sequence[Tensor], others: Iterable[Tensor]) -> list[Tensor | None]:
-    """A custom backward may write `.grad` itself, as reentrant checkpoints do. The graph is kept."""
-    in_graph = (node.variable for node in nodes_behind([loss]) if hasattr(node, "variable"))
-    before = {tensor: tensor.grad for tensor in (*variables, *others, *in_graph)}
-    try:
-        for tensor in before:
-            tensor.grad = None
-        loss.backward(retain_graph=True)
-        return dense(variable.grad for variable in variables)
-    except RuntimeError as error:
-        refuse_if_underivable(error)
-        raise
-    finally:
-        for tensor, grad in before.items():
-            tensor.grad = grad
 
 
 def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:

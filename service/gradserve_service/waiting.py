@@ -1,7 +1,6 @@
 """`Prefer: wait=N`, and `Prefer: result`, which saves a small job its second request."""
 
 import base64
-import os
 import re
 import time
 from contextlib import suppress
@@ -51,8 +50,7 @@ async def reply(request: Request, record: JobRecord, wishes: Preferences, status
     if wishes.result and record.status == "succeeded" and record.result_bytes <= SMALL_RESULT_BYTES:
         context, tenant = caller(request)
         with suppress(FileNotFoundError, BucketDown):  # asking for the result itself says what is wrong
-            with await context.store.bucket.open(result_key(tenant, record.id, record.attempts)) as file:
-                content = os.pread(file.fileno(), record.result_bytes, 0)
-            if len(content) == record.result_bytes:
-                record = JobReply(**record.__dict__, result=base64.b64encode(content).decode())
+            key = result_key(tenant, record.id, record.attempts)
+            with await context.store.bucket.open_whole(key, record.result_bytes) as file:
+                record = JobReply(**record.__dict__, result=base64.b64encode(file.read()).decode())
     return Response(record.model_dump_json(), status, media_type="application/json")

@@ -2,22 +2,18 @@ import copy
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 from torch import nn
 
 from gradserve_curvature import DataError, DataLoss, Hessian, gradient
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
 from tests.curvature.test_hessian import Attention, Recurrent, noisy
+from tests.lazy_device import start_lazy_device
 
 
 @pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "lazy":
-        try:
-            torch._lazy.ts_backend.init()
-        except RuntimeError as error:  # another test has started it
-            if "multiple" not in str(error):
-                raise
+        start_lazy_device()
     return request.param
 
 

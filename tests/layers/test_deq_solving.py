@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from gradserve_layers import DEQ, ConvergenceError, DEQReport, InputError, NonFiniteError
+from tests.lazy_device import start_lazy_device
 
 SOLVERS = ["auto", "fixed_point", "anderson", "broyden"]
 ROOT = Path(__file__).parents[2]
@@ -210,13 +211,7 @@ def test_autocast_applies_where_it_can_reach_the_tolerance(x, device, tol, dtype
 @pytest.fixture(scope="module", params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "lazy":
-        import torch._lazy.ts_backend
-
-        try:
-            torch._lazy.ts_backend.init()
-        except RuntimeError as error:  # another test has started it
-            if "multiple" not in str(error):
-                raise
+        start_lazy_device()
     return request.param
 
 

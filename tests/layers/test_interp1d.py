@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch._lazy.ts_backend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
@@ -13,6 +12,7 @@ from torch.testing import assert_close
 
 from gradserve_layers import InputError, NonFiniteError, interp1d
 from gradserve_layers._interp import blocks, search, segments
+from tests.lazy_device import start_lazy_device
 
 
 @pytest.fixture(params=["plain", "blocked"])
@@ -238,11 +238,7 @@ def test_autocast_and_half_precision(path, device):
 @pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_another_device(device):
     if device == "lazy":
-        try:
-            torch._lazy.ts_backend.init()
-        except RuntimeError as error:  # another test has started it
-            if "multiple" not in str(error):
-                raise
+        start_lazy_device()
     results = []
     for where in ("cpu", device):
         inputs = [it.detach().float().to(where).requires_grad_() for it in case(y_rows=())]

@@ -7,7 +7,6 @@ import weakref
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,6 +23,7 @@ from gradserve_layers import (
     Reversible,
     is_invertible,
 )
+from tests.lazy_device import start_lazy_device
 
 
 @pytest.fixture(autouse=True)
@@ -515,11 +515,7 @@ def test_is_invertible_replays_dropout_and_leaves_no_trace():
 @pytest.mark.parametrize(("kinds", "exact"), [("as", False), ("aa", True)])
 def test_another_device(device, kinds, exact):
     if device == "lazy":
-        try:
-            torch._lazy.ts_backend.init()
-        except RuntimeError as error:  # another test has started it
-            if "multiple" not in str(error):
-                raise
+        start_lazy_device()
     net, x = network(kinds, exact=exact).float(), torch.randn(3, 4)
     there = copy.deepcopy(net).to(device)
     there(x.to(device)).square().sum().backward()

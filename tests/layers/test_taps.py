@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -14,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradserve_layers import InputError, Taps
+from tests.lazy_device import start_lazy_device
 
 SPLITS = {"unbind": lambda a: a.unbind(), "index": lambda a: (a[0], a[1])}
 
@@ -333,11 +333,7 @@ def test_autocast(device):
 @pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_another_device(device):
     if device == "lazy":
-        try:
-            torch._lazy.ts_backend.init()
-        except RuntimeError as error:  # another test has started it
-            if "multiple" not in str(error):
-                raise
+        start_lazy_device()
     x, taps = torch.randn(2, 3).to(device).requires_grad_(), Taps()
     a0, a1 = SPLITS["index"](x * 2)  # the lazy device unbinds onto the CPU
     taps.watch(a0, lambda grad: grad + 2, "a0")

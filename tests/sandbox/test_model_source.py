@@ -1,13 +1,11 @@
 """Models built from a source file or an archive."""
 
-import contextlib
 import io
 import sys
 import zipfile
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.models import Function
@@ -15,6 +13,7 @@ from gradserve_worker.sandbox.loading import code_archives
 from gradserve_worker.sandbox.loading.code import forget_user_code
 from gradserve_worker.sandbox.loading.model import load_model
 from tests.folder_host import FolderHost
+from tests.lazy_device import start_lazy_device
 
 NET = """\
 import torch
@@ -80,8 +79,7 @@ def test_a_file_builds_its_model(host, content):
 
 
 def test_everything_moves_and_ties_hold_on_another_device(host):
-    with contextlib.suppress(RuntimeError):  # another test may have started it
-        torch._lazy.ts_backend.init()
+    start_lazy_device()
     module = load(host, NET, on="lazy:0").module
     assert module.fc.weight is module.again.weight
     assert module(torch.ones(1, 3, device="lazy")).device.type == "lazy"

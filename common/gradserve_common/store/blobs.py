@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 import time
 from collections.abc import Iterable
 from functools import cached_property
@@ -122,11 +121,7 @@ class Blobs:
     async def open(self, tenant: str, digest: str, size: int) -> BinaryIO:
         """Raises `FileNotFoundError` unless the blob is there, and whole."""
         try:
-            file = await self._bucket.open(blob_key(tenant, digest))
-            if os.fstat(file.fileno()).st_size == size:
-                return file
-            file.close()
+            return await self._bucket.open_whole(blob_key(tenant, digest), size)
         except FileNotFoundError:
-            pass
-        await self._database.run("blob_drop", tenant, digest)
-        raise FileNotFoundError(digest)
+            await self._database.run("blob_drop", tenant, digest)
+            raise

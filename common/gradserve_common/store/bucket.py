@@ -104,6 +104,14 @@ class Bucket:
         finally:
             discard(draft)
 
+    async def open_whole(self, key: str, size: int) -> BinaryIO:
+        """As `open`, but a file of another size, as a power cut can leave, counts as missing."""
+        file = await self.open(key)
+        if os.fstat(file.fileno()).st_size != size:
+            file.close()
+            raise FileNotFoundError(key)
+        return file
+
     async def stored_before(self, time: datetime) -> AsyncIterator[tuple[str, str, str]]:
         """The tenant, kind and name of each such file."""
         with storage_errors(), suppress(FileNotFoundError):

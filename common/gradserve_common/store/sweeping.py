@@ -11,12 +11,12 @@ from gradserve_common.store.bucket import file_key
 
 async def sweep_old(store: Store, keep_seconds: float) -> None:
     await asyncio.to_thread(store.bucket.drafts.sweep)
-    while jobs := await store.database.run("sweep_jobs", keep_seconds):
+    tried = None
+    while (jobs := await store.database.run("sweep_jobs", keep_seconds)) and jobs != tried:
         for tenant, job_id in jobs:
             with suppress(Refusal):  # another service was quicker, or it is a newer gradserve's
                 await store.jobs.forget(tenant, job_id)
-        if jobs == await store.database.run("sweep_jobs", keep_seconds):
-            break
+        tried = jobs
     while blobs := await store.database.run("sweep_blobs", keep_seconds):
         for tenant, digest in blobs:
             await store.blobs.delete_claimed(tenant, digest)

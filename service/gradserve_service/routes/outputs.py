@@ -1,7 +1,6 @@
 """What a job leaves: its result and what it printed."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import BinaryIO, Literal
@@ -56,10 +55,7 @@ async def read_logs(request: Request, id: str) -> Response:
 
 async def _open_result(bucket: Bucket, tenant: str, record: JobRecord) -> BinaryIO:
     with suppress(FileNotFoundError):
-        file = await bucket.open(result_key(tenant, record.id, record.attempts))
-        if os.fstat(file.fileno()).st_size == record.result_bytes:
-            return file
-        file.close()
+        return await bucket.open_whole(result_key(tenant, record.id, record.attempts), record.result_bytes)
     raise Refusal("not_found", f"The result of job {record.id} is no longer whole in the blob storage. Run it again.")
 
 
