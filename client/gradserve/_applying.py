@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve.errors import RequestError
+from gradserve_common.wire.torch_internals import AnyDropout, buffer_table
 
 WRAPPERS = ("module", "_orig_mod")  # what data parallelism and torch.compile add to names
 ANOTHER_MODEL = "Apply it to the model that the job was given."
@@ -49,7 +50,7 @@ def warn_of_repeated_masks(model: nn.Module, job_id: str) -> None:
 def _drops(layer: nn.Module) -> bool:
     if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
         return layer.dropout > 0
-    return isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
+    return isinstance(layer, AnyDropout) and layer.p > 0
 
 
 def write_buffers(model: nn.Module, buffers: Mapping[str, Tensor], device: torch.device) -> None:
@@ -60,7 +61,7 @@ def write_buffers(model: nn.Module, buffers: Mapping[str, Tensor], device: torch
         if old is None or old.shape != new.shape:
             path, _, attribute = name.rpartition(".")
             placed = new.to(device, copy=True) if old is None else new.to(old, copy=True)
-            model.get_submodule(path)._buffers[attribute] = placed
+            buffer_table(model.get_submodule(path))[attribute] = placed
         # Compared in the job's dtype, so that a job in a narrower one does not round the constants.
         elif not torch.equal(old.detach().to_dense().to(new), new):
             with torch.no_grad():
@@ -72,7 +73,7 @@ def _buffer_slots(model: nn.Module) -> dict[str, Tensor | None]:
     return {
         f"{path}.{name}".removeprefix("."): buffer
         for path, module in model.named_modules(remove_duplicate=False)
-        for name, buffer in module._buffers.items()
+        for name, buffer in buffer_table(module).items()
     }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradserve_curvature._graphs import custom_nodes, nodes_behind
 from gradserve_curvature._product import LinearMap
+from gradserve_curvature._torch_internals import incoming_gradients
 
 CHUNK_BYTES = 32 * 2**20  # for the gradients of the unit vectors that travel together
 
@@ -54,5 +55,7 @@ def joined_rows(parts: Sequence[Tensor | None], like: Sequence[Tensor], dtype: t
 
 def _gradient_bytes(root: Tensor) -> int:
     """Of all the gradients of one backward pass, which bounds those that are alive at once."""
-    gradients = (it for node in nodes_behind([root]) if not hasattr(node, "variable") for it in node._input_metadata)
+    gradients = (
+        it for node in nodes_behind([root]) if not hasattr(node, "variable") for it in incoming_gradients(node)
+    )
     return max(1, sum(math.prod(it.shape) * it.dtype.itemsize for it in gradients if not it.is_nested_tensor))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import DataError, listed
+from gradserve_curvature._torch_internals import child_table
 from gradserve_curvature._trees import Tree, describe, leaves, map_leaves
 
 # In any letter case, and only where `forward` does not name them.
@@ -161,7 +162,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """The wrappers of torch.compile and of data parallelism take any arguments, and pass them on."""
     if type(model).forward in (nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward):
         return _unwrapped(model.get_submodule("module"))
-    compiled = model._modules.get("_orig_mod")
+    compiled = child_table(model).get("_orig_mod")
     return model if compiled is None else _unwrapped(compiled)
 
 

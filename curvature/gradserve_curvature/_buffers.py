@@ -6,12 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from gradserve_curvature._torch_internals import buffer_table, has_storage
+
 
 class ScratchBuffers:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         modules = list(modules)
-        owners = [module for module in modules if module._buffers]
-        self._originals = [(module._buffers, dict(module._buffers)) for module in owners]
+        owners = [module for module in modules if buffer_table(module)]
+        self._originals = [(buffer_table(module), dict(buffer_table(module))) for module in owners]
         self._shared = self._add_views(modules) if owners else set()
         # A number may describe a buffer, as the length of a cache does, so the two go back together.
         self._numbers = [(vars(module), _numbers_of(module)) for module in owners]
@@ -64,9 +66,13 @@ def _is_state(tensor: Tensor) -> bool:
 
 def _address(tensor: object) -> int:
     """Of its storage; 0 if it has none that could be shared."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+    if (
+        type(tensor) is not Tensor
+        or tensor.layout is not torch.strided
+        or tensor.device.type in ("meta", "lazy", "xla")
+    ):
         return 0
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
+    return tensor.untyped_storage().data_ptr() if has_storage(tensor) else 0
 
 
 def _view_of_copy(tensor: Tensor, storages: dict[int, UntypedStorage]) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gradserve_curvature._errors import DataError, ModelError, listed
 from gradserve_curvature._targets import check_class_labels, check_same_shape, class_count
+from gradserve_curvature._torch_internals import forward_hooks, forward_pre_hooks
 from gradserve_curvature._trees import describe
 
 Function = Callable[..., Tensor]
@@ -105,7 +106,7 @@ def recognise(loss: object, arguments: Mapping[str, Any]) -> Criterion | None:
         loss = loss.func
     if isinstance(loss, str):
         loss = BY_NAME.get(loss)
-    if isinstance(loss, nn.Module) and type(loss) in _MODULES and not (loss._forward_hooks or loss._forward_pre_hooks):
+    if isinstance(loss, nn.Module) and type(loss) in _MODULES and not (forward_hooks(loss) or forward_pre_hooks(loss)):
         function, names = _MODULES[type(loss)]
         loss, options = function, {name: getattr(loss, name) for name in (*names, "reduction")} | options
     known = next((function for function in _FUNCTIONS if function is loss), None)

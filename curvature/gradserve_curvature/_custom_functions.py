@@ -17,6 +17,7 @@ from gradserve_curvature._backward_trial import Call, Untried, find_fault
 from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._graphs import custom_nodes
 from gradserve_curvature._sweep import Step
+from gradserve_curvature._torch_internals import function_of, node_class_of
 
 Gradients = Sequence[Tensor | None]
 
@@ -31,7 +32,7 @@ class FunctionAudit:
 
         With `only_linear`, autograd need only see how a backward depends on the incoming gradient, as for J·v.
         """
-        nodes = [it for it in custom_nodes(step.loss) if not getattr(it._forward_cls, "twice_differentiable", False)]
+        nodes = [it for it in custom_nodes(step.loss) if not getattr(function_of(it), "twice_differentiable", False)]
         running: list[type] = []
         ran: dict[type, None] = {}
 
@@ -43,7 +44,7 @@ class FunctionAudit:
 
         with ExitStack() as hooks:
             for node in nodes:
-                function = node._forward_cls
+                function = function_of(node)
                 if function.__name__ == "CheckpointFunction":
                     raise NotDifferentiableError(
                         "A reentrant checkpoint hides its layers from the second derivative.",
@@ -90,7 +91,7 @@ def _recorded(function: Any, calls: dict[str, Call]) -> Iterator[None]:
     def record(*args: Any, **kwargs: Any) -> Any:
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         given = args[1:] if has_context else args
-        if not has_context or type(args[0]) is function._backward_cls:  # and not a subclass's call
+        if not has_context or type(args[0]) is node_class_of(function):  # and not a subclass's call
             form = str(
                 [
                     it.requires_grad if isinstance(it, Tensor) else it if isinstance(it, bool | str) else None

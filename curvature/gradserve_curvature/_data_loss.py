@@ -1,6 +1,7 @@
 """A model's loss over a whole data set."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from gradserve_curvature._batches import BatchReader, batches_in
 from gradserve_curvature._cuts import Cut
 from gradserve_curvature._errors import ModelError
+from gradserve_curvature._kernels import use_exact_kernels
 from gradserve_curvature._loss_choice import choose_loss
 from gradserve_curvature._losses import BatchLoss
 from gradserve_curvature._own_losses import LossFunction
@@ -115,6 +117,13 @@ class DataLoss:
         """The model, what wraps it, and the loss if that is a module."""
         found = (self.model, self._reader.model, *self._choice[:2])
         return list(dict.fromkeys(it for it in found if isinstance(it, nn.Module)))
+
+    @contextmanager
+    def exact_kernels(self) -> Iterator[None]:
+        """Torch's settings as `gradient` has them, for a caller who differentiates `batch_loss` itself."""
+        with ExitStack() as undo:
+            use_exact_kernels(undo, self.model.modules(), self.device, order=1)
+            yield
 
     def batch_loss(self) -> BatchLoss:
         """The loss of one batch at a time, for one pass over the data."""

@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import NonFiniteError, listed
+from gradserve_curvature._sums import read_together
 from gradserve_curvature._trees import Tree, leaves
 
 
+def have_a_finite_sum(tensors: Iterable[Tensor | None]) -> bool:
+    """A sum may also overflow, so False is only a reason to look closer."""
+    return cmath.isfinite(sum(read_together([tensor.sum() for tensor in tensors if tensor is not None])))
+
+
 def check_finite(what: str, names: Iterable[str], tensors: Sequence[Tensor | None], batch: int | None = None) -> None:
-    sums = [tensor.sum() for tensor in tensors if tensor is not None]
-    # One read from the device. A sum may also overflow, so a failure is only a reason to look closer.
-    if not sums or (len({it.device for it in sums}) == 1 and cmath.isfinite(sum(torch.stack(sums).tolist()))):
+    if have_a_finite_sum(tensors):
         return
     faulty = {name: it for name, it in zip(names, tensors, strict=True) if it is not None and not is_finite(it)}
     if faulty:

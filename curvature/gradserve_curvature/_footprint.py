@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C._autograd import SavedTensor
 from torch.autograd.function import BackwardCFunction
 
+from gradserve_curvature._torch_internals import (
+    SavedTensor,
+    function_of,
+    incoming_gradients,
+    is_zeros_shorthand,
+    packed_fields,
+)
+
 NODE_BYTES = 1024  # a generous guess at a node, with its edges and the headers of its tensors
-_SAVED_NAMES: dict[type, list[str]] = {}
 
 
 class Footprint(NamedTuple):
@@ -58,14 +64,12 @@ def _storages(tensor: Tensor) -> Iterator[tuple[object, int]]:
         storage = tensor.untyped_storage()
         yield (tensor.device, storage.data_ptr()), storage.nbytes()
     except RuntimeError:  # sparse or opaque
-        if not tensor._is_zerotensor():
+        if not is_zeros_shorthand(tensor):
             yield id(tensor), tensor.numel() * tensor.element_size()
 
 
 def _saved_by(node: Any) -> Iterator[object]:
-    if type(node) not in _SAVED_NAMES:
-        _SAVED_NAMES[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-    for name in _SAVED_NAMES[type(node)]:
+    for name in packed_fields(node):
         try:
             yield getattr(node, name)
         except RuntimeError:  # already freed
@@ -79,11 +83,11 @@ def _hidden_bytes(node: Any) -> int:
     """An operation in place on a view is wrapped, out of sight. It saves two operands at most, as a rule."""
     if type(node).__name__ != "CopySlices":
         return 0
-    base = node._input_metadata[0]
+    base = incoming_gradients(node)[0]
     size: int = torch.Size(base.shape).numel() * base.dtype.itemsize
     return 2 * size
 
 
 def _runs_foreign_code(node: Any) -> bool:
-    function: Any = getattr(node, "_forward_cls", None)
+    function = function_of(node)
     return isinstance(node, BackwardCFunction) and not function.__module__.startswith("gradserve_curvature.")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradserve_curvature._errors import NotDifferentiableError
+from gradserve_curvature._torch_internals import function_of, is_zeros_shorthand
 
 _NO_DERIVATIVE = re.compile(r"derivative for '?([^']+?)'? is not implemented")
 _NO_SECOND_DERIVATIVE = re.compile(r"double backward|differentiate twice", re.IGNORECASE)
@@ -80,7 +81,7 @@ def repeatable_vjp(
     root: Tensor, outputs: Sequence[Tensor], by: Sequence[Tensor], model: nn.Module
 ) -> Callable[[Sequence[Tensor | None]], list[Tensor | None]]:
     """u ↦ Jᵀu, on a graph that is kept. `root` leads to the graphs of all the outputs."""
-    if not any(node._forward_cls.__name__ == "CheckpointFunction" for node in custom_nodes(root)):
+    if not any(function_of(node).__name__ == "CheckpointFunction" for node in custom_nodes(root)):
         return partial(pull_back, outputs, by, retain_graph=True)
 
     def through_reentrant_checkpoints(u: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -95,7 +96,7 @@ def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
 
 
 def _with_memory(gradient: Tensor) -> Tensor:
-    if gradient._is_zerotensor():  # autograd's shorthand for zeros cannot be added to in place, or saved
+    if is_zeros_shorthand(gradient):  # autograd's shorthand for zeros cannot be added to in place, or saved
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
 

@@ -8,20 +8,17 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradserve_curvature._precision import use_full_precision
 from gradserve_curvature._weight_norm import unfuse_weight_norm
 
 
 def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: torch.device | None, order: int) -> None:
     """Change the settings now, and leave it to `undo` to change them back."""
     backends: Any = torch.backends
-    on_cuda = device is not None and device.type == "cuda"
-    for backend in (
-        (backends.cuda.matmul, backends.cudnn.conv) if on_cuda else (backends.mkldnn.matmul, backends.mkldnn.conv)
-    ):
-        if backend.fp32_precision not in ("ieee", "none"):  # TF32 keeps three digits
-            _set(undo, backend, "fp32_precision", "ieee")
+    on_cpu = device is None or device.type == "cpu"
+    use_full_precision(undo, on_cpu=on_cpu)
     for module in modules:
-        if on_cuda and isinstance(module, nn.RNNBase):
+        if isinstance(module, nn.RNNBase) and not on_cpu:
             _bypass_cudnn(undo, module)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             _set(undo, module, "sparse", False)  # the same gradient, dense, and differentiable again

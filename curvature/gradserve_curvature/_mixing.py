@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradserve_curvature._errors import ModelError
 from gradserve_curvature._product import LinearMap
 from gradserve_curvature._sums import widened
+from gradserve_curvature._torch_internals import AnyBatchNorm
 
 
 def refuse_mixing(vjp: LinearMap, u: Sequence[Tensor], model: nn.Module, eps: float) -> None:
@@ -32,7 +32,7 @@ def _sizes(gradients: Sequence[Tensor | None], samples: int) -> Tensor:
 def _refusal(model: nn.Module, sample: int) -> ModelError:
     problem = f"Samples interact, so none has a Jacobian of its own: sample {sample}'s input moves another's output"
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+        if isinstance(module, AnyBatchNorm) and (module.training or module.running_mean is None):
             cure = "Use mode='eval'" if module.running_mean is not None else "Let that layer keep running statistics"
             return ModelError(
                 f"{problem}, as {f'layer {name}' if name else 'the model'} ({type(module).__name__}) normalises by "

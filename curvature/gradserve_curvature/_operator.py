@@ -1,6 +1,5 @@
 """What every curvature matrix shares: it is a weighted sum over batches, known by its products."""
 
-import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from gradserve_curvature._custom_functions import FunctionAudit
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, ModelError
-from gradserve_curvature._finite import check_finite
+from gradserve_curvature._finite import check_finite, have_a_finite_sum
 from gradserve_curvature._kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_flat, split_vector
@@ -183,7 +182,7 @@ class Curvature(ABC):
         assert self._kept is not None
         terms = self._kept.multiply(vector, self.loss_weight or 1.0)
         parts = [torch.zeros_like(it) if term is None else term for term, it in zip(terms, vector, strict=True)]
-        if not cmath.isfinite(sum(part.sum().item() for part in parts)):
+        if not have_a_finite_sum(parts):
             return None
         self.products += 1
         return parts
@@ -203,7 +202,7 @@ class Curvature(ABC):
                 part.zero_() if term is None else part.copy_(term)
         if self.damping:
             product.add_(rows.to(product), alpha=self.damping)
-        if not cmath.isfinite(product.sum().item()):
+        if not have_a_finite_sum([product]):
             return None
         self.products += len(rows) if rows.ndim == 2 else 1
         return product

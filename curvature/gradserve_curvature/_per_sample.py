@@ -26,7 +26,7 @@ from gradserve_curvature._piecewise import sweep
 from gradserve_curvature._sample_rows import by_sample
 from gradserve_curvature._samples import LossBySample, SampleLosses, sample_losses, warn_unless_added_up
 from gradserve_curvature._single_samples import alone, cuts_into_samples, may_come_from_running_alone, tolerance_of
-from gradserve_curvature._sums import widened
+from gradserve_curvature._sums import read_together, widened
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import Tree, map_leaves
 
@@ -152,15 +152,19 @@ class _BatchGradients:
         return stacks
 
     def _confirmed(self, guesses: Stacks, c: Tensor, truth: Stacks) -> Stacks:
-        sizes = {it: _norm(gradient) for it, gradient in truth.items()}
+        tried = [variable for variable in guesses if variable in truth]
+        misses = [
+            _norm(_weighted(c, guesses[variable], variable in self._inputs) - truth[variable]) for variable in tried
+        ]
+        norms = read_together([*map(_norm, truth.values()), *misses])
+        sizes = dict(zip(truth, norms, strict=False))
         # A gradient that is 0 in theory, as by the bias of attention's keys, is all rounding.
         floor = 0.02 * max(sizes.values(), default=0.0)
         tolerance = max(tolerance_of(self._of).loss, 1e-11)
         return {
-            it: stack
-            for it, stack in guesses.items()
-            if it in truth
-            and _norm(_weighted(c, stack, it in self._inputs) - truth[it]) <= tolerance * (sizes[it] + floor)
+            variable: guesses[variable]
+            for variable, miss in zip(tried, norms[len(truth) :], strict=True)
+            if miss <= tolerance * (sizes[variable] + floor)
         }
 
     def _rows(self, gradient: Tensor) -> Tensor:
@@ -186,5 +190,6 @@ def _zeros(like: Tensor, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=like.dtype)
 
 
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(widened(tensor)))
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(widened(tensor))
+    return norm

@@ -15,13 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._graphs import nodes_behind
+from gradserve_curvature._sums import read_together
+from gradserve_curvature._torch_internals import saved_by
 
 Layout = Callable[[Tensor], Tensor]  # from (rows, …) to (samples, rows of each, …)
 Formula = Callable[[Any, Tensor, Tensor, Layout], Tensor]  # of the node, the parameter and δ, the output's cotangent
 
 
 def _linear_weight(node: Any, _weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    x = node._saved_mat1 if node.name() == "AddmmBackward0" else node._saved_self
+    x: Tensor = saved_by(node, "mat1" if node.name() == "AddmmBackward0" else "self")
     return rows(delta).mT @ rows(x)
 
 
@@ -30,7 +32,8 @@ def _shift(_node: Any, bias: Tensor, delta: Tensor, rows: Layout) -> Tensor:
 
 
 def _layer_norm_weight(node: Any, weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    return _shift(node, weight, delta * (node._saved_input - node._saved_result1) * node._saved_result2, rows)
+    x, mean, inverse_std = (saved_by(node, name) for name in ("input", "result1", "result2"))
+    return _shift(node, weight, delta * (x - mean) * inverse_std, rows)
 
 
 def _channel_shift(_node: Any, _bias: Tensor, delta: Tensor, rows: Layout) -> Tensor:
@@ -38,30 +41,42 @@ def _channel_shift(_node: Any, _bias: Tensor, delta: Tensor, rows: Layout) -> Te
 
 
 def _batch_norm_weight(node: Any, weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    mean, variance = node._saved_running_mean, node._saved_running_var
-    if node._saved_training:
-        mean = variance = None
-    normalised = F.batch_norm(node._saved_input, mean, variance, training=node._saved_training, eps=node._saved_eps)
+    training = saved_by(node, "training")
+    mean, variance = (None if training else saved_by(node, name) for name in ("running_mean", "running_var"))
+    eps = saved_by(node, "eps" if node.name() == "NativeBatchNormBackward0" else "epsilon")
+    normalised = F.batch_norm(saved_by(node, "input"), mean, variance, training=training, eps=eps)
     return _channel_shift(node, weight, delta * normalised, rows)
 
 
 def _group_norm_weight(node: Any, weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    normalised = F.group_norm(node._saved_input, node._saved_group, eps=node._saved_eps)
-    return _channel_shift(node, weight, delta * normalised, rows)
+    x, mean, inverse_std = (saved_by(node, name) for name in ("input", "result1", "result2"))
+    normalised = (x.reshape(*mean.shape, -1) - mean[..., None]) * inverse_std[..., None]
+    return _channel_shift(node, weight, delta * normalised.reshape(x.shape), rows)
 
 
-def _convolution_weight(node: Any, weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    options = [getattr(node, f"_saved_{name}") for name in _CONVOLUTION_OPTIONS]
-    backward, wanted = torch.ops.aten.convolution_backward, (False, True, False)
-    pairs = zip(rows(delta), rows(node._saved_input), strict=True)
-    return torch.stack([backward(d, x, node._saved_weight, None, *options, wanted)[1] for d, x in pairs])
+def _convolution_weight(node: Any, _weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
+    *options, groups = (saved_by(node, name) for name in _CONVOLUTION_OPTIONS)
+    delta, x, weight = rows(delta), rows(saved_by(node, "input")), saved_by(node, "weight")
+
+    def by_weight(delta: Tensor, x: Tensor, weight: Tensor, groups: int) -> Tensor:
+        wanted = False, True, False
+        gradient: Tensor = torch.ops.aten.convolution_backward(delta, x, weight, None, *options, groups, wanted)[1]
+        return gradient
+
+    if delta.is_cpu:
+        return torch.stack([by_weight(*sample, weight, groups) for sample in zip(delta, x, strict=True)])
+    # An accelerator prefers one large call: each sample becomes groups of its own, beside the others' channels.
+    count = len(delta)
+    delta, x = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (delta, x))
+    weights = weight.new_empty(count * len(weight), *weight.shape[1:])  # only their shape is read
+    return by_weight(delta, x, weights, count * groups)
 
 
 def _embedding_weight(node: Any, weight: Tensor, delta: Tensor, rows: Layout) -> Tensor:
-    indices, delta = rows(node._saved_indices.reshape(-1)).long(), rows(delta.reshape(-1, weight.shape[1]))
+    indices, delta = rows(saved_by(node, "indices").reshape(-1)).long(), rows(delta.reshape(-1, weight.shape[1]))
     stack = delta.new_zeros((len(delta), *weight.shape)).scatter_add_(1, indices[..., None].expand_as(delta), delta)
-    if node._saved_padding_idx in range(len(weight)):
-        stack[:, node._saved_padding_idx] = 0
+    if (padding := saved_by(node, "padding_idx")) in range(len(weight)):
+        stack[:, padding] = 0
     return stack
 
 
@@ -111,9 +126,10 @@ class LayerGradients:
     def stacks(self, c: Tensor) -> dict[Tensor, Tensor]:
         scaled, plain = self._passes
         stacks: dict[Tensor, Tensor] = {}
-        for node in [it for it in plain if it in scaled]:
-            delta = plain.pop(node)
-            rows = _layout(delta, scaled.pop(node), c)
+        nodes = [node for node in plain if node in scaled]
+        are_by_position = read_together([_is_by_position(plain[node], scaled.pop(node), c) for node in nodes])
+        for node, is_by_position in zip(nodes, are_by_position, strict=True):
+            delta, rows = plain.pop(node), partial(_by_position if is_by_position else _by_sample, count=len(c))
             for parameter, formula in self._uses[node]:
                 try:
                     term = formula(node, parameter, delta, rows).reshape(len(c), *parameter.shape)
@@ -121,22 +137,29 @@ class LayerGradients:
                     raise
                 except (RuntimeError, ValueError):  # the layer has no rows for each sample
                     continue
+                except AttributeError:  # this torch's node keeps other things
+                    continue
                 term = term.to(parameter.dtype)
                 stacks[parameter] = stacks[parameter].add_(term) if parameter in stacks else term
         return stacks
 
 
-def _layout(plain: Tensor, scaled: Tensor, c: Tensor) -> Layout:
-    """Sample by sample, or, as inside attention and RNNs, position by position: sample i's rows were scaled by cᵢ."""
+def _by_sample(tensor: Tensor, count: int) -> Tensor:
+    return torch.unflatten(tensor, 0, (count, -1))
+
+
+def _by_position(tensor: Tensor, count: int) -> Tensor:
+    return torch.unflatten(tensor, 0, (-1, count)).transpose(0, 1)
+
+
+def _is_by_position(plain: Tensor, scaled: Tensor, c: Tensor) -> Tensor:
+    """Whether rows go position by position, as inside attention and RNNs. Sample i's were scaled by cᵢ."""
     count = len(c)
-
-    def by_sample(tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 0, (count, -1))
-
-    def by_position(tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 0, (-1, count)).transpose(0, 1)
-
     if plain.ndim not in (2, 3) or plain.shape[:-1].numel() % count:
-        return by_sample
-    before, after = (it.flatten(0, -2).abs().sum(1) for it in (plain, scaled))
-    return min(by_sample, by_position, key=lambda rows: float((rows(after) - c.abs()[:, None] * rows(before)).norm()))
+        return c.new_zeros((), dtype=torch.bool)
+    before, after = (cotangent.flatten(0, -2).abs().sum(1) for cotangent in (plain, scaled))
+    miss_by_sample, miss_by_position = (
+        (rows(after, count) - c.abs()[:, None] * rows(before, count)).square().sum()
+        for rows in (_by_sample, _by_position)
+    )
+    return miss_by_position < miss_by_sample

@@ -8,20 +8,19 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from gradserve_curvature._errors import UnsplittableError
+from gradserve_curvature._torch_internals import AnyBatchNorm, AnyDropout
 
 
 def refuse_known_layers(model: nn.Module) -> None:
     """A trial would find these too, but could not name them."""
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) and module.training:
+        if isinstance(module, AnyBatchNorm) and module.training:
             raise UnsplittableError(f"{_title(name, module)} mixes samples in train mode")
-        if isinstance(module, _BatchNorm) and module.running_mean is None:
+        if isinstance(module, AnyBatchNorm) and module.running_mean is None:
             raise UnsplittableError(f"{_title(name, module)} mixes samples, as it keeps no running statistics")
-        if isinstance(module, _DropoutNd) and module.training and module.p > 0:
+        if isinstance(module, AnyDropout) and module.training and module.p > 0:
             raise UnsplittableError(f"{_title(name, module)} draws random numbers in train mode")
 
 

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._data_loss import DataLoss
+from gradserve_curvature._torch_internals import (
+    buffer_table,
+    child_table,
+    forward_hooks,
+    forward_pre_hooks,
+    parameter_table,
+    version_of,
+)
 from gradserve_curvature._trees import Tree, leaves, map_leaves
 
 _SETTINGS = frozenset({bool, int, float, str})
@@ -35,12 +43,14 @@ class Snapshot:
 
 
 def weights_of(of: DataLoss) -> list[Tensor]:
-    tensors = (it for module in _modules(of) for it in (*module._parameters.values(), *module._buffers.values()))
+    tensors = (
+        it for module in _modules(of) for it in (*parameter_table(module).values(), *buffer_table(module).values())
+    )
     return [it for it in tensors if it is not None and not nn.parameter.is_lazy(it)]
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if nn.parameter.is_lazy(it) or it.is_inference() else it._version for it in tensors]
+    return [0 if nn.parameter.is_lazy(it) or it.is_inference() else version_of(it) for it in tensors]
 
 
 def fingerprint(sent: Tree) -> str:
@@ -57,7 +67,7 @@ def fingerprint(sent: Tree) -> str:
 def _modules(of: DataLoss) -> list[nn.Module]:
     found, seen = list(of.modules), set(of.modules)
     for module in found:
-        for child in module._modules.values():
+        for child in child_table(module).values():
             if child is not None and child not in seen:
                 seen.add(child)
                 found.append(child)
@@ -70,8 +80,8 @@ def _outline(of: DataLoss) -> tuple[list[object], list[object]]:
     tensors: list[Tensor] = []
     outline: list[object] = [of.seed, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
     for module in modules:
-        outline += [id(module), module.training, *module._forward_hooks, *module._forward_pre_hooks]
-        for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
+        outline += [id(module), module.training, *forward_hooks(module), *forward_pre_hooks(module)]
+        for value in (*vars(module).values(), *parameter_table(module).values(), *buffer_table(module).values()):
             if type(value) in _SETTINGS:
                 outline.append(value)
             elif type(value) not in _PLUMBING and isinstance(value, Tensor):

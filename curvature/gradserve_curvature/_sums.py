@@ -1,6 +1,7 @@
 """Weighted sums over batches, in at least single precision."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,11 @@ from torch import Tensor
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def read_together(scalars: Sequence[Tensor]) -> list[Any]:
+    """As Python's numbers. Each read waits for the device to finish all its work, so there is only one."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
 
 
 class WeightedSums:

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._graphs import nodes_behind
+from gradserve_curvature._torch_internals import WeightNormParametrization, forward_pre_hooks
 
 
 def unfuse_weight_norm(undo: ExitStack, module: nn.Module) -> None:
     """Until `undo` closes, compute both of torch's kinds of weight norm from plain operations."""
-    if isinstance(module, _WeightNorm):
+    if isinstance(module, WeightNormParametrization):
         _override(undo, module, "forward", partial(_weight, dim=module.dim))
-    for hook in module._forward_pre_hooks.values():
+    for hook in forward_pre_hooks(module).values():
         if isinstance(hook, WeightNorm):
             _override(undo, hook, "compute_weight", partial(_hooked_weight, hook))
 

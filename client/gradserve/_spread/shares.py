@@ -17,6 +17,7 @@ from gradserve._payloads import Payload
 from gradserve.errors import RequestError
 from gradserve_common.protocol.tensorfile import TensorFileError
 from gradserve_common.wire import tensors
+from gradserve_common.wire.torch_internals import AnyRunningNorm
 from gradserve_common.wire.trees import Tree, Unsendable, flatten, rebuild
 
 
@@ -92,9 +93,7 @@ def _running_statistics(model: object, mode: object) -> list[str]:
     return [
         f"{name}.running_mean".lstrip(".")
         for name, module in modules
-        if isinstance(module, nn.modules.batchnorm._NormBase)
-        and module.track_running_stats
-        and (module.training or mode == "train")
+        if isinstance(module, AnyRunningNorm) and module.track_running_stats and (module.training or mode == "train")
     ]
 
 

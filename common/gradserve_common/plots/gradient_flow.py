@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradserve_common.plots.by_layer import combined, grouped_by_layer
 from gradserve_common.protocol.plots import Panel, Series
+from gradserve_common.wire.torch_internals import norm_of_each
 from gradserve_common.wire.trees import Tree, flatten
 
 TITLE = "Gradient flow"
@@ -38,7 +39,9 @@ def _panel(title: str, x_label: str, groups: dict[str, list[float]]) -> list[Pan
 
 def _norms(named: Mapping[str, Tensor]) -> list[float]:
     tensors = [it if it.layout is torch.strided else it.to_dense() for it in named.values()]
-    norms = [it.item() for it in torch._foreach_norm(tensors)] if tensors else []
+    if not tensors:
+        return []
+    norms = torch.stack([norm.to(tensors[0].device) for norm in norm_of_each(tensors)]).tolist()  # one wait for a GPU
     return [norm if SURE[0] < norm < SURE[1] else _scaled_norm(it) for it, norm in zip(tensors, norms, strict=True)]
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._rules.softmax import Softmax
+from gradserve_curvature._torch_internals import masked_softmax
 
 
 def attention(
@@ -38,5 +39,5 @@ def attention(
 
 class _MaskedSoftmax(Softmax):
     def formula(self, *inputs: Tensor) -> Tensor:
-        weights: Tensor = torch.ops.aten._safe_softmax(inputs[0], self.dim)  # zeros for a query that sees no key
+        weights: Tensor = masked_softmax(inputs[0], self.dim)  # zeros for a query that sees no key
         return weights

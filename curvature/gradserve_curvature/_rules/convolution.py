@@ -42,8 +42,6 @@ def convolution(
         if any(total % 2 for total in totals):  # "same" puts the odd one at the end
             input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
     padding = _per_axis(padding, len(kernel))
-    if groups == 1 and stride == dilation == padding == [1, 1] and winograd.pays(input, weight):
-        return marked(winograd.attach(y, entered(input), weight, bias))
     input = entered(input)
     if kernel == (1, 1) and stride != [1, 1]:  # which skips pixels, and those need not be kept
         input = F.pad(input, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else input
@@ -51,6 +49,26 @@ def convolution(
     if kernel == (1, 1) and groups == 1 and not any(padding):
         return marked(_Pointwise().attach(y, input, weight.flatten(1), bias))
     return marked(_Convolution(stride, padding, dilation, groups).attach(y, input, entered(weight), bias))
+
+
+def small_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """`conv2d`, where Winograd's algorithm applies and pays."""
+    if input.dim() != 4 or groups != 1 or not winograd.pays(input, weight):
+        return None
+    margin = int(padding == "same") if isinstance(padding, str) else padding
+    if any(_per_axis(sizes, 2) != [1, 1] for sizes in (stride, margin, dilation)):
+        return None
+    with torch.no_grad():
+        y = F.conv2d(input, weight, bias, padding=1)
+    return marked(winograd.attach(y, entered(input), weight, bias))
 
 
 def _per_axis(sizes: Sizes, axes: int) -> list[int]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradserve_curvature._torch_internals import version_of
+
 _MARK = "takes channels-last gradients"
 
 
@@ -62,7 +64,7 @@ class _Entry(torch.autograd.Function):
         ctx.takes_any_layout = takes_any_layout
         ctx.set_materialize_grads(False)
         producer: Any = image.grad_fn
-        if getattr(producer, "kept_version", None) == image._version:  # a ReLU holds this very copy already
+        if getattr(producer, "kept_version", None) == version_of(image):  # a ReLU holds this very copy already
             kept: Tensor | None = producer.kept()
             if kept is not None:
                 return kept.detach()

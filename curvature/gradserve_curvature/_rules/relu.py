@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._rules.layout import channels_last, is_marked, marked
+from gradserve_curvature._torch_internals import is_view, version_of
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor | None:
-    if inplace and (input.is_leaf or input._is_view()):
+    if inplace and (input.is_leaf or is_view(input)):
         return None
     is_image = is_marked(input)
     y: Tensor = _ReLU.apply(input, inplace, is_image)  # type: ignore[no-untyped-call]
     if not is_image:
         return y
     node: Any = y.grad_fn
-    node.kept_version = y._version
+    node.kept_version = version_of(y)
     return marked(y)
 
 

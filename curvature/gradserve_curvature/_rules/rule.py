@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradserve_curvature._torch_internals import is_zeros_shorthand, will_run
+
 Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
 Wanted = Sequence[bool]
 
@@ -119,14 +121,7 @@ def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted) 
 def _wanted(ctx: Any) -> list[bool]:
     """`needs_input_grad` holds for every pass, but J·v, or a product for some of the parameters, needs less."""
     nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [needs and _is_on_the_way(next(nodes)) for needs in ctx.needs_input_grad]
-
-
-def _is_on_the_way(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
-        return True
+    return [needs and will_run(next(nodes)) for needs in ctx.needs_input_grad]
 
 
 def _only(wanted: Wanted, tensors: Tensors) -> Tensors:
@@ -135,6 +130,6 @@ def _only(wanted: Wanted, tensors: Tensors) -> Tensors:
 
 def _with_memory(tensor: Tensor) -> Tensor:
     """Autograd's shorthand for zeros cannot be added to in place, and few kernels take a sparse gradient."""
-    if tensor._is_zerotensor():
+    if is_zeros_shorthand(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor if tensor.layout is torch.strided else tensor.to_dense()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._rules.rule import Rule, Tensors, Wanted
+from gradserve_curvature._torch_internals import softmax_backward
 
 
 def softmax(input: Tensor, dim: int | None = None, *, _stacklevel: int = 3, dtype: Any = None) -> Tensor | None:
@@ -42,14 +43,14 @@ class Softmax(Rule):
         return (y,)
 
     def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
-        return (torch._softmax_backward_data(g, constants[0], self.dim, g.dtype),)
+        return (softmax_backward(g, constants[0], self.dim, g.dtype),)
 
     def product_constants(self, g: Tensor, inputs: Tensors, constants: Tensors) -> Tensors:
         return (g - (g * constants[0]).sum(self.dim, keepdim=True),)
 
     def product(self, tangents: Tensors, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         (dx,), (y, c) = tangents, constants
-        dy = torch._softmax_backward_data(dx, y, self.dim, dx.dtype)
+        dy = softmax_backward(dx, y, self.dim, dx.dtype)
         if not wanted[1]:
             return dy, None
         dy_c = dy * c

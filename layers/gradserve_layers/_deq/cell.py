@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils import parametrize
-from torch.utils import _pytree as pytree
 
 from gradserve_layers._errors import InputError
 from gradserve_layers._replay import AutocastState, RandomState
+from gradserve_layers._torch_internals import AnyBatchNorm, buffer_table, child_table, pytree, version_of
 
 
 class SteadyCell:
@@ -30,7 +29,7 @@ class SteadyCell:
 
     @property
     def mixes_samples(self) -> bool:
-        return any(isinstance(m, _BatchNorm) and (m.training or m.running_mean is None) for m in self.modules)
+        return any(isinstance(m, AnyBatchNorm) and (m.training or m.running_mean is None) for m in self.modules)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -62,17 +61,17 @@ class SteadyCell:
             self._contexts.enter_context(parametrize.cached())
             # A weight that was first cached by the solve, under `no_grad`, would have no gradient.
             with torch.set_grad_enabled(self._records):
-                for name in module.get_submodule("parametrizations")._modules:
+                for name in child_table(module.get_submodule("parametrizations")):
                     getattr(module, name)
         for module in modules:
-            for name, buffer in module._buffers.items():
+            for name, buffer in buffer_table(module).items():
                 if buffer is not None and _is_plain(buffer):
                     self._buffers.append((module, name, buffer))
                     self._copies[id(buffer)] = torch.empty_like(buffer)
 
     def _lend_copies(self, buffers: Sequence[tuple[nn.Module, str, Tensor]]) -> None:
         for module, name, buffer in buffers:
-            module._buffers[name] = self._copies[id(buffer)].copy_(buffer)
+            buffer_table(module)[name] = self._copies[id(buffer)].copy_(buffer)
 
     def rehearse(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         """An evaluation that leaves the buffers as they are."""
@@ -81,9 +80,9 @@ class SteadyCell:
             return self.evaluate(z, x)
         finally:
             for module, name, buffer in self._buffers:
-                if module._buffers[name] is not self._copies[id(buffer)]:
+                if buffer_table(module)[name] is not self._copies[id(buffer)]:
                     self._rebinds_buffers = True
-                module._buffers[name] = buffer
+                buffer_table(module)[name] = buffer
 
     def would_update_buffers(self) -> bool:
         """Going by the latest rehearsal."""
@@ -115,7 +114,7 @@ def _is_plain(buffer: Tensor) -> bool:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _shapes(parts: Sequence[object]) -> list[object]:

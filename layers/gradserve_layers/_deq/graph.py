@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from gradserve_layers._torch_internals import node_class_of
+
 Gradients = Sequence[Tensor | None]
 
 
@@ -72,7 +74,7 @@ def fresh_input(value: Tensor) -> Tensor:
 
 
 def is_fresh_input(node: Node) -> bool:
-    return isinstance(node, _Start._backward_cls)
+    return isinstance(node, node_class_of(_Start))
 
 
 class _Start(torch.autograd.Function):

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from gradserve_layers._deq.adjoint import solve_adjoint
 from gradserve_layers._deq.cell import SteadyCell
@@ -22,6 +21,7 @@ from gradserve_layers._deq.solvers import SOLVERS
 from gradserve_layers._deq.solving import Options, solve
 from gradserve_layers._deq.verdict import judge
 from gradserve_layers._errors import InputError
+from gradserve_layers._torch_internals import pytree
 
 SolverName = Literal["auto", "fixed_point", "anderson", "broyden"]
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from gradserve_layers._deq.cell import SteadyCell
 from gradserve_layers._deq.graph import Graph, fresh_input, is_fresh_input
+from gradserve_layers._torch_internals import parameter_table, pytree
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def record(cell: SteadyCell, z: Sequence[Tensor], x: Any, reads: Reads) -> Recor
 
 @contextmanager
 def _parameters_replaced(modules: Iterable[nn.Module], replacement: Callable[[Tensor], Any]) -> Iterator[None]:
-    slots = [(m._parameters, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
+    slots = [(parameter_table(m), name, p) for m in modules for name, p in parameter_table(m).items() if p is not None]
     try:
         for parameters, name, parameter in slots:
             if not nn.parameter.is_lazy(parameter):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._interp.blocks import row_blocks
+from gradserve_layers._torch_internals import in_func_transform
 
 BUCKETS_PER_KNOT = 2
 # Below these, the table costs more than it saves.
@@ -25,7 +26,7 @@ def find_segments(x: Tensor, queries: Tensor) -> Tensor:
         x.device.type == "cpu"
         and queries.numel() >= FEWEST_QUERIES
         and FEWEST_KNOTS <= x.shape[1] <= min(MOST_KNOTS, MOST_KNOTS_PER_QUERY * per_row)
-        and not torch._C._are_functorch_transforms_active()
+        and not in_func_transform()
     ):
         index = torch.empty(queries.shape, dtype=torch.int64, device=x.device)
         if shared:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from gradserve_layers._interp.blocks import row_blocks
+from gradserve_layers._torch_internals import in_func_transform
 
 FEWEST_QUERIES = 2**14  # below this, a Function's overhead outweighs what it saves
 
@@ -20,7 +21,7 @@ FEWEST_QUERIES = 2**14  # below this, a Function's overhead outweighs what it sa
 def on_segments(x: Tensor, y: Tensor, queries: Tensor, index: Tensor) -> Tensor:
     """Large inputs on the CPU are worked in blocks that stay in the cache, and keep little for the backward pass."""
     # torch.func would take a Function's `jvp` for a constant when it differentiates that again.
-    if x.device.type == "cpu" and index.numel() >= FEWEST_QUERIES and not torch._C._are_functorch_transforms_active():
+    if x.device.type == "cpu" and index.numel() >= FEWEST_QUERIES and not in_func_transform():
         value: Tensor = _InBlocks.apply(x, y, queries, index)  # type: ignore[no-untyped-call]
         return value
     (x0, x1), (y0, y1) = _ends(x, index), _ends(y, index)

@@ -13,6 +13,7 @@ from gradserve_layers._reversible.couplings import AdditiveCoupling, Coupling, h
 from gradserve_layers._reversible.fixed_point import Grid
 from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, WholeBlock, run
 from gradserve_layers._reversible.tape import Tape, can_record
+from gradserve_layers._torch_internals import backward_hook_tables, forward_hooks, forward_pre_hooks, in_func_transform
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Reversible(nn.Module):
             return torch.compiler.disable(self._run)(x, call)
         self._check_blocks(call.inverse, call.logdet)
         # Choosing a grid reads the data, which vmap forbids; and under torch.func nothing is rebuilt anyway.
-        grid = Grid(x, call) if self.exact and not torch._C._are_functorch_transforms_active() else None
+        grid = Grid(x, call) if self.exact and not in_func_transform() else None
         start = State((x,)) if grid is None else grid.snap(x)
         steps = self._steps(call, grid)
 
@@ -146,7 +147,7 @@ class Reversible(nn.Module):
 
 def is_plain(block: nn.Module, base: type[Coupling] | type[Reversible]) -> bool:
     """Whether running the block's parts is the same as calling it."""
-    hooks = (block._forward_pre_hooks, block._forward_hooks, block._backward_pre_hooks, block._backward_hooks)
+    hooks = (forward_pre_hooks(block), forward_hooks(block), *backward_hook_tables(block))
     return not any(hooks) and all(
         getattr(getattr(block, name), "__func__", None) is getattr(base, name) for name in ("forward", "inverse")
     )

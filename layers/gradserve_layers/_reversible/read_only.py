@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from gradserve_layers._torch_internals import child_table, forward_hooks, forward_pre_hooks
+
 # Each returns a new tensor, so nothing after it in a Sequential can reach the input either.
 FRESH_OUTPUT = frozenset(
     {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d}
@@ -11,8 +13,8 @@ FRESH_OUTPUT = frozenset(
 
 
 def only_reads(module: nn.Module | None) -> bool:
-    if module is None or module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module):
+    if module is None or forward_pre_hooks(module) or forward_hooks(module) or "forward" in vars(module):
         return False
     if type(module) is nn.Sequential:
-        return only_reads(next(iter(module._modules.values()), None))
+        return only_reads(next(iter(child_table(module).values()), None))
     return type(module) in FRESH_OUTPUT and not vars(module).get("inplace")

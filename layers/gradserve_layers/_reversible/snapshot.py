@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradserve_layers._torch_internals import buffer_table, parameter_table, version_of
+
 # Small buffers are always copied, because batch norm writes its statistics without raising their version.
 ALWAYS_COPIED = 16384
 
@@ -22,7 +24,7 @@ Slot = tuple[dict[str, Any], str, Any]
 
 def version(tensor: Tensor) -> int:
     try:
-        return tensor._version
+        return version_of(tensor)
     except RuntimeError:  # made in inference mode
         return 0
 
@@ -35,10 +37,10 @@ class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         self._modules = list(module.modules())
         self._buffers: list[Slot] = [
-            (it._buffers, name, buffer if is_lazy(buffer) else buffer.detach().clone())
+            (buffer_table(it), name, buffer if is_lazy(buffer) else buffer.detach().clone())
             for it in self._modules
-            if len(it._buffers)
-            for name, buffer in it._buffers.items()
+            if len(buffer_table(it))
+            for name, buffer in buffer_table(it).items()
             if buffer is not None and not buffer.requires_grad
         ]
         self._slots: list[Slot] = []
@@ -54,15 +56,15 @@ class Snapshot:
         for module in self._modules:
             attributes = vars(module)
             self._slots.append((attributes, "training", module.training))
-            for name, value in module._parameters.items():
+            for name, value in parameter_table(module).items():
                 if value is not None:
-                    tensors.append((module._parameters, name, value))
+                    tensors.append((parameter_table(module), name, value))
             for name in attributes.keys() - BOOKKEEPING:
                 if isinstance(attributes[name], Tensor):
                     tensors.append((attributes, name, without_history(attributes[name])))
-            for name, buffer in module._buffers.items():
+            for name, buffer in buffer_table(module).items():
                 if buffer is not None and buffer.requires_grad:
-                    tensors.append((module._buffers, name, buffer))
+                    tensors.append((buffer_table(module), name, buffer))
         self._modules = []
         self._slots += tensors
         self._watched = [it for it in tensors + self._buffers if not is_lazy(it[2])]

@@ -13,10 +13,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd import Variable
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_leaves
 
 from gradserve_layers._errors import InversionError
 from gradserve_layers._replay import AutocastState, RandomState
@@ -25,11 +22,18 @@ from gradserve_layers._reversible.diagnosis import diagnose
 from gradserve_layers._reversible.frame import Frame, changed_since_forward
 from gradserve_layers._reversible.snapshot import KernelChoice, version
 from gradserve_layers._reversible.steps import Applied, Call, State, Step, run
+from gradserve_layers._torch_internals import (
+    after_running_pass,
+    in_func_transform,
+    outside_func_transforms,
+    pytree,
+    running_pass,
+)
 
 
 def can_record() -> bool:
     """torch.func's transforms do not allow saved tensors to be replaced."""
-    return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() and not in_func_transform()
 
 
 class Tape:
@@ -37,7 +41,9 @@ class Tape:
         (x,) = start.values
         self._call, self._report, self._device = call, report, x.device
         self._start = self._end = State((x.detach().clone(),))
-        self._arguments = [(it, version(it)) for it in tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor)]
+        self._arguments = [
+            (it, version(it)) for it in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor)
+        ]
         self._autocast, self._kernels, self._random = AutocastState(x.device), KernelChoice(), RandomState(x.device)
         self._frames: list[Frame] = []
         self._has_tickets = False
@@ -93,10 +99,10 @@ class Tape:
             return frame.load(index)
 
     def _finish_after_backward(self) -> None:
-        if torch._C._current_graph_task_id() == -1:  # someone is inspecting the graph
+        if running_pass() == -1:  # someone is inspecting the graph
             return
         finish = self._finish
-        Variable._execution_engine.queue_callback(finish)
+        after_running_pass(finish)
         self._pending = weakref.ref(finish)  # it dies with the backward pass, even one that fails
 
     def _finish(self) -> None:
@@ -138,7 +144,7 @@ class Tape:
     @contextmanager
     def _as_in_forward(self) -> Iterator[None]:
         # A backward pass under vmap batches the gradients, never the activations.
-        transformed = torch._C._are_functorch_transforms_active()
-        untransformed = temporarily_clear_interpreter_stack() if transformed else nullcontext()
+        transformed = in_func_transform()
+        untransformed = outside_func_transforms() if transformed else nullcontext()
         with untransformed, torch.no_grad(), self._autocast.replayed(), self._kernels.replayed():
             yield

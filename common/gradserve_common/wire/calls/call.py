@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_common.wire.calls.objects import map_tensors, take_apart
+from gradserve_common.wire.torch_internals import hook_table, parameter_table, version_of
 
 NO_COTANGENTS = "none"  # the one entry of a batch that asks for the output
 
@@ -40,7 +41,7 @@ class ModelCall(nn.Module):
         return self
 
     def add_variables(self, tensors: Iterable[Tensor]) -> None:
-        held: dict[str, Any] = self.inputs._parameters  # they need not be Parameters, and must stay the same objects
+        held = parameter_table(self.inputs)  # they need not be Parameters, and must stay the same objects
         for tensor in tensors:
             held[str(len(held))] = tensor
 
@@ -50,7 +51,7 @@ class ModelCall(nn.Module):
     def forward(self, /, **cotangents: Tensor) -> Any:
         variables = self.variables().values()
         for variable in variables:
-            (variable._backward_hooks or {}).clear()  # they run at home, when the gradient arrives there
+            (hook_table(variable) or {}).clear()  # they run at home, when the gradient arrives there
         if NO_COTANGENTS in cotangents:
             return self._described_output()
         self.reached = torch.zeros(len(variables), dtype=torch.bool)
@@ -69,9 +70,9 @@ class ModelCall(nn.Module):
             return take_apart(self.model(*args, **kwargs))
 
     def _described_output(self) -> dict[str, Any]:
-        versions = {name: it._version for name, it in self.model.named_parameters()}
+        versions = {name: version_of(it) for name, it in self.model.named_parameters()}
         tensors, layout = self._output()
-        changed = {name: it for name, it in self.model.named_parameters() if it._version != versions.get(name)}
+        changed = {name: it for name, it in self.model.named_parameters() if version_of(it) != versions.get(name)}
         about = {"layout": layout, "requires_grad": [it.requires_grad for it in tensors], "changed": list(changed)}
         dense = [it.detach().to_dense() for it in (*tensors, *changed.values())]
         # A job refuses an infinity, but a masked logit is no fault. So its sign travels apart.

@@ -13,6 +13,7 @@ from gradserve_common.wire.modules.origins import is_installed, is_library, look
 from gradserve_common.wire.modules.patches import Patches
 from gradserve_common.wire.modules.source import Definition
 from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable, portable_values, then
+from gradserve_common.wire.torch_internals import uncompiled
 
 
 class Functions:
@@ -34,8 +35,8 @@ class Functions:
                 return None
             if is_library(function.__module__) and look_up(function.__module__, function.__name__) is function:
                 return rebuild.library, (function.__module__, function.__name__)
-        if home.startswith("torch._dynamo") and hasattr(function, "_torchdynamo_orig_callable"):
-            return rebuild.same, (function._torchdynamo_orig_callable,)
+        if home.startswith("torch._dynamo") and (original := uncompiled(function)):
+            return rebuild.same, (original,)
         definition = analyse(function).definition
         self.definitions.append(definition)
         module = sys.modules[home] if definition.library else self._namespace(function.__globals__)

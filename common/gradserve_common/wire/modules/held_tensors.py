@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from gradserve_common.protocol.tensorfile import CODES
 from gradserve_common.wire.modules import rebuild
 from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, then
+from gradserve_common.wire.torch_internals import hook_table, storage_id
 from gradserve_common.wire.trees import Unsendable
 
 _DTYPES = {getattr(torch, name) for name in CODES if hasattr(torch, name)}
@@ -37,8 +38,8 @@ class HeldTensors:
         steps = []
         if vars(tensor):
             steps.append(Call(rebuild.assign, tensor, vars(tensor)))
-        if tensor._backward_hooks and tensor.requires_grad:
-            steps.append(Call(rebuild.hook_tensor, tensor, list(tensor._backward_hooks.values())))
+        if (hooks := hook_table(tensor)) and tensor.requires_grad:
+            steps.append(Call(rebuild.hook_tensor, tensor, list(hooks.values())))
         return then(made, steps)
 
     def sharing_steps(self) -> Iterator[Call]:
@@ -46,7 +47,7 @@ class HeldTensors:
         groups: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         for tensor in self.by_name.values():
             if tensor.is_leaf and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-                groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), []).append(tensor)
+                groups.setdefault((storage_id(tensor), tensor.dtype), []).append(tensor)
         for group in groups.values():
             whole = max(group, key=lambda tensor: (tensor.is_contiguous(), tensor.numel(), tensor.requires_grad))
             if len(group) > 1 and whole.is_contiguous() and whole.nbytes == whole.untyped_storage().nbytes():

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, is_typeddict
 
 import torch
 from torch import Tensor, nn
-from torch._library.custom_ops import CustomOpDef
 from torch.utils.hooks import RemovableHandle
 
 from gradserve_common.wire.modules import lightning, rebuild, rebuild_classes
@@ -29,6 +28,7 @@ from gradserve_common.wire.modules.patches import Patches
 from gradserve_common.wire.modules.source import write_source
 from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable_values
 from gradserve_common.wire.modules.versions import write_versions
+from gradserve_common.wire.torch_internals import OPERATOR_CLASSES, CustomOperator, uncompiled
 from gradserve_common.wire.trees import Unsendable
 
 VERSION = 1
@@ -49,8 +49,7 @@ _REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
     weakref.ref: lambda reference: (rebuild.weak_reference, (reference(),)),
     TypeVar: lambda variable: (TypeVar, (variable.__name__,)),
     io.TextIOWrapper: lambda stream: _standard_stream(stream),
-    torch._ops.OpOverloadPacket: lambda op: (rebuild.library, ("torch", "ops", *str(op).split("."))),
-    torch._ops.OpOverload: lambda op: (rebuild.library, ("torch", "ops", *str(op).split("."))),
+    **dict.fromkeys(OPERATOR_CLASSES, lambda op: (rebuild.library, ("torch", "ops", *str(op).split(".")))),
     torch.device: lambda device: None if device.type == "meta" else (rebuild.device, (ARRIVAL,)),
     torch.Generator: lambda source: (rebuild.generator, (source.get_state().numpy().tobytes(), source.device.type)),
 }
@@ -139,13 +138,13 @@ class _Pickler(pickle.Pickler):
             return None if by_name else (rebuild.method, (value.__func__, value.__self__))
         if cls is functools._lru_cache_wrapper and not is_library(value.__module__):
             return rebuild.cached_function, (value.__wrapped__, value.cache_parameters())
-        if cls is torch.jit.ScriptFunction and hasattr(value, "_torchdynamo_inline"):
-            return rebuild.same, (value._torchdynamo_inline,)  # the function that was scripted
+        if cls is torch.jit.ScriptFunction and (original := uncompiled(value)):
+            return rebuild.same, (original,)
         if package := lightning.package_of(cls, "Trainer"):
             return lightning.reduce_trainer(value, package)
         if cls.__name__.endswith("Client") and cls.__module__.startswith("gradserve."):  # and its key stays at home
             return LeftBehind, ("The gradserve client", "A job cannot send jobs. Call the client outside the model.")
-        if cls is CustomOpDef:
+        if cls is CustomOperator:
             raise Unsendable(
                 "it is a torch.library.custom_op, which is registered only in this process. "
                 "Write it as a torch.autograd.Function."

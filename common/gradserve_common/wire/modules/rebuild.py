@@ -20,6 +20,7 @@ from gradserve_common.wire.modules.missing import Missing
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.stale import StaleTensor
+from gradserve_common.wire.torch_internals import wrap_as
 
 # Most of these are empty in most modules, and are left out of the structure.
 HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if type(value) is OrderedDict)
@@ -199,7 +200,7 @@ def tensor(arrival: Arrival, name: str, cls: type[Tensor], requires_grad: bool) 
     values = arrival.placement.place(stored)
     if values is stored and not issubclass(cls, nn.Parameter):
         values = values.clone()  # modules resize their buffers, and a view of a file cannot grow
-    return Tensor._make_subclass(cls, values, requires_grad)
+    return wrap_as(cls, values, requires_grad)
 
 
 def share_memory(view: Tensor, whole: Tensor, strides: tuple[int, ...], offset: int) -> None:
@@ -216,7 +217,7 @@ def sparse_tensor(
     made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
     if layout != "sparse_coo":
         made = made.to_sparse(layout=getattr(torch, layout))
-    return Tensor._make_subclass(cls, made, requires_grad)
+    return wrap_as(cls, made, requires_grad)
 
 
 def hook_tensor(made: Tensor, hooks: list[Callable[..., Any]]) -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.torch_internals import in_custom_forward, pytree, without_subclasses, wrap_as
 
 
 class StaleTensor(Tensor):
@@ -17,7 +16,7 @@ class StaleTensor(Tensor):
 
     @classmethod
     def of(cls, values: Tensor, label: str) -> "StaleTensor":
-        stale = Tensor._make_subclass(cls, values.detach(), True)
+        stale = wrap_as(cls, values.detach(), True)
         stale.label = label
         return stale
 
@@ -25,14 +24,13 @@ class StaleTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             result = func(*args, **(kwargs or {}))
-            # The forward of an autograd.Function records no graph, but differs from no_grad in this flag.
-            hidden = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-            outputs = [args[0]] if func is Tensor.__setitem__ else tree_leaves(result)
+            hidden = in_custom_forward()
+            outputs = [args[0]] if func is Tensor.__setitem__ else pytree.tree_leaves(result)
             if not any(isinstance(out, Tensor) and (hidden or out.grad_fn is not None) for out in outputs):
                 return result
-        label = next(value.label for value in tree_leaves((args, kwargs)) if isinstance(value, cls))
+        label = next(value.label for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, cls))
         raise JobFailure(
             "invalid_model",
             f"{label} was computed from tensors that require a gradient before the job began, and is used without "

@@ -1,0 +1,39 @@
+"""All that the wire and the SDK use of torch's private names. A worker tries each as it starts."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._library import custom_ops
+from torch.utils import _pytree
+
+pytree = _pytree
+AnyDropout = nn.modules.dropout._DropoutNd
+AnyRunningNorm = nn.modules.batchnorm._NormBase  # batch and instance norms
+CustomOperator = custom_ops.CustomOpDef
+OPERATOR_CLASSES = torch._ops.OpOverloadPacket, torch._ops.OpOverload
+
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+hook_table: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
+
+wrap_as = Tensor._make_subclass  # (class, values, requires_grad), with no call of the class's own code
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+norm_of_each = torch._foreach_norm
+
+
+def in_custom_forward() -> bool:
+    """The forward of an `autograd.Function` records no graph, but differs from `no_grad` in this flag."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def uncompiled(function: object) -> object | None:
+    """What `torch.compile` or `torch.jit.script` was given, or None if this torch does not say."""
+    return getattr(function, "_torchdynamo_orig_callable", None) or getattr(function, "_torchdynamo_inline", None)

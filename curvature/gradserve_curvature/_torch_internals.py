@@ -1,0 +1,67 @@
+"""All that the curvature library uses of torch's private names. A worker tries each as it starts."""
+
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations
+
+AnyBatchNorm = nn.modules.batchnorm._BatchNorm
+AnyDropout = nn.modules.dropout._DropoutNd
+WeightNormParametrization = parametrizations._WeightNorm
+SavedTensor = torch._C._autograd.SavedTensor
+
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+child_table: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
+is_zeros_shorthand: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
+has_storage = torch._C._has_storage
+in_func_transform = torch._C._are_functorch_transforms_active
+
+node_class_of: Callable[[Any], type] = attrgetter("_backward_cls")
+incoming_gradients: Callable[[Any], tuple[Any, ...]] = attrgetter("_input_metadata")  # their shapes and dtypes
+
+masked_softmax = torch.ops.aten._safe_softmax  # zeros for a row that is all -inf
+softmax_backward = torch._softmax_backward_data
+
+_PACKED_FIELDS: dict[type, list[str]] = {}
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made it, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def saved_tensor_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass needs it. True is always safe."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """These names change from version to version, so a caller must be ready for `AttributeError`."""
+    return getattr(node, f"_saved_{name}")
+
+
+def packed_fields(node: Any) -> list[str]:
+    """The attributes that give its `SavedTensor`s, without running a hook to unpack them."""
+    if type(node) not in _PACKED_FIELDS:
+        _PACKED_FIELDS[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    return _PACKED_FIELDS[type(node)]
