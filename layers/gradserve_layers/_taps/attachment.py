@@ -11,13 +11,9 @@ from torch import Tensor
 from gradserve_layers._errors import InputError
 from gradserve_layers._taps.graph import Graph, Node
 from gradserve_layers._taps.watch import Site, Watch
+from gradserve_layers._torch_internals import running_pass, version_of
 
 Gradients = tuple[Tensor | None, ...]
-
-
-def running_pass() -> int:
-    """The number of the backward pass that is running, or -1."""
-    return torch._C._current_graph_task_id()
 
 
 class Attachment:
@@ -96,7 +92,7 @@ class Attachment:
     def _drop_seed(self, site: Site, output: int, grads: Gradients) -> Gradients | None:
         """Zeros that nobody replaced go no further: in a dead branch, 0 * inf would make NaN of a live gradient."""
         seed = self._seeds.pop(site, None)
-        if seed is None or grads[output] is not seed or seed._version:
+        if seed is None or grads[output] is not seed or version_of(seed):
             return None
         return *grads[:output], None, *grads[output + 1 :]
 

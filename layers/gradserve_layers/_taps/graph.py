@@ -1,12 +1,14 @@
 """The part of an autograd graph that a backward pass would go through."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from gradserve_layers._torch_internals import number_of
 
 Node = Any  # torch's own annotation lacks most of what a node has
 Edge = tuple[Node, int]
@@ -37,9 +39,33 @@ class Graph:
                     if behind not in seen:
                         seen.add(behind)
                         waiting.append(behind)
-        # Operations are numbered as they are recorded; a leaf's number is the largest there is.
-        self.sequence_nrs: set[int] = {node._sequence_nr() for node in seen}
-        self.oldest = min(self.sequence_nrs, default=math.inf)
+        self.nodes: set[Node] = seen
+
+    def has_operation_before(self, count: int, besides: Set[Node] = frozenset()) -> bool:
+        """Whether one was recorded before this thread had recorded `count`.
+
+        Each thread has a count of its own, and on a GPU `create_graph=True` records on the device's thread. Such a
+        node can have a small number, but it reads a later one, or is connected to one that does.
+        """
+        early = {node for node in self._operations if number_of(node) < count}
+        neighbours: dict[Node, list[Node]] = defaultdict(list)
+        foreign = []
+        for node in early:
+            for behind, _ in node.next_functions:
+                if behind in early:
+                    neighbours[node].append(behind)
+                    neighbours[behind].append(node)
+                elif behind in self._operations:
+                    foreign.append(node)
+        while foreign:
+            if (node := foreign.pop()) in early:
+                early.remove(node)
+                foreign += neighbours[node]
+        return not early <= besides
+
+    @cached_property
+    def _operations(self) -> set[Node]:
+        return {node for node in self.nodes if not hasattr(node, "variable")}
 
     def reaches(self, mark: object) -> bool:
         """A node may be in the graph for the sake of another of its outputs, as `unbind`'s is."""

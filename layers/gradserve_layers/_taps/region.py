@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._taps.graph import Graph, Node
+from gradserve_layers._torch_internals import incoming_gradients, version_of
 
 _SLICES = ("AsStridedBackward0", "SelectBackward0", "SliceBackward0")
 
@@ -24,7 +25,7 @@ class Region:
 
     def __init__(self, view: Tensor, base: Tensor) -> None:
         self._base: Callable[[], Tensor | None] = lambda: base
-        self._version = base._version
+        self._version = version_of(base)
         self._layout = base.shape, base.stride()
         self._window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
         self._plain = view.dtype == base.dtype and view.is_conj() == base.is_conj()
@@ -41,9 +42,9 @@ class Region:
         if (base := self._base()) is None:
             return
         self._base = weakref.ref(base)
-        if base._version == self._version:
+        if version_of(base) == self._version:
             return
-        self._version = base._version
+        self._version = version_of(base)
         changes = []
         node: Node = base.grad_fn
         while node is not None and self._before not in node.metadata:
@@ -77,7 +78,7 @@ class Region:
         return whole, whole.as_strided(*self._window)
 
     def _meets(self, slicing: Node) -> bool:
-        output = slicing._input_metadata[0]
+        output = incoming_gradients(slicing)[0]
         with torch.no_grad():
             read = slicing(torch.ones(output.shape, dtype=output.dtype, device=self._device))
         return bool(self.split(read)[1].any())

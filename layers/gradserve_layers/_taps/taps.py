@@ -1,5 +1,6 @@
 """Gradients of values inside a model, whether or not the loss reaches them."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain, count, zip_longest
 from typing import NoReturn
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._errors import InputError
-from gradserve_layers._taps.attachment import Attachment, changed_view_error, dropped_call_error, running_pass
+from gradserve_layers._taps.attachment import Attachment, changed_view_error, dropped_call_error
 from gradserve_layers._taps.graph import Graph
 from gradserve_layers._taps.watch import Hook, Watch
+from gradserve_layers._torch_internals import running_pass
 
 # A model may run for ever with nobody attaching a loss, so what is kept under one name has bounds.
 ANCHORED_CALLS = 8
@@ -95,13 +97,21 @@ class Taps:
 
     def _of_this_step(self, graph: Graph) -> Iterator[tuple[str, Watch, bool]]:
         """Each watch under a name of its own, and whether it is reached. Abandoned forward passes are left out."""
+        reached = {watch for watch in chain.from_iterable(self._watches.values()) if watch.is_reached(graph)}
+        first_reached = min((watch.sequence_nr for watch in reached if not watch.is_leaf), default=math.inf)
+        has_two_counts = any(watch.saw_another_thread_record() for watch in chain.from_iterable(self._watches.values()))
+
+        def is_after_the_start(watch: Watch) -> bool:
+            if watch.sequence_nr >= first_reached:
+                return True
+            return not has_two_counts and graph.has_operation_before(watch.sequence_nr)
+
         for name, calls in self._watches.items():
             repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
             first = True
             for watch, following in zip_longest(calls, calls[1:]):
-                reached = watch.is_reached(graph)
-                if reached or following is None or watch.sequence_nr > graph.oldest:
-                    yield name if first else next(repeats), watch, reached
+                if watch in reached or following is None or is_after_the_start(watch):
+                    yield name if first else next(repeats), watch, watch in reached
                     first = False
                 elif watch.hook is not None and _may_have_begun_before(following, graph):
                     raise InputError(
@@ -114,8 +124,8 @@ class Taps:
 
 def _may_have_begun_before(watch: Watch, graph: Graph) -> bool:
     """Whether the loss uses an operation that came before `watch` and does not lead to it."""
-    leading = Graph([] if watch.anchor is None else [watch.anchor]).sequence_nrs
-    return any(number < watch.sequence_nr for number in graph.sequence_nrs - leading)
+    leading = Graph([] if watch.anchor is None else [watch.anchor]).nodes
+    return graph.has_operation_before(watch.sequence_nr, besides=leading)
 
 
 class _Grads(dict[str, Tensor]):

@@ -1,7 +1,7 @@
 """One call of `Taps.watch`, and the place in the graph that it names."""
 
+import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradserve_layers._taps.graph import Graph, Node
 from gradserve_layers._taps.region import Region
+from gradserve_layers._torch_internals import base_of, hook_present_value, nodes_recorded
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -20,6 +21,8 @@ class Site:
 
     def __init__(self) -> None:
         self.listeners: list[weakref.WeakMethod[Callable[[Site, Tensor | None], Tensor | None]]] = []
+        self._thread = threading.get_ident()
+        self.saw_another_thread_record = False  # as `create_graph=True` does on a GPU
 
     @staticmethod
     def of(tensor: Tensor) -> "Site":
@@ -33,13 +36,11 @@ class Site:
         if tensor.is_leaf:  # its hooks outlive its node
             weakref.finalize(site, tensor.register_hook(_Forwarder(site)).remove)
         else:
-            # `register_hook` would join the hooks that the tensor got before its last in-place change.
-            theirs, tensor._backward_hooks = tensor._backward_hooks, OrderedDict({0: site})
-            node._register_hook_dict(tensor)
-            tensor._backward_hooks = theirs
+            hook_present_value(tensor, site)
         return site
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
+        self.saw_another_thread_record |= torch.is_grad_enabled() and threading.get_ident() != self._thread
         self.listeners = [it for it in self.listeners if it() is not None]
         for reference in self.listeners:
             if (listener := reference()) is not None:
@@ -87,7 +88,7 @@ class Watch:
     def __init__(self, tensor: Tensor, hook: Hook | None) -> None:
         self.hook = hook
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.has_gradient = tensor.requires_grad
+        self.has_gradient, self.is_leaf = tensor.requires_grad, tensor.is_leaf
         self.anchor: Tensor | None = None
         self.region: Region | None = None
         self.site: Callable[[], Site | None] = lambda: None
@@ -98,15 +99,18 @@ class Watch:
             self.site = weakref.ref(Site.of(tensor))
             if hook is not None:
                 self.anchor = _Anchor.apply(tensor)  # type: ignore[no-untyped-call]
-            if tensor._base is not None and not tensor.is_leaf:
-                self.region = Region(tensor, tensor._base)
-        self.sequence_nr: int = torch._C._autograd._get_sequence_nr()
+            if (base := base_of(tensor)) is not None and not tensor.is_leaf:
+                self.region = Region(tensor, base)
+        self.sequence_nr: int = nodes_recorded()
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
     def is_reached(self, graph: Graph) -> bool:
         return graph.reaches(self.site()) or (self.region is not None and self.region.is_read_after_change(graph))
+
+    def saw_another_thread_record(self) -> bool:
+        return (site := self.site()) is not None and site.saw_another_thread_record
 
     def find_changes(self) -> None:
         if self.region is not None:
