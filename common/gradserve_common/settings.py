@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     min_free_bytes: int = Field(default=256 * MIB, ge=0)
     keep_seconds: float = Field(default=7 * 24 * 3600, ge=1)
 
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|lazy)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     cpu_slots: int = Field(default=1, ge=0)
     threads: PositiveInt | None = None
     memory_mib: PositiveInt | None = None

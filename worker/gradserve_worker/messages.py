@@ -44,6 +44,13 @@ class Probe(BaseModel):
     type: Literal["probe"] = "probe"
 
 
+class StartDevice(BaseModel):
+    """To a sandbox that has run no job: start CUDA, and say `Ready` again."""
+
+    type: Literal["start_device"] = "start_device"
+    blocking: bool = False  # after a late CUDA error: wait for each kernel, to find the line
+
+
 class Tidy(BaseModel):
     """To a sandbox: give back the heap that the last job left, and say `Ready` again."""
 
@@ -59,7 +66,6 @@ class Run(BaseModel):
     memory_mib: int
     device_memory_mib: int | None = None
     pieces: int = 1  # after running out of memory: how many pieces to cut each batch into
-    blocking: bool = False  # after a late CUDA error: wait for each kernel, to find the line
 
 
 class Opened(BaseModel):
@@ -112,7 +118,7 @@ class Done(BaseModel):
 
 ToZygote = Fork | Deadline
 FromZygote = Forked | Exited
-ToSandbox = Probe | Tidy | Run | Opened
+ToSandbox = Probe | StartDevice | Tidy | Run | Opened
 FromSandbox = Ready | Open | Code | Advanced | Done
 Message = ToZygote | FromZygote | ToSandbox | FromSandbox
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])

@@ -1,14 +1,11 @@
 """The slot's device, from inside a sandbox."""
 
-import importlib
 import os
 
 import torch
 
 
 def select(name: str) -> torch.device:
-    if name == "lazy":
-        importlib.import_module("torch._lazy.ts_backend").init()
     return torch.device(name) if name == "cpu" else torch.device(name, 0)
 
 

@@ -5,6 +5,8 @@ import re
 import traceback
 from collections.abc import Mapping
 
+import torch
+
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_common.wire.modules.lookups import NAME_IT
 from gradserve_common.wire.modules.missing import missing_library
@@ -32,13 +34,22 @@ FOLLOW_THE_INPUT = (
     'The code names a device that this job does not have, as .cuda() and device="cuda" do. Use the device of a '
     'tensor, as in .to(x.device), or send the job with device="cuda" to a worker that has a GPU.'
 )
+# How it says that something on the CPU has met a tensor on the GPU.
+STAYED_ON_THE_CPU = re.compile(
+    r"on the same device|device type tensor to numpy|should be a 1D CPU int64 tensor|device type for generator"
+    r"|Input type \(torch\..*\) and weight type \(torch\..*\) should be the same|must be on the CPU"
+)
+LEAVE_THE_CPU = (
+    'The job ran on a GPU, and this code expects the CPU. Send it with device="cpu", or let it follow its input: make '
+    "tensors and generators with device=x.device, and call .cpu() before .numpy() and on a packed sequence's lengths."
+)
 
 
-def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit) -> ErrorInfo:
+def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit, device: torch.device) -> ErrorInfo:
     place = Place(None, "")
     try:
         place = _place(error, code)
-        failure, place = _diagnose(error, place, code, memory)
+        failure, place = _diagnose(error, place, code, memory, device)
         return error_info(failure, place.where, _traceback(error, code, with_ours=failure.code == "internal"))
     except BaseException:  # any attribute of an exception may be the job's code, and raise
         kind = type(error).__name__
@@ -48,7 +59,7 @@ def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit)
 
 
 def _diagnose(
-    error: BaseException, place: Place, code: Mapping[str, Code], memory: MemoryLimit
+    error: BaseException, place: Place, code: Mapping[str, Code], memory: MemoryLimit, device: torch.device
 ) -> tuple[JobFailure, Place]:
     if isinstance(error, Misuse):
         return error.describe(place, code)
@@ -63,7 +74,7 @@ def _diagnose(
             failure = cuda_failure(link, began.phrase)
         if failure is not None:
             return failure, began
-    return violation(error, place.phrase) or _name(error, place.phrase), place
+    return violation(error, place.phrase) or _name(error, place.phrase, device), place
 
 
 def _place(error: BaseException, code: Mapping[str, Code]) -> Place:
@@ -83,7 +94,7 @@ def _traceback(error: BaseException, code: Mapping[str, Code], *, with_ours: boo
     return text
 
 
-def _name(error: BaseException, place: str) -> JobFailure:
+def _name(error: BaseException, place: str, device: torch.device) -> JobFailure:
     kind = type(error).__name__
     if isinstance(error, JobFailure):
         return error
@@ -102,20 +113,26 @@ def _name(error: BaseException, place: str) -> JobFailure:
     if not place and _is_ours(error):
         hint = "The fault is ours. Please report it, with the traceback."
         return JobFailure("internal", f"gradserve raised {kind}: {text_of(error)}", hint, exception=kind)
-    return JobFailure("model_error", f"The model raised {kind}{place}: {text_of(error)}", _hint(error), exception=kind)
+    message = f"The model raised {kind}{place}: {text_of(error)}"
+    return JobFailure("model_error", message, _hint(error, on_gpu=device.type != "cpu"), exception=kind)
 
 
-def _hint(error: BaseException) -> str:
+def _hint(error: BaseException, *, on_gpu: bool) -> str:
     if NO_SUCH_DEVICE.search(text_of(error)):
         return FOLLOW_THE_INPUT
+    if on_gpu and STAYED_ON_THE_CPU.search(text_of(error)):
+        return LEAVE_THE_CPU
     if notes := " ".join(map(text_of, getattr(error, "__notes__", ()))):
         return notes
     if isinstance(error, NameError) and _frames(error)[0].path == "<string>":
         return f"The name is in a string given to eval or exec. {NAME_IT}"
     hint = "Run the model and its loss on one batch in your own process"
+    cures = ['send the job with device="cpu", since it ran on a GPU'] if on_gpu else []
     if versions := other_versions():
-        return f"{hint}. If they work there, use the same versions on both sides. {versions}"
-    return f"{hint}: they should raise the same."
+        cures.append("use the same versions on both sides")
+    if not cures:
+        return f"{hint}: they should raise the same."
+    return f"{hint}. If they work there, {', or '.join(cures)}. {versions or ''}".rstrip()
 
 
 def _chain(error: BaseException, *, with_handled: bool) -> list[BaseException]:

@@ -10,14 +10,13 @@ import sys
 import torch
 from torch import nn
 
+from gradserve_worker.sandbox.torch_internals import hidden_settings
+
 # The namespaces that people patch, such as `F.relu = …` or `nn.Linear.forward = …`.
 NAMESPACES = (
     *(builtins, torch, torch.autograd, torch.linalg, torch.Tensor, nn, nn.functional, nn.init, nn.Parameter),
     *{base for layer in vars(nn).values() if isinstance(layer, type) for base in layer.__mro__},
 )
-GLOBAL_HOOKS = [
-    hooks for name, hooks in vars(nn.modules.module).items() if name.startswith("_global_") and hooks is not None
-]
 SETTINGS = (
     torch.get_default_dtype,
     torch.get_num_threads,
@@ -28,22 +27,6 @@ SETTINGS = (
     torch.is_warn_always_enabled,
     torch.is_autocast_cache_enabled,
     torch.get_deterministic_debug_mode,
-    torch._C._is_any_autocast_enabled,
-    torch._C._is_fwd_grad_enabled,
-    torch._C._is_multithreading_enabled,
-    torch._C._len_torch_function_stack,  # the default device is one of these modes
-    torch._C._len_torch_dispatch_stack,
-    torch._C._get_mkldnn_enabled,
-    torch._C._get_mkldnn_deterministic,
-    torch._C._get_cudnn_enabled,
-    torch._C._get_cudnn_benchmark,
-    torch._C._get_cudnn_deterministic,
-    torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
-    torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
-    torch._C._get_flash_sdp_enabled,
-    torch._C._get_mem_efficient_sdp_enabled,
-    torch._C._get_cudnn_sdp_enabled,
-    torch._C._get_math_sdp_enabled,
     torch.backends.mha.get_fastpath_enabled,
     torch.__future__.get_overwrite_module_params_on_conversion,
     torch.__future__.get_swap_module_params_on_conversion,
@@ -55,10 +38,6 @@ SETTINGS = (
     sys.gettrace,
     sys.getprofile,
 )
-# Not `allow_tf32`, which can raise once `fp32_precision` is set.
-PRECISIONS = [("generic", "all")] + [
-    (backend, operation) for backend in ("cuda", "mkldnn") for operation in ("all", "matmul", "conv", "rnn")
-]
 
 
 class GlobalState:
@@ -83,11 +62,8 @@ class GlobalState:
 def _settings() -> list[object]:
     return [
         *(read() for read in SETTINGS),
-        *(torch._C._get_fp32_precision_getter(*which) for which in PRECISIONS),
+        *hidden_settings(),
         *(torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
-        *(len(hooks) for hooks in GLOBAL_HOOKS),
-        nn.modules.module._global_is_full_backward_hook,
-        torch._C._autograd._top_saved_tensors_default_hooks(True),
         signal.getitimer(signal.ITIMER_REAL),  # an alarm would go off in the next job
         sys.float_info.min / 2 > 0,  # false once denormals are flushed
         dict(os.environ._data),  # type: ignore[attr-defined]  # decoding it all would take longer than the rest

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradserve_worker.sandbox.torch_internals import DispatchMode
 
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class EachOperator(TorchDispatchMode):
+class EachOperator(DispatchMode):
     """Has `call` run each one."""
 
     supports_higher_order_operators = True

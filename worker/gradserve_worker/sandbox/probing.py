@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_layers import Taps
 from gradserve_worker.sandbox.joining import Joined
+from gradserve_worker.sandbox.torch_internals import running_pass
 
 Hook = Callable[[Tensor], Tensor | None]
 HOW_TO_REPLACE = "Key `replace` by the names in a probe's `taps`, and shape each entry as it is shaped there."
@@ -82,15 +83,17 @@ class Probe:
         if not torch.is_grad_enabled():
             self._ran.setdefault(name, False)
             return output
-        if any(_is_float(leaf) and not leaf.requires_grad for _, leaf in tree_leaves_with_path(output)):
-            output = tree_map_only(Tensor, _tracked, output)
-        if torch._C._current_graph_task_id() < 0:  # and not a checkpoint's second run, inside the backward pass
+        if any(_is_float(leaf) and not leaf.requires_grad for _, leaf in pytree.tree_leaves_with_path(output)):
+            output = pytree.tree_map_only(Tensor, _tracked, output)
+        if running_pass() < 0:  # and not a checkpoint's second run, inside the backward pass
             self._ran[name] = True
             self._calls[name] += 1
             call = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-            for path, leaf in tree_leaves_with_path(output):
+            for path, leaf in pytree.tree_leaves_with_path(output):
                 if _is_float(leaf):
-                    self._taps[0].watch(leaf, name="/".join([call, *(keystr((step,)).strip("[]'.") for step in path)]))
+                    self._taps[0].watch(
+                        leaf, name="/".join([call, *(pytree.keystr((step,)).strip("[]'.") for step in path)])
+                    )
         return output
 
     def _watch(

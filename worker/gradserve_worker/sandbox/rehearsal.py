@@ -16,6 +16,7 @@ from gradserve_common.protocol.files import File
 from gradserve_common.wire import tensors
 from gradserve_common.wire.modules import pack
 from gradserve_worker.sandbox.job import Host, Outcome
+from gradserve_worker.sandbox.torch_trials import changed_internals
 
 
 class _MemoryHost:
@@ -66,7 +67,15 @@ def stage(scratch: Path) -> Iterator[tuple[str, Host, BinaryIO]]:
         yield json.dumps(request), host, result
 
 
-def convolve(device: torch.device) -> Outcome:
+def probe(device: torch.device) -> Outcome:
+    if changed := changed_internals():
+        message = f"torch has changed private names that gradserve relies on, behind {', '.join(changed)}."
+        raise JobFailure("device_error", message, "Install a torch that gradserve is tested on.")
+    convolve(device)
+    return Outcome()
+
+
+def convolve(device: torch.device) -> None:
     try:
         layer = nn.Conv2d(2, 2, 3).to(device)
         layer(torch.ones(1, 2, 5, 5, device=device)).sum().backward()
@@ -77,4 +86,3 @@ def convolve(device: torch.device) -> Outcome:
     # Each of the 36 weights meets a one at each of the 9 outputs.
     if total != 36 * 9:
         raise JobFailure("device_error", f"a trial convolution gave {total}, not 324.", "Check the device.")
-    return Outcome()

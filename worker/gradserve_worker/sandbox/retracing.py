@@ -26,6 +26,7 @@ from gradserve_worker.locating import Frame, stack_from
 from gradserve_worker.messages import Code, Run
 from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
 from gradserve_worker.sandbox.operators import EachOperator, storage_of, tensors_in
+from gradserve_worker.sandbox.torch_internals import ENGINE_ENTRY, nodes_recorded, running_node
 
 MAX_JOB_SECONDS, MAX_RETRACE_SECONDS = 2.0, 10.0
 SLOWDOWN = 10  # generously, of a watched run
@@ -135,10 +136,8 @@ class NonFiniteTracker:
             elif given_nan or (given_infinity and not is_nan):  # from the data, or a mask
                 continue
             else:
-                node = torch._C._current_autograd_node()
-                origin = Origin(
-                    _current_stack(), is_nan, str(operator), node, torch._C._autograd._get_sequence_nr() - 1
-                )
+                node = running_node()
+                origin = Origin(_current_stack(), is_nan, str(operator), node, nodes_recorded() - 1)
             self.latest, self._origins[output.untyped_storage()] = origin.frames, origin
         return result
 
@@ -155,10 +154,10 @@ def is_faulty(tensor: Tensor) -> bool:
 def _current_stack() -> list[Frame]:
     """In a backward pass, the stacks that made the node, and the node that it is the derivative of, come next."""
     frames = stack_from(sys._getframe())
-    node: Any = torch._C._current_autograd_node()
+    node: Any = running_node()
     if node is None:
         return frames
-    engine = next((at for at, it in enumerate(frames) if it.function == "_engine_run_backward"), len(frames))
+    engine = next((at for at, it in enumerate(frames) if it.function == ENGINE_ENTRY), len(frames))
     return frames[:engine] + made_by(node) + frames[engine:]
 
 

@@ -20,7 +20,7 @@ from gradserve_common.protocol.plots import write_plot
 from gradserve_common.protocol.requests import JOB_REQUEST
 from gradserve_common.wire import tensors
 from gradserve_curvature import CurvatureError
-from gradserve_worker.messages import Confinement, Done, Probe, Ready, Run, Tidy, frame, receive
+from gradserve_worker.messages import Confinement, Done, Probe, Ready, Run, StartDevice, Tidy, frame, receive
 from gradserve_worker.sandbox import device, jobs, rehearsal
 from gradserve_worker.sandbox.explaining import explain
 from gradserve_worker.sandbox.global_state import GlobalState
@@ -45,10 +45,8 @@ class Runner:
         self._device = device.select(device_name)
         self._host = SupervisorHost(supervisor, scratch)
         self._guards = Guards()
-        if self._device.type == "cpu":  # a spare leaves a GPU alone: a context costs hundreds of MiB
-            with rehearsal.stage(scratch) as (request, host, result):
-                self._guards.run(lambda: self._compute(request, host, result), forget_user_code)
-            forget_user_code()
+        if self._device.type == "cpu":  # a GPU is left alone until the supervisor says: a context costs hundreds of MiB
+            self._rehearse()
         self._memory = MemoryLimit(self._device)
         self._state = GlobalState()
         self._has_spare_heap = False
@@ -62,11 +60,27 @@ class Runner:
                 match receive(self._supervisor):
                     case Tidy(), _:
                         self._give_heap_back()
+                    case StartDevice(blocking=blocking), _:
+                        self._start_device(blocking)
                     case Probe(), _:
-                        done = self._attempt(lambda: rehearsal.convolve(self._device))
+                        done = self._attempt(lambda: rehearsal.probe(self._device))
                         self._host.finish(done.model_copy(update={"confinement": self._confinement}))
                     case Run() as run, (result, *blobs):
                         self._run(run, result, blobs)
+
+    def _rehearse(self) -> None:
+        with rehearsal.stage(self._host.scratch) as (request, host, result):
+            self._guards.run(lambda: self._compute(request, host, result), forget_user_code)
+        forget_user_code()
+
+    def _start_device(self, blocking: bool) -> None:
+        if blocking:
+            device.wait_for_each_kernel()
+        with suppress(Exception):  # on a GPU that is full or broken, the job meets the same error, and reports it
+            rehearsal.convolve(self._device)
+            self._rehearse()
+        self._memory.note_idle()
+        self._state = GlobalState()
 
     def _run(self, run: Run, result: int, blobs: list[int]) -> None:
         def guarded(file: BinaryIO) -> Outcome:
@@ -80,8 +94,6 @@ class Runner:
                     find_origin(error, lambda: guarded(file), self._host.code, run, time.monotonic() - started)
                     raise
 
-        if run.blocking:
-            device.wait_for_each_kernel()
         started = time.monotonic()
         self._host.finish(self._attempt(compute))
         os.sched_yield()  # to the supervisor, if it has woken on this core: cleaning up can wait
@@ -92,6 +104,7 @@ class Runner:
 
     def _give_heap_back(self) -> None:
         getattr(LIBC, "malloc_trim", int)(0)  # only glibc has it
+        self._memory.release_device_cache()
         self._has_spare_heap = False
 
     def _compute(self, text: str, host: Host, result: BinaryIO, run: Run | None = None) -> Outcome:
@@ -118,7 +131,7 @@ class Runner:
             try:
                 done = Done(values=compute().values)
             except BaseException as error:
-                done = Done(error=explain(error, self._host.code, self._memory))
+                done = Done(error=explain(error, self._host.code, self._memory, self._device))
         done.warnings = list(said)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):

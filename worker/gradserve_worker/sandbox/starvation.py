@@ -18,7 +18,11 @@ ON_HOST = re.compile(
     r"|Unable to allocate [\d.]+ \w+ for an array|DFTI ERROR: Not enough memory|HOST_ALLOCATION_FAILED",
     re.MULTILINE,
 )
-ON_DEVICE = re.compile(r"\bCU[A-Z_]+_ALLOC(ATION)?_FAILED|CUDA (driver error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY")
+ON_DEVICE = re.compile(
+    r"\bCU[A-Z_]+_ALLOC(ATION)?_FAILED|CUDA (driver error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY"
+    # On MIG, torch fails as it asks who holds the memory, for its own message.
+    r"|NVML_SUCCESS == .* INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
+)
 WANTED = re.compile(r"(?:[Tt]ried|Unable) to allocate ([\d]+\.?\d*) (bytes|[KMGTPE]iB)")
 
 
@@ -30,7 +34,7 @@ def starvation(error: BaseException, place: str, memory: MemoryLimit) -> JobFail
     if _on_host(error):
         return out_of_memory(place, memory.host_mib, memory.peak_mib(), _wanted_mib(error))
     if _on_device(error):
-        return _device_out_of_memory(error, place, memory.device_mib)
+        return _device_out_of_memory(error, place, memory)
     return None
 
 
@@ -51,8 +55,8 @@ def _wanted_mib(error: BaseException) -> float | None:
     return None if wanted is None else float(wanted[1]) * 2.0 ** (10 * "bKMGTPE".index(wanted[2][0])) / MIB
 
 
-def _device_out_of_memory(error: BaseException, place: str, limit_mib: int | None) -> JobFailure:
-    peak_mib = round(torch.cuda.max_memory_reserved() / MIB, 1) if torch.cuda.is_initialized() else 0.0
+def _device_out_of_memory(error: BaseException, place: str, memory: MemoryLimit) -> JobFailure:
+    limit_mib, peak_mib = memory.device_mib, round(memory.device_peak_mib(), 1)
     wanted_mib, others_mib, number = _wanted_mib(error), _held_by_others_mib(), cuda_number(error)
     limit = "the whole GPU" if limit_mib is None else f"{limit_mib:,} MiB"
     wanted = f" when it asked for {wanted_mib:,.0f} MiB more" if wanted_mib and wanted_mib >= 1 else ""

@@ -24,6 +24,7 @@ from gradserve_worker.sandbox import jobs, process
 from gradserve_worker.sandbox.confinement import confine, prepare
 from gradserve_worker.sandbox.confinement.scratch import remove
 from gradserve_worker.sandbox.runner import Runner
+from gradserve_worker.sandbox.torch_internals import make_apply_replaceable
 
 # What torch and NumPy import only when first needed, which would be once in every sandbox.
 IMPORTED_LATE = (
@@ -38,6 +39,7 @@ IMPORTED_LATE = (
 
 def preload(device: str) -> None:
     gc.disable()  # nearly all that importing makes is kept
+    make_apply_replaceable()
     for name in IMPORTED_LATE:
         importlib.import_module(name)
     for kind in pkgutil.iter_modules(jobs.__path__):

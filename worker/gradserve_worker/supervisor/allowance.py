@@ -15,7 +15,7 @@ class Allowance(NamedTuple):
 
 def allowance(asked: Limits, device: Device, settings: Settings) -> tuple[Allowance, list[str]]:
     """With a warning for each limit that was lowered."""
-    allowed = Allowance(device.memory_mib, device.gpu.memory_mib if device.gpu else None, settings.max_run_seconds)
+    allowed = Allowance(device.memory_mib, device.device_memory_mib, settings.max_run_seconds)
     warnings = []
     for name, most in allowed._asdict().items():
         wanted = getattr(asked, name)

@@ -40,6 +40,7 @@ class Attempt:
         self._sandboxes = sandboxes
         self._files = JobFiles(claim, store)
         self._execution = Execution(self._files)
+        self._waited_s = 0.0  # for sandboxes, as while CUDA starts
 
     async def run(self) -> Ending:
         started = time.monotonic()
@@ -52,7 +53,7 @@ class Attempt:
             ending.error = self._explain(error).info()
         finally:
             reporting.cancel()
-        ending.stats.run_s = round(time.monotonic() - started, 6)
+        ending.stats.run_s = round(time.monotonic() - started - self._waited_s, 6)
         ending = vetted(ending)
         status = await persist(lambda: self._store.attempts.finish(self._claim, self._execution.progress, ending))
         if status != "succeeded":
@@ -81,7 +82,9 @@ class Attempt:
             keeper = None if manner.blocking else owner
             outline = outline_of(text, self._claim.blob_sizes, (allowed.memory_mib, manner.pieces))
             with self._files:
-                sandbox = await self._sandboxes.take(keeper, outline)
+                asked = time.monotonic()
+                sandbox = await self._sandboxes.take(keeper, outline, blocking=manner.blocking)
+                self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
                     peak = sandbox.heap.own_peak(outline, sandbox.peak_mib(), failed=done.error is not None)
@@ -100,7 +103,11 @@ class Attempt:
                 sandbox.retire()
             return done
 
-        done = await run_with_reruns(run)
+        def is_crowded() -> bool:
+            may_fill_the_gpu = allowed.device_memory_mib == self._device.device_memory_mib
+            return may_fill_the_gpu and self._sandboxes.spare_holds_gpu_memory
+
+        done = await run_with_reruns(run, is_crowded)
         ending.warnings += done.warnings
         ending.values, ending.error = done.values, done.error
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import runpy
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,8 @@ import pynvml
 
 from gradserve_common.settings import Misconfigured, Settings, load_settings
 from gradserve_worker.supervisor.devices import Device, plan_devices
+from gradserve_worker.supervisor.gpus import LostGpu, visible_gpus
+from gradserve_worker.supervisor.installed_torch import installed_torch
 from gradserve_worker.supervisor.probing import probe
 from gradserve_worker.supervisor.sandboxes import Sandboxes
 
@@ -27,9 +27,10 @@ async def check_up(settings: Settings) -> dict[str, Any]:
     except Misconfigured as error:
         refusal = str(error)
     return {
-        "torch": _torch(),
-        "driver": _driver(wanted=settings.device not in ("cpu", "lazy")),
+        "torch": installed_torch()._asdict(),
+        "driver": _driver(wanted=settings.device != "cpu"),
         "refusal": refusal,
+        "lost_gpus": {} if settings.device == "cpu" else _lost_gpus(),
         "devices": await asyncio.gather(*(_try(device, settings, room) for device in devices.values())),
         "landlock_abi": _landlock_abi(),
         "confinement_required": settings.require_confinement,
@@ -47,12 +48,8 @@ async def _try(device: Device, settings: Settings, room: asyncio.Semaphore) -> d
     return {"label": device.label, "name": device.name, "fault": fault, "confinement": held}
 
 
-def _torch() -> dict[str, str | None]:
-    """Read without importing it, which may be what fails."""
-    package = find_spec("torch")
-    assert package is not None
-    build = runpy.run_path(str(Path(str(package.origin)).with_name("version.py")))
-    return {"version": build["__version__"], "cuda": build["cuda"]}
+def _lost_gpus() -> dict[str, str]:
+    return {f"cuda:{index}": gpu.fault for index, gpu in enumerate(visible_gpus()) if isinstance(gpu, LostGpu)}
 
 
 def _driver(*, wanted: bool) -> dict[str, Any]:

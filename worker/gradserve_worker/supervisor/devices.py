@@ -3,21 +3,17 @@
 import os
 import platform
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import pynvml
+import structlog
 
 from gradserve_common.settings import MIB, Misconfigured, Settings
 from gradserve_common.store.tickets import Pool
 from gradserve_worker.supervisor import cgroups
+from gradserve_worker.supervisor.gpus import Gpu, visible_gpus
 
 JOBS_SHARE_OF_MEMORY = 0.8
 
-
-class Gpu(NamedTuple):
-    uuid: str
-    name: str
-    memory_mib: int
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -40,22 +36,16 @@ class Device:
         return "cpu" if self.label == "cpu" else "cuda"
 
     @property
+    def device_memory_mib(self) -> int | None:
+        return None if self.gpu is None else self.gpu.memory_mib or _memory_bytes() // MIB
+
+    @property
     def name(self) -> str:
         return self.gpu.name if self.gpu else platform.machine()
 
 
 def plan_devices(settings: Settings) -> list[Device]:
-    wanted: list[tuple[str, Gpu | None]] = []
-    if settings.device == "lazy":  # torch's stand-in for an accelerator
-        wanted.append(("lazy", None))
-    elif settings.device != "cpu":
-        gpus = [(f"cuda:{index}", gpu) for index, gpu in enumerate(visible_gpus())]
-        wanted += [(label, gpu) for label, gpu in gpus if settings.device in ("auto", "cuda", label)]
-        if not wanted and settings.device != "auto":
-            raise Misconfigured(
-                f"The device {settings.device} was asked for, but this worker sees {len(gpus)} GPUs. "
-                "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
-            )
+    wanted: list[tuple[str, Gpu | None]] = [] if settings.device == "cpu" else [*_gpus_for(settings.device).items()]
     if settings.device in ("auto", "cpu"):
         wanted += [("cpu", None)] * settings.cpu_slots
     if not wanted:
@@ -66,38 +56,23 @@ def plan_devices(settings: Settings) -> list[Device]:
     return [Device(label, threads, memory_mib, threads * len(wanted) > cores, gpu) for label, gpu in wanted]
 
 
-def visible_gpus() -> list[Gpu]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:  # no driver
-        return []
-    try:
-        gpus = [_describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
-        if "CUDA_VISIBLE_DEVICES" not in os.environ:
-            return gpus
-        visible = []
-        for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-            if entry.startswith("MIG-"):
-                matches = [_describe(pynvml.nvmlDeviceGetHandleByUUID(entry))]
-            else:
-                by_uuid = [gpu for gpu in gpus if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
-                matches = gpus[int(entry) : int(entry) + 1] if entry.isdecimal() else by_uuid
-            if len(matches) != 1 or matches[0] in visible:
-                break  # as in CUDA, the list ends at its first invalid entry
-            visible += matches
-        return visible
-    except pynvml.NVMLError as error:
-        raise Misconfigured(f"NVIDIA's driver failed to list its GPUs: {error}. Check nvidia-smi.") from None
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def _describe(handle: object) -> Gpu:
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    except pynvml.NVMLError_NotSupported:  # it shares the host's memory
-        memory = _memory_bytes()
-    return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory // MIB)
+def _gpus_for(device: str) -> dict[str, Gpu]:
+    """By label. A lost GPU keeps its number, and keeps no other device from working."""
+    visible = {f"cuda:{index}": gpu for index, gpu in enumerate(visible_gpus())}
+    wanted = {label: gpu for label, gpu in visible.items() if device in ("auto", "cuda", label)}
+    working = {label: gpu for label, gpu in wanted.items() if isinstance(gpu, Gpu)}
+    faults = " ".join(
+        f"NVIDIA's driver cannot describe {label}: {gpu.fault}."
+        for label, gpu in wanted.items()
+        if not isinstance(gpu, Gpu)
+    )
+    if not working and device != "auto":
+        cause = faults or f"This worker sees {len(visible)} GPUs."
+        cure = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        raise Misconfigured(f"The device {device} was asked for. {cause} {cure}")
+    if faults:
+        log.error(f"{faults} It gets no slot until the worker starts again.")
+    return working
 
 
 def _cores() -> int:

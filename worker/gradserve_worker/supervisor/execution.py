@@ -27,7 +27,7 @@ class Execution:
         self._files = files
         self._abandoned = False
         self._stop: Stop | BucketFull = Stop.TIMEOUT
-        self._started: float | None = None
+        self._spent_s = 0.0
         self.progress = Progress()
         self.sandbox: Sandbox | None = None
 
@@ -39,9 +39,9 @@ class Execution:
     async def run(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
         """What the sandbox answered, or, if it did not, why. All the runs of an attempt share its time."""
         self.sandbox, self._stop, self.progress = sandbox, Stop.TIMEOUT, Progress()
-        self._started = self._started or time.monotonic()
+        started = time.monotonic() - self._spent_s  # the wait for a sandbox between two runs is not the job's
         try:
-            async with asyncio.timeout(allowed.run_s - (time.monotonic() - self._started)) as deadline:
+            async with asyncio.timeout(allowed.run_s - self._spent_s) as deadline:
                 watching = asyncio.create_task(self._watch(sandbox, allowed, deadline))
                 try:
                     return await self._converse(sandbox, request, allowed, manner)
@@ -49,7 +49,7 @@ class Execution:
                     watching.cancel()
         except EOFError:
             await sandbox.last_words()
-            if time.monotonic() - self._started > allowed.run_s:  # the zygote's doing, while this worker was frozen
+            if time.monotonic() - started > allowed.run_s:  # the zygote's doing, while this worker was frozen
                 return Done(error=post_mortem.stopped(sandbox, allowed, Stop.TIMEOUT))
             return Done(error=post_mortem.died(sandbox, allowed))
         except TimeoutError:
@@ -65,6 +65,8 @@ class Execution:
         except Garbled as fault:
             await sandbox.stop()
             return Done(error=post_mortem.garbled(sandbox, str(fault)))
+        finally:
+            self._spent_s = time.monotonic() - started
 
     async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
         ahead = self._files.blobs[:BLOBS_SENT_AHEAD]
@@ -76,7 +78,6 @@ class Execution:
                 memory_mib=allowed.memory_mib,
                 device_memory_mib=allowed.device_memory_mib,
                 pieces=manner.pieces,
-                blocking=manner.blocking,
             )
             await sandbox.link.send(run, [self._files.result, *descriptors])
         while True:

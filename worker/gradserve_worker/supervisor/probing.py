@@ -1,9 +1,9 @@
-"""Whether a slot's device works: a confined convolution and its backward must give the right numbers."""
+"""Whether a slot works: torch must be as we know it, and a confined convolution must give the right numbers."""
 
 import asyncio
 
-from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.messages import Confinement, Done, Probe
+from gradserve_worker.supervisor.installed_torch import TESTED, installed_torch
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.sandbox import Sandbox
 from gradserve_worker.supervisor.sandboxes import START_SECONDS, Sandboxes
@@ -11,22 +11,25 @@ from gradserve_worker.supervisor.sandboxes import START_SECONDS, Sandboxes
 
 async def probe(sandboxes: Sandboxes) -> tuple[str | None, Confinement | None]:
     """What is wrong, if anything, and how a sandbox is confined."""
-    fault: str | None
-    try:
-        fault, confinement = await _try(await sandboxes.take(None))
-    except JobFailure:
-        fault, confinement = "no sandbox starts.", None
+    fault, confinement = await _try(await sandboxes.start_afresh())
     if fault is None:
         return None, confinement
-    free = await sandboxes.take_unconfined()
+    versions = f"This is torch {installed_torch().version}, and gradserve is tested on {TESTED}."
+    free = await sandboxes.start_afresh(confined=False)
     if free is None:
-        return f"{fault} Check that `python -c 'import torch'` works.", confinement
-    if (await _try(free))[0] is None:
-        return f"{fault} It works unconfined, so confinement denies it something: please report this.", confinement
-    return f"{fault} It fails unconfined too.", confinement
+        return f"{fault} The worker's log has the cause. {versions}", confinement
+    if (await _try(free))[0] is not None:
+        return f"{fault} It fails unconfined too. {versions}", confinement
+    # After a boot, the first process to use CUDA makes its device nodes, which a confined one cannot do.
+    fault, confinement = await _try(await sandboxes.start_afresh())
+    if fault is None:
+        return None, confinement
+    return f"{fault} It works unconfined, so confinement denies it something: please report this.", confinement
 
 
-async def _try(sandbox: Sandbox) -> tuple[str | None, Confinement | None]:
+async def _try(sandbox: Sandbox | None) -> tuple[str | None, Confinement | None]:
+    if sandbox is None:
+        return "no sandbox starts.", None
     try:
         async with asyncio.timeout(START_SECONDS):
             await sandbox.link.send(Probe())
@@ -34,6 +37,6 @@ async def _try(sandbox: Sandbox) -> tuple[str | None, Confinement | None]:
         assert isinstance(answer, Done)
         return answer.error.message if answer.error else None, answer.confinement
     except (EOFError, TimeoutError, Garbled):
-        return f"a trial convolution crashed or hung. {sandbox.output.content().decode(errors='replace')[-2000:]}", None
+        return f"its trial crashed or hung. {sandbox.output.content().decode(errors='replace')[-2000:]}", None
     finally:
         sandbox.retire()

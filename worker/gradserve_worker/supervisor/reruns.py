@@ -15,8 +15,11 @@ class Manner(NamedTuple):
     blocking: bool = False
 
 
-async def run_with_reruns(run: Callable[[Manner], Awaitable[Done]]) -> Done:
+async def run_with_reruns(run: Callable[[Manner], Awaitable[Done]], is_crowded: Callable[[], bool]) -> Done:
+    """`is_crowded` says whether a spare sandbox holds memory of the GPU that the job was entitled to."""
     first = await run(Manner())
+    if first.error is not None and first.error.details.get("memory") == "device" and is_crowded():
+        first = await run(Manner())  # in that spare, and so alone
     if first.error is not None and first.error.code == "out_of_memory":
         return await _in_pieces(run, first, first.error)
     if first.error is not None and first.error.details.get("cuda_error") in LATE_CUDA_ERRORS:

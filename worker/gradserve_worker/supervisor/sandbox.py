@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from gradserve_worker.memory import Memory, measure
-from gradserve_worker.messages import Code, Deadline, Ready
+from gradserve_worker.messages import Code, Deadline, Ready, StartDevice
 from gradserve_worker.supervisor.heap import Heap
 from gradserve_worker.supervisor.link import Garbled, Link
 from gradserve_worker.supervisor.tail import Tail
@@ -38,11 +38,11 @@ class Sandbox:
             async with asyncio.timeout(within):
                 if not isinstance(await self.link.receive(), Ready):
                     return False
-            if self._idle is None:
+            if self._status < 0:
                 self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
-                self._idle = measure(self._status)
                 with suppress(OSError):  # without it, a peak may be an earlier job's
                     self._peak_reset = os.open(f"/proc/{self.pid}/clear_refs", os.O_WRONLY)
+            self._idle = self._idle or measure(self._status)
             if self._peak_reset >= 0:
                 os.write(self._peak_reset, b"5")
         except (EOFError, Garbled, OSError):
@@ -53,6 +53,11 @@ class Sandbox:
         self.output.clear()
         self.faults.clear()
         return self._idle is not None and not self.exited.done()
+
+    async def start_device(self, *, blocking: bool) -> None:
+        """The memory that this takes is no job's: it counts as idle once the sandbox is `ready` again."""
+        self._idle = None
+        await self.link.send(StartDevice(blocking=blocking))
 
     async def set_deadline(self, seconds: float | None) -> None:
         if seconds != self._deadline and not self.exited.done():

@@ -18,7 +18,8 @@ from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
 from gradserve_common.store.database import DatabaseDown, persist
 from gradserve_worker.supervisor.attempt import Attempt
-from gradserve_worker.supervisor.devices import Device, visible_gpus
+from gradserve_worker.supervisor.devices import Device
+from gradserve_worker.supervisor.gpus import driver_answers
 from gradserve_worker.supervisor.probing import probe
 from gradserve_worker.supervisor.sandboxes import Sandboxes
 from gradserve_worker.supervisor.storage import RECHECK_SECONDS, storage_fault
@@ -38,7 +39,7 @@ class Slot:
             device_name=device.name,
             threads=device.threads,
             memory_mib=device.memory_mib,
-            device_memory_mib=device.gpu.memory_mib if device.gpu else None,
+            device_memory_mib=device.device_memory_mib,
             python=platform.python_version(),
             packages=_packages(),
         )
@@ -78,6 +79,7 @@ class Slot:
     async def _take_jobs(self) -> None:
         """Until the slot leaves service."""
         log.info("slot ready", device=self._device.label, threads=self._device.threads)
+        self._sandboxes.rest()
         self._taking = asyncio.create_task(self._store.tickets.serve(self._device.pool, self._info.id, self._redeem))
         with suppress(asyncio.CancelledError):
             await self._taking
@@ -88,7 +90,7 @@ class Slot:
         log.error(f"The device {self._device.label} does not work: {self._info.fault} Its slot takes no jobs.")
         while self._info.fault:
             await asyncio.sleep(self._settings.lease_seconds)
-            if self._device.gpu and not visible_gpus():
+            if self._device.gpu and not driver_answers():
                 # As when a container has lost its GPUs, which only a new container gets back.
                 log.error("NVIDIA's driver no longer answers. The worker exits, to be started again.")
                 sys.exit(1)
@@ -117,6 +119,7 @@ class Slot:
                     await self._leave_service_if_broken()
                 if not await self._may_claim(wanted):
                     return
+                self._sandboxes.rest()
                 claim = await persist(lambda: attempts.claim_next_to_arrive(*names))
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses", job_id=claim and claim.job_id)

@@ -46,6 +46,9 @@ def check_devices(report: dict[str, Any]) -> Iterator[Finding]:
     if report["refusal"]:
         fix = "Check GRADSERVE_DEVICE, GRADSERVE_CPU_SLOTS and CUDA_VISIBLE_DEVICES."
         yield Finding("devices", "broken", report["refusal"], fix)
+    for label, fault in report["lost_gpus"].items():
+        fix = "See `nvidia-smi`, and restart the worker once it is back. CUDA_VISIBLE_DEVICES can leave it out."
+        yield Finding("devices", "broken", f"NVIDIA's driver cannot describe {label}: {fault}.", fix)
     for device in report["devices"]:
         name = f"{device['label']} ({device['name']})"
         if device["fault"]:
@@ -62,7 +65,7 @@ def check_devices(report: dict[str, Any]) -> Iterator[Finding]:
 def _diagnose(device: dict[str, Any], report: dict[str, Any]) -> tuple[str, str]:
     torch, driver = report["torch"], report["driver"]
     if not device["label"].startswith("cuda"):
-        return device["fault"], "Reinstall torch, and check that the machine has memory to spare."
+        return device["fault"], "Install a torch that gradserve is tested on, and see that memory is free."
     if torch["cuda"] is None:
         return f"torch {torch['version']} is built without CUDA.", CUDA_TORCH
     needed = int(torch["cuda"].partition(".")[0])

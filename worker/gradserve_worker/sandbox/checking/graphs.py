@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradserve_layers import Reversible
 from gradserve_worker.sandbox.checking.findings import Layer, Site
 from gradserve_worker.sandbox.retracing import made_by
+from gradserve_worker.sandbox.torch_internals import base_of, nodes_recorded, number_of
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
@@ -31,7 +32,7 @@ def node_of(tensor: Tensor) -> Any:
 
 def in_graph(tensor: Tensor) -> Tensor:
     """A view that was taken with gradients off claims to require one, but only its base does."""
-    base = tensor._base
+    base = base_of(tensor)
     return base if tensor.grad_fn is None and base is not None and base.requires_grad else tensor
 
 
@@ -57,7 +58,7 @@ class Layers:
 
     def site_of(self, node: Any) -> Site:
         """It has a line only if the node was made in anomaly mode."""
-        return Site(made_by(node), self.at(forward_node(node)._sequence_nr()))
+        return Site(made_by(node), self.at(number_of(forward_node(node))))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -66,12 +67,12 @@ class Layers:
         def enter(module: nn.Module, args: Any) -> None:
             self._on_border(args)
             self.running.append((module, names[module]))
-            self._history.append((torch._C._autograd._get_sequence_nr(), self.current))
+            self._history.append((nodes_recorded(), self.current))
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             self._on_border(output)
             del self.running[-1:]
-            self._history.append((torch._C._autograd._get_sequence_nr(), self.current))
+            self._history.append((nodes_recorded(), self.current))
 
         # A hook on one of its blocks would change how a Reversible runs it.
         blocks = {block for it in names if isinstance(it, Reversible) for block in it}

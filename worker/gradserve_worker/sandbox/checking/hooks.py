@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from gradserve_common.wire.torch_internals import hook_table
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.checking.differences import Verdict
 from gradserve_worker.sandbox.checking.findings import Findings, Layer, Site
 from gradserve_worker.sandbox.retracing import definition_of
+from gradserve_worker.sandbox.torch_internals import accumulation_hook_table, backward_hook_tables
 
 HINT = (
     "This may be meant, as in clipping or scaling. If not, have the hook return None and leave its argument as it is. "
@@ -35,9 +37,9 @@ class Hooks:
         held = []
         for name, module in self._model.named_modules():
             site = Site((), Layer(name, type(module).__name__))
-            tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
+            tables: list[Any] = [*backward_hook_tables(module)]
             for parameter in module.parameters(recurse=False):
-                tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+                tables += [hook_table(parameter), accumulation_hook_table(parameter)]
             for table in filter(None, tables):
                 held.append((table, dict(table)))
                 table.update({key: self.seen(hook, site) for key, hook in table.items()})

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from gradserve_layers import DEQ, Reversible
 from gradserve_worker.sandbox.operators import EachOperator
+from gradserve_worker.sandbox.torch_internals import SpectralNormParametrization, forward_pre_hooks, schema_of
 
 WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
@@ -33,7 +33,7 @@ def in_float64() -> Iterator[None]:
 def _call_widened(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if operator is torch.ops.aten.lift_fresh.default:  # what torch.tensor and torch.from_numpy end with
         return _widened(args[0])
-    if getattr(operator, "is_view", True) or operator._schema.is_mutable:
+    if getattr(operator, "is_view", True) or schema_of(operator).is_mutable:
         return operator(*args, **kwargs)
     return operator(*map(_widened, args), **{name: _widened(it) for name, it in kwargs.items()})
 
@@ -53,8 +53,8 @@ def settle(model: nn.Module) -> None:
             module.on_unconverged = "warn"
         elif isinstance(module, Reversible):
             module.exact = False
-        elif isinstance(module, _SpectralNorm):  # its singular vectors count as converged
+        elif isinstance(module, SpectralNormParametrization):  # its singular vectors count as converged
             module.eval()
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module).values():
             if isinstance(hook, SpectralNorm):
                 hook.n_power_iterations = 0

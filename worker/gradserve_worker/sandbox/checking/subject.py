@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.torch_internals import buffer_table, pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataError, DataLoss
 from gradserve_worker.sandbox import device
@@ -42,7 +42,9 @@ class Subject:
     def hold_state(self) -> None:
         """From now on, each evaluation starts from the buffers, attributes and generators as they are now."""
         modules = [part for module in self._loss.modules for part in module.modules()]
-        tables = [(it, dict(it)) for module in modules for it in (vars(module), module._buffers) if type(it) is dict]
+        tables = [
+            (it, dict(it)) for module in modules for it in (vars(module), buffer_table(module)) if type(it) is dict
+        ]
         buffers = [(it, it.clone()) for module in modules for it in module.buffers(recurse=False)]
         held = [it for _, table in tables for it in table.values()]
         generators = [(it, it.get_state()) for it in held if isinstance(it, torch.Generator)]

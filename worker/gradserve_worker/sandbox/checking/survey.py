@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
-from torch.utils import _pytree as pytree
 
+from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss, count_samples
 from gradserve_worker.sandbox.checking.findings import Findings

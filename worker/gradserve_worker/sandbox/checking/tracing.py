@@ -7,19 +7,17 @@ autograd does. A hook that is out does not run, and a Function has a stand-in.
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
-from torch.distributions.dirichlet import _Dirichlet
-from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils import _pytree as pytree
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradserve_common.wire.torch_internals import pytree, version_of
 from gradserve_layers import DEQ, Reversible
 from gradserve_worker.locating import Frame, stack_from
 from gradserve_worker.messages import Code
@@ -29,12 +27,11 @@ from gradserve_worker.sandbox.checking.graphs import Layers, in_graph
 from gradserve_worker.sandbox.checking.hooks import Hooks
 from gradserve_worker.sandbox.checking.straight_through import StraightThrough
 from gradserve_worker.sandbox.checking.subject import floats_in, has_floats
+from gradserve_worker.sandbox.torch_internals import IMPLICIT_SAMPLERS, call_past_modes, original_apply, replacing_apply
 
 MAX_CALLS = 8  # kept of each Function, each of another form
 TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__array__"}
 COPIES = {"detach", "detach_", "data", "tensor", "new_tensor", "as_tensor", "asarray", "__deepcopy__", "grad"}
-# Their gradients are right on average over the draws, and not for one seed.
-SAMPLERS = (torch._standard_gamma, _Dirichlet)
 LIBRARY = (f"{torch.__path__[0]}/", __file__.rpartition("/")[0])
 
 
@@ -72,7 +69,7 @@ class Trace(TorchFunctionMode):
         copies_borders: bool = False,
     ) -> None:
         super().__init__()
-        self._out, self._first, self._copies_borders = {*out, *SAMPLERS}, first, copies_borders
+        self._out, self._first, self._copies_borders = {*out, *IMPLICIT_SAMPLERS}, first, copies_borders
         self._layers = Layers(model, self._note_border)
         self._values: dict[object, Any] = {}
         self._counts: Counter[object] = Counter()
@@ -92,19 +89,13 @@ class Trace(TorchFunctionMode):
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Surrounds both passes, and `with trace:` the forward one within it."""
-        # Below `Function.apply`, which users often bind on import.
-        base: Any = _SingleLevelFunction
-        base.apply = classmethod(self._apply)
-        try:
-            with self._layers.following(), self.hooks.installed():
-                yield
-        finally:
-            del base.apply
+        with replacing_apply(self._apply), self._layers.following(), self.hooks.installed():
+            yield
 
     def finish(self) -> None:
         """An alias that was written to, as in `x.data.round_()`, cannot be swapped for a constant."""
         for key, border, alias, version, values in self._aliases:
-            if key in self.cuts and alias._version != version and not alias.equal(values):
+            if key in self.cuts and version_of(alias) != version and not alias.equal(values):
                 self.writes[border] = self.cuts.pop(key).site
         self._aliases.clear()
         self.forward_borders = len(self.borders)
@@ -121,7 +112,7 @@ class Trace(TorchFunctionMode):
             self.padding.append((args[1], kwargs["padding_idx"]))
         if name == "gumbel_softmax":  # with hard=True, it holds a straight-through estimator
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return call_past_modes(func, types, args, kwargs)
         sources = [it for it in floats_in((args, kwargs)) if it.requires_grad]
         result = func(*args, **kwargs)
         if self._is_hidden:
@@ -129,7 +120,7 @@ class Trace(TorchFunctionMode):
         self.straight_through.follow(name, args, result)
         if not sources:
             return result
-        if func in SAMPLERS and torch.is_grad_enabled():
+        if func in IMPLICIT_SAMPLERS and torch.is_grad_enabled():
             return self._stand_in(func, sources, result)
         is_off = not torch.is_grad_enabled()
         if name == "data=" or (is_off and name != "grad" and result is sources[0] and name.endswith("_")):
@@ -153,12 +144,12 @@ class Trace(TorchFunctionMode):
             return result
         self.cuts.setdefault(key, Cut("no_grad" if is_off else name, site)).sources += map(in_graph, sources)
         if self._first is None and name in ("detach", "data"):
-            self._aliases.append((key, len(self.borders), result, result._version, result.clone()))
+            self._aliases.append((key, len(self.borders), result, version_of(result), result.clone()))
             self.straight_through.start(key, sources[0], result)
         return self._held(key, result)
 
     def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+        apply = original_apply(function)
         sources = [it for it in floats_in(args) if it.requires_grad]
         if function is CheckpointFunction:  # the same derivative, with its layers in sight
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(sources)):

@@ -13,6 +13,7 @@ from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.retracing import definition_of
 from gradserve_worker.sandbox.sendable import text_of
 from gradserve_worker.sandbox.starvation import is_starved
+from gradserve_worker.sandbox.torch_internals import function_of
 
 MISSING = re.compile(r"not implemented|not supported|double backward|differentiate twice", re.IGNORECASE)
 
@@ -79,6 +80,6 @@ def _failing(subject: Subject, evaluate: Callable[[], Tensor], findings: Finding
     if not started:
         return "an operation", Site()
     node = forward_node(started[-1])
-    site, function = layers.site_of(started[-1]), getattr(node, "_forward_cls", None)
+    site, function = layers.site_of(started[-1]), function_of(node)
     own = definition_of(function.backward, findings.code) if function else []
     return operation_of(node), site._replace(frames=[*own, *site.frames])

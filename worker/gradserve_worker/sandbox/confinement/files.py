@@ -31,6 +31,8 @@ MACHINE = (
     *("/usr/share/fonts", "/usr/share/locale", "/usr/share/zoneinfo"),
 )
 CUDA = ("/proc/driver", "/proc/devices", "/proc/modules", "/sys")
+DEVICES = Path("/dev")
+GPU_NODES = ("nvidia*", "dxg")  # WSL2 has only the last
 TRUNCATION_ABI = 3
 
 
@@ -43,9 +45,11 @@ def guards_truncation() -> bool:
 @cache
 def common_rules(gpu: bool) -> dict[str, AccessFS]:
     """Those that are the same for every sandbox of a slot."""
-    rules = dict.fromkeys((*libraries.installed(), *MACHINE, *(CUDA if gpu else ())), READ) | {"/dev/null": WRITE}
-    if gpu:
-        rules |= {str(path): WRITE | AccessFS.IOCTL_DEV for path in Path("/dev").glob("nvidia*")}
+    for_cuda = (*CUDA, *libraries.in_the_loaders_cache()) if gpu else ()
+    return _for_what_exists(dict.fromkeys((*libraries.installed(), *MACHINE, *for_cuda), READ) | {"/dev/null": WRITE})
+
+
+def _for_what_exists(rules: dict[str, AccessFS]) -> dict[str, AccessFS]:
     return {
         path: access if Path(path).is_dir() else access & ~AccessFS.READ_DIR
         for path, access in rules.items()
@@ -57,6 +61,9 @@ def restrict(scratch: Path, gpu: bool) -> None:
     rules = common_rules(gpu) | {"/proc/self": READ, str(scratch): OWN}
     if gpu:
         rules["/proc/self/task"] = WRITE  # the driver names its threads
+        # Listed anew for each sandbox, since some appear only when CUDA is first used.
+        nodes = [str(path) for pattern in GPU_NODES for path in DEVICES.glob(pattern)]
+        rules |= _for_what_exists(dict.fromkeys(nodes, WRITE | AccessFS.IOCTL_DEV))
     with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         for path, access in rules.items():
             with suppress(FileNotFoundError, PermissionError):

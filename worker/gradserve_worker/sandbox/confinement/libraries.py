@@ -1,7 +1,9 @@
 """Finds the installed libraries, leaving out the projects and homes that they may lie in."""
 
 import os
+import shutil
 import site
+import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
@@ -30,6 +32,18 @@ def installed() -> list[str]:
             paths.update(path for path in _children(Path(entry)) if ".so" in path.suffixes)
     real = {path.resolve() for path in paths if os.access(path, os.F_OK)}
     return sorted(str(path) for path in real if real.isdisjoint(path.parents))
+
+
+def in_the_loaders_cache() -> list[str]:
+    """Those outside the usual folders, where some clusters put NVIDIA's driver. CUDA opens them as it needs them."""
+    ldconfig = shutil.which("ldconfig", path=f"{os.environ.get('PATH', '')}:/sbin:/usr/sbin")
+    if ldconfig is None:
+        return []
+    listing = subprocess.run([ldconfig, "-p"], capture_output=True, check=False).stdout
+    paths = {
+        Path(os.fsdecode(line.partition(b" => ")[2])).resolve() for line in listing.splitlines() if b" => " in line
+    }
+    return sorted(str(path) for path in paths if _library_folders().isdisjoint(path.parents))
 
 
 def import_without_listing() -> None:

@@ -48,7 +48,8 @@ IOCTLS = (
     *(termios.TCGETS, TCGETS2, termios.TIOCGWINSZ),
     *(termios.FIONBIO, termios.FIONREAD, termios.FIOCLEX, termios.FIONCLEX),
 )
-NVIDIA_IOCTL_TYPES = (0x4600, 0x0000, 0x0700)  # the driver's, and the two that unified memory's numbers fall in
+# NVIDIA's driver's, the two that unified memory's numbers fall in, and WSL2's.
+GPU_IOCTL_TYPES = (0x4600, 0x0000, 0x0700, 0x4700)
 # Questions, thread names, timer slack, huge pages and names for mappings. Not PR_SET_PDEATHSIG.
 PRCTLS = (2, 3, 15, 16, 21, 23, 29, 30, 39, 41, 42, 51, 64, 0x41555856, 0x53564D41)
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
@@ -84,7 +85,7 @@ def program(gpu: bool, may_truncate: bool) -> bytes:
         for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
             rules.allow(name, _argument(0, socket.AF_UNIX), _argument(1, kind, 0xF))
     if gpu:
-        rules.allow_each("ioctl", 1, NVIDIA_IOCTL_TYPES, 0xFF00)
+        rules.allow_each("ioctl", 1, GPU_IOCTL_TYPES, 0xFF00)
         rules.allow("bind")
         rules.allow("listen")
         rules.filter.errno("connect", errno.ENOENT)  # the driver looks for MPS, and gives up at any other error

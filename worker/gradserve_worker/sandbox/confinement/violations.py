@@ -20,6 +20,10 @@ HINTS = {
     "writes. Send the file as the checkpoint, the data or a part of the source archive.",
     "system_call": "A job may compute, start threads and use its working folder. Do the rest before sending it.",
 }
+TRITON_HINT = (
+    "Triton compiles its kernels by running cc and ptxas, and a job can start no process. Use the layer's plain torch "
+    'form, such as attn_implementation="sdpa" or "eager" in transformers.'
+)
 NETWORK_CALLS = re.compile(r"socket|connect(_ex)?|bind|listen|sendto")
 STARTING_CALLS = re.compile(r"fork(pty)?|exec[lv]p?e?|posix_spawnp?")
 TOUCHING_CALLS = re.compile(r"kill(pg)?|prlimit|setpriority|sched_set\w+|pidfd_\w+|setsid|setpg(id|rp)")
@@ -43,7 +47,8 @@ def violation(error: BaseException, place: str) -> JobFailure | None:
         if found := _attempt(link, _scratch):
             kind, tried = found
             message = f"The job tried to {tried}{place}, which its sandbox does not allow."
-            return JobFailure("sandbox_violation", message, HINTS[kind], kind=kind, tried=tried)
+            hint = TRITON_HINT if kind == "process" and "triton" in _packages(_stack(link)) else HINTS[kind]
+            return JobFailure("sandbox_violation", message, hint, kind=kind, tried=tried)
     return None
 
 
@@ -66,7 +71,6 @@ def _attempt(error: BaseException, scratch: Path) -> tuple[str, str] | None:
     if not stack:
         return None
     call = _called(stack[-1])
-    packages = {str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] for entry in stack}
     if not isinstance(error, OSError) or error.errno is None:
         text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
         return ("file", f"use a file not its own ({text[:300].strip()})") if DENIED.search(text) else None
@@ -77,7 +81,7 @@ def _attempt(error: BaseException, scratch: Path) -> tuple[str, str] | None:
         return None
     if stack[-1].tb_frame.f_globals.get("__name__") == "socket" or NETWORK_CALLS.fullmatch(call):
         return "network", "use the network"
-    if packages & {"subprocess", "multiprocessing"} or STARTING_CALLS.fullmatch(call):
+    if _packages(stack) & {"subprocess", "multiprocessing"} or STARTING_CALLS.fullmatch(call):
         return "process", "start a process"
     if TOUCHING_CALLS.fullmatch(call):
         return "process", f"signal or change a process with {call}"
@@ -95,6 +99,10 @@ def _stack(error: BaseException) -> list[TracebackType]:
         entries.append(entry)
         entry = entry.tb_next
     return entries
+
+
+def _packages(stack: list[TracebackType]) -> set[str]:
+    return {str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] for entry in stack}
 
 
 def _is_from_raise(error: BaseException) -> bool:

@@ -7,18 +7,16 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
-import torch
-
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.locating import Place
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.guards.misuse import Misuse
 from gradserve_worker.sandbox.starvation import is_starved
+from gradserve_worker.sandbox.torch_internals import function_of, pass_local, running_node, set_pass_local, wrap_engine
 
 MAX_REENTRIES = 8  # of one node. A hook that removes or disarms itself has one.
 MAX_DEPTH = 200  # of any nodes, for a backward that builds a new node at each level
 SUSPECT_REENTRIES = 3  # from here on, running out of memory or of stack is put down to the recursion
-# Torch hands what is kept under a key to whichever thread runs the pass, which `threading.local` would not do.
 KEY = "gradserve_enclosing_nodes"
 
 DEQ_HINT = "For the gradient through a fixed point, use gradserve_layers.DEQ or kind deq, which need no hook."
@@ -35,7 +33,7 @@ FUNCTION_HINT = (
 
 class BackwardRecursion(Misuse):
     def __init__(self, node: Any, depth: int) -> None:
-        function = getattr(node, "_forward_cls", None)
+        function = function_of(node)
         self.node: str = node.name()
         self.function: str | None = function and function.__name__
         self.depth = depth
@@ -56,24 +54,24 @@ class RecursionGuard:
         self._found = found
 
     def install(self) -> None:
-        run, current_node = torch.autograd.graph._engine_run_backward, torch._C._current_autograd_node
+        wrap_engine(self._guarding)
 
+    def _guarding(self, run: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(run)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            node = current_node()
+            node = running_node()
             return run(*args, **kwargs) if node is None else self._nested(node, lambda: run(*args, **kwargs))
 
-        for module in (torch.autograd, torch.autograd.graph):
-            vars(module)["_engine_run_backward"] = guarded
+        return guarded
 
     def _nested(self, node: Any, run: Callable[[], Any]) -> Any:
         if self._found:  # a solver that catches the error and tries again would take exponential time
             raise self._found[0]
-        enclosing = torch._C._get_obj_in_tls(KEY) if torch._C._is_key_in_tls(KEY) else ()
+        enclosing = pass_local(KEY) or ()
         reentries = sum(it is node for it in enclosing)
         if reentries >= MAX_REENTRIES or len(enclosing) >= MAX_DEPTH:
             raise self._recorded(node, len(enclosing) + 1)
-        torch._C._stash_obj_in_tls(KEY, (*enclosing, node))
+        set_pass_local(KEY, (*enclosing, node))
         try:
             return run()
         except Exception as error:
@@ -81,10 +79,7 @@ class RecursionGuard:
                 raise self._recorded(node, len(enclosing) + 1) from error
             raise
         finally:
-            if enclosing:
-                torch._C._stash_obj_in_tls(KEY, enclosing)
-            else:
-                torch._C._remove_obj_from_tls(KEY)
+            set_pass_local(KEY, enclosing)
 
     def _recorded(self, node: Any, depth: int) -> Misuse:
         self._found.append(BackwardRecursion(node, depth))

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.torch_internals import OPERATOR_CLASSES
 from gradserve_worker.locating import Frame, Place, locate, stack_from
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.guards.misuse import Misuse
 from gradserve_worker.sandbox.operators import EachOperator, storage_of, tensors_in
+from gradserve_worker.sandbox.torch_internals import running_node, schema_of
 
 # These take only the shape, dtype and device of their first operand, or give it new memory.
 IGNORE_FIRST_OPERAND = frozenset(
@@ -37,7 +38,7 @@ class StartAgain(BaseException):
 
 class FreedStorage(Misuse):
     def __init__(self, operation: str, tensor: Tensor, freed_by: list[Frame], *, regrown: bool) -> None:
-        node = torch._C._current_autograd_node()
+        node = running_node()
         self.node: str | None = None if node is None else node.name()
         self.operation, self.shape, self.freed_by, self.regrown = operation, list(tensor.shape), freed_by, regrown
         super().__init__(f"{operation} was given a tensor whose storage was freed.")
@@ -99,7 +100,7 @@ class StorageGuard:
 
     def _checked_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         suspects = [it for it in tensors_in((args, kwargs)) if self._record_of(it)] if self._shrunk else []
-        if not suspects or not hasattr(operator, "_schema"):
+        if not suspects or not isinstance(operator, OPERATOR_CLASSES):
             return operator(*args, **kwargs)
         name = operator.overloadpacket.__name__
         if operator.is_view or name in IGNORE_ALL_OPERANDS:
@@ -109,7 +110,7 @@ class StorageGuard:
                 for tensor in suspects:
                     self._check(name, tensor, may_write=True)
                 raise
-        arguments = operator._schema.arguments
+        arguments = schema_of(operator).arguments
         given = dict(zip((it.name for it in arguments), args, strict=False)) | kwargs
         for argument in arguments[name in IGNORE_FIRST_OPERAND :]:
             for tensor in tensors_in(given.get(argument.name)):

@@ -31,12 +31,13 @@ def run(job: Job[CheckRequest]) -> Outcome:
         job.host.progress(done, max(done, len(job.request.data) + 1) + 1, "steps")
 
     loss = _load(job)
-    found = over_batches(job, lambda batches: survey(loss, batches, findings, step))
+    with loss.exact_kernels():
+        found = over_batches(job, lambda batches: survey(loss, batches, findings, step))
     if found.chosen:
         del loss
         loss = _load(replace(job, request=job.request.model_copy(update={"dtype": "float64"})))
     # The survey has passed on the model's own warnings. Attention runs on the kernel that Hessians here use.
-    with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
+    with warnings.catch_warnings(action="ignore"), loss.exact_kernels(), sdpa_kernel(SDPBackend.MATH):
         for index, batch in found.chosen.items():
             look_closely(Subject(loss, batch, index), found.reached, findings, step)
     report_unreached(loss.model, found.unreached, findings)

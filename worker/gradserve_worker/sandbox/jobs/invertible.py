@@ -10,6 +10,7 @@ from gradserve_common.protocol.requests import InvertibleRequest
 from gradserve_layers import Reversible
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.torch_internals import child_table, forward_hooks, forward_pre_hooks
 from gradserve_worker.sandbox.wrapped_gradient import gradient_through
 
 
@@ -31,8 +32,8 @@ def run(job: Job[InvertibleRequest]) -> Outcome:
 
 def _blocks(module: nn.Module, name: str) -> Iterator[nn.Module]:
     is_chain = type(module).forward in (nn.Sequential.forward, Reversible.forward)
-    if is_chain and not module._forward_hooks and not module._forward_pre_hooks:
-        for key, child in module._modules.items():  # not `children()`, which skips a block that is used twice
+    if is_chain and not forward_hooks(module) and not forward_pre_hooks(module):
+        for key, child in child_table(module).items():  # not `children()`, which skips a block that is used twice
             assert child is not None
             yield from _blocks(child, f"{name}.{key}".lstrip("."))
     elif callable(getattr(module, "inverse", None)):

@@ -13,6 +13,8 @@ from gradserve_common.wire.modules.functions import closure_of
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.modules.stale import StaleTensor
 from gradserve_common.wire.modules.steps import names_a_device
+from gradserve_common.wire.torch_internals import hook_table, wrap_as
+from gradserve_worker.sandbox.torch_internals import can_take_data_of
 
 _ATOMS = {type(None), bool, int, float, bytes}
 
@@ -98,11 +100,11 @@ class Mover:
             return tensor
         if not tensor.is_leaf:
             return StaleTensor.of(placed, str(name))
-        if torch._has_compatible_shallow_copy_type(tensor, placed):
+        if can_take_data_of(tensor, placed):
             tensor.data = placed  # the same object, for whatever holds it out of our sight
             return tensor
-        moved = Tensor._make_subclass(type(tensor), placed, tensor.requires_grad)
+        moved = wrap_as(type(tensor), placed, tensor.requires_grad)
         vars(moved).update(vars(tensor))
-        for hook in (tensor._backward_hooks or {}).values():
+        for hook in (hook_table(tensor) or {}).values():
             moved.register_hook(hook)
         return moved

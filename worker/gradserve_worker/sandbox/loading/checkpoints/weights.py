@@ -14,6 +14,7 @@ from gradserve_worker.sandbox.loading.checkpoints.keys import Match, find_weight
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import ReleasingCopies, are_equal, holds_read_only_files
 from gradserve_worker.sandbox.loading.listing import listed
+from gradserve_worker.sandbox.torch_internals import weight_loaders
 
 _CHECK_THE_MODEL = "Check that the factory and its arguments build the model that was saved."
 
@@ -42,10 +43,7 @@ def load_checkpoint(job: Job[Any], module: nn.Module, checkpoint: Shards, key: s
 
 def _only_copies(module: nn.Module) -> bool:
     """Whether only torch's own code loads it. Any other might change the checkpoint's tensors, or keep them."""
-    cls = type(module)
-    hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    loaders = [cls.load_state_dict, cls._load_from_state_dict, cls.set_extra_state, *hooks]
-    return all(str(getattr(loader, "__module__", "")).startswith("torch.nn.") for loader in loaders)
+    return all(str(getattr(loader, "__module__", "")).startswith("torch.nn.") for loader in weight_loaders(module))
 
 
 def _ties(own: Mapping[str, Any]) -> list[list[str]]:

@@ -16,6 +16,7 @@ import torch
 
 from gradserve_common.wire.trees import LONG_DOUBLES, Tree
 from gradserve_worker.sandbox.loading.files.kinds import SAVE_IT_AGAIN, WrongFormat
+from gradserve_worker.sandbox.torch_internals import REBUILDERS, archive_reader, load_from_memory
 
 _OLD_FORMAT_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -37,7 +38,7 @@ _TRUSTED = {
     "torch": {"Size", "Tensor", "device"}
     | {name for name, it in vars(torch).items() if isinstance(it, torch.dtype | torch.qscheme)},
     "torch._tensor": {"_rebuild_from_type_v2"},
-    "torch._utils": {name for name in vars(torch._utils) if name.startswith("_rebuild_")},
+    "torch._utils": REBUILDERS,
     "torch.nn.parameter": {"Parameter"},
     "torch.serialization": {"_get_layout"},
     "torch.storage": {"UntypedStorage"},
@@ -136,11 +137,9 @@ def from_array(array: np.ndarray) -> Tree:
 
 def _load(stream: BinaryIO, mapped: Callable[[], memoryview] | None) -> Any:
     with warnings.catch_warnings(action="ignore"):  # torch's advice on how to call it is of no use to the sender
-        if mapped is not None and _can_be_mapped(reader := torch._C.PyTorchFileReader(stream)):
-            # `torch.load(mmap=True)` does this, but only from a path, and a sandbox is given descriptors.
+        if mapped is not None and _can_be_mapped(reader := archive_reader(stream)):
             whole = torch.frombuffer(mapped(), dtype=torch.uint8).untyped_storage()
-            load: Callable[..., Any] = torch.serialization._load
-            return load(reader, "cpu", _STUBBING_PICKLE, overall_storage=whole, encoding="utf-8")
+            return load_from_memory(reader, whole, _STUBBING_PICKLE)
         stream.seek(0)
         try:
             return torch.load(stream, map_location="cpu", weights_only=True)
