@@ -13,7 +13,7 @@ endif
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint docs bench chaos gpu-check pretrained-check python-check compose-check image-check
+.PHONY: demo test lint docs bench chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check image-check
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -38,11 +38,15 @@ bench: $(READY)
 chaos: $(READY)
 	$(RUN) -m tests.chaos
 
-gpu-check: $(READY)
-	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs an NVIDIA GPU and a CUDA build of torch.")'
-	$(RUN) -m pytest -m gpu
-	-$(RUN) -m pip install --quiet --no-deps --retries 0 --requirement benchmarks/peers.txt
-	$(RUN) -m benchmarks --device cuda service deq reversible interp curvature
+# The bundle is made where there is a network. The check needs none, and uses the machine's own Python and torch.
+GPU_PYTHON ?= 3.12
+gpu-bundle:
+	$(PYTHON) -m tests.devices.bundle $(GPU_PYTHON)
+
+DEVICE ?= cuda
+REPORT ?= gpu-report
+gpu-check:
+	$(PYTHON) -m tests.devices.check --device $(DEVICE) --out $(REPORT) $(STEPS)
 
 pretrained-check: $(READY)
 	$(RUN) -m pytest -m pretrained

@@ -27,7 +27,8 @@ def figures(device: str) -> Iterator[Figure]:
     yield from repeated_products(device)
     yield top_eigenvalues(device)
     yield exactness(device)
-    yield from memory()
+    if device == "cpu":
+        yield from memory()
 
 
 def case(name: str, device: str) -> tuple[nn.Module, Batch]:
@@ -122,7 +123,7 @@ def exactness(device: str) -> Figure:
 
 
 def memory() -> Iterator[Figure]:
-    """A job's peak is the host's, so these run on the CPU."""
+    """A job's peak is the host's, so these are for the CPU."""
     torch.manual_seed(0)
     model, batches = resnet20().eval(), [images(32) for _ in range(30)]
     vector = {name: torch.randn_like(parameter) for name, parameter in model.named_parameters()}

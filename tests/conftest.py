@@ -4,8 +4,9 @@ import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
-import gradserve
 from tests.cluster import Cluster
+
+pytest_plugins = ["tests.devices.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,10 +19,9 @@ for name in [name for name in os.environ if name.startswith("GRADSERVE_")]:
 
 
 @pytest.fixture(scope="session")
-def client():
+def client(clients):
     """The whole service with one CPU slot and no keys, shared by every test that does not harm it."""
-    with gradserve.local(device="cpu") as client:
-        yield client
+    return clients("cpu")
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def dense_hessian(loss, variables):
 
 
 def assert_close(actual, expected, tolerance=1e-10):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
 def dense_ggn(output, loss_of_output, variables):

@@ -109,8 +109,8 @@ def observed(model, x, rules):
     return loss, gradients, products, list(model.buffers())
 
 
-def assert_same_under_rules(model, device="cpu"):
-    model, x = model.to(device, torch.float64), torch.randn(3, 4, 4, 4, dtype=torch.float64, device=device)
+def assert_same_under_rules(model):
+    model, x = model.double(), torch.randn(3, 4, 4, 4, dtype=torch.float64)
     expected = observed(copy.deepcopy(model), x, nullcontext())
     torch.testing.assert_close(observed(model, x, second_order_rules()), expected, rtol=1e-10, atol=1e-10)
 
@@ -122,13 +122,6 @@ def test_products_and_statistics_are_unchanged(name, training):
     assert_same_under_rules(MODELS[name]().train(training))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["residual", "checkpoint", "transformer"])
-def test_products_are_unchanged_on_a_gpu(name):
-    torch.manual_seed(0)
-    assert_same_under_rules(MODELS[name](), "cuda")
-
-
 class Tagged(torch.Tensor):
     pass
 
@@ -137,7 +130,7 @@ class Tagged(torch.Tensor):
     "run",
     [
         lambda net, x: net.bfloat16()(x.bfloat16()),
-        lambda net, x: torch.autocast("cpu")(net)(x),
+        lambda net, x: torch.autocast(x.device.type, torch.bfloat16)(net)(x),
         lambda net, x: net(x.as_subclass(Tagged)),
         lambda net, x: net(x[:0]),
         lambda net, x: torch.no_grad()(net)(x),

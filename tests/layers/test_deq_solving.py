@@ -16,7 +16,6 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from gradserve_layers import DEQ, ConvergenceError, DEQReport, InputError, NonFiniteError
-from tests.lazy_device import start_lazy_device
 
 SOLVERS = ["auto", "fixed_point", "anderson", "broyden"]
 ROOT = Path(__file__).parents[2]
@@ -195,7 +194,6 @@ def test_inference_mode(x):
     assert torch.equal(z, deq(x))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("tol", "dtype", "error"), [(1e-5, torch.float32, 1e-3), (2e-2, torch.bfloat16, 0.1)])
 def test_autocast_applies_where_it_can_reach_the_tolerance(x, device, tol, dtype, error):
     cell, x, seen = Cell().to(device), x.to(device), set()
@@ -208,23 +206,8 @@ def test_autocast_applies_where_it_can_reach_the_tolerance(x, device, tol, dtype
     assert all((a - b).norm() < error * b.norm() for a, b in zip(found, expected, strict=True))
 
 
-@pytest.fixture(scope="module", params=["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "lazy":
-        start_lazy_device()
-    return request.param
-
-
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_another_device(x, device, solver):
-    deq = DEQ(Cell(), tol=1e-2, solver=solver)
-    found = gradients(copy.deepcopy(deq).to(device), x.detach().to(device).requires_grad_())
-    assert_close([part.cpu() for part in found], list(gradients(deq, x)), rtol=1e-2, atol=1e-2)
-
-
-@pytest.mark.gpu
-def test_dropout_keeps_one_mask_on_a_gpu(x):
-    deq, x = DEQ(Cell(dropout=0.2)).cuda(), x.cuda()
+def test_dropout_keeps_one_mask(x):
+    deq = DEQ(Cell(dropout=0.2))
     torch.manual_seed(1)
     z = deq(x)
     torch.manual_seed(1)

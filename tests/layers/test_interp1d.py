@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from gradserve_layers import InputError, NonFiniteError, interp1d
 from gradserve_layers._interp import blocks, search, segments
-from tests.lazy_device import start_lazy_device
 
 
 @pytest.fixture(params=["plain", "blocked"])
@@ -226,7 +225,6 @@ def test_integers_and_complex_values():
     assert_close(interp1d(torch.tensor([0.0, 1]), torch.tensor([1j, 2]), torch.tensor([0.5])), torch.tensor([1 + 0.5j]))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_autocast_and_half_precision(path, device):
     x, y, xnew = (it.to(device, torch.bfloat16) for it in case())
     exact = interp1d(x.float(), y.float(), xnew.float())
@@ -235,10 +233,7 @@ def test_autocast_and_half_precision(path, device):
         assert torch.equal(interp1d(x, y, xnew), exact.bfloat16())
 
 
-@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_another_device(device):
-    if device == "lazy":
-        start_lazy_device()
     results = []
     for where in ("cpu", device):
         inputs = [it.detach().float().to(where).requires_grad_() for it in case(y_rows=())]
@@ -247,7 +242,7 @@ def test_another_device(device):
         results.append([it.cpu() for it in (value, *torch.autograd.grad(value.sum(), inputs))])
     assert_close(*results, rtol=1e-4, atol=1e-4)
     with pytest.raises(InputError, match="one device"):
-        interp1d(inputs[0].cpu(), *inputs[1:])
+        interp1d(inputs[0].to("meta"), *inputs[1:])
 
 
 @pytest.mark.parametrize(

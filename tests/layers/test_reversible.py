@@ -23,7 +23,6 @@ from gradserve_layers import (
     Reversible,
     is_invertible,
 )
-from tests.lazy_device import start_lazy_device
 
 
 @pytest.fixture(autouse=True)
@@ -511,35 +510,23 @@ def test_is_invertible_replays_dropout_and_leaves_no_trace():
     assert is_invertible(wrong, x, tol=1e-2)
 
 
-@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kinds", "exact"), [("as", False), ("aa", True)])
-def test_another_device(device, kinds, exact):
-    if device == "lazy":
-        start_lazy_device()
-    net, x = network(kinds, exact=exact).float(), torch.randn(3, 4)
-    there = copy.deepcopy(net).to(device)
-    there(x.to(device)).square().sum().backward()
-    stored(net, x).square().sum().backward()
-    close([it.grad.cpu() for it in there.parameters()], [it.grad for it in net.parameters()], 1e-4)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("exact", [False, True])
-def test_cuda_replays_dropout_and_autocast(exact):
+def test_the_devices_dropout_and_autocast_are_replayed(exact, device):
     def mixed(f, _):
-        with torch.autocast("cuda"):
+        with torch.autocast(device, torch.float16):
             return f(x.float()).square().mean()
 
-    x = randn(8, 4, grad=False).cuda()
-    assert_same_training(network(half=stateful, exact=exact).cuda(), lambda f, _: f(x).sin().sum())
-    assert_same_training(network(half=stateful, exact=exact).float().cuda(), mixed, 1e-2)
+    x = randn(8, 4, grad=False)
+    assert_same_training(network(half=stateful, exact=exact), lambda f, _: f(x).sin().sum())
+    assert_same_training(network(half=stateful, exact=exact).float(), mixed, 1e-2)
 
 
-@pytest.mark.gpu
-def test_data_parallel_replicas():
-    x = randn(8, 4, grad=False).cuda()
+def test_data_parallel_replicas(device):
+    if device != "cuda":
+        pytest.skip("only CUDA has replicas")
+    x = randn(8, 4, grad=False)
 
     def loss(f, _):
         return (nn.parallel.replicate(f, [0])[0] if isinstance(f, Reversible) else f)(x).sin().sum()
 
-    assert_same_training(network("asm").cuda(), loss)
+    assert_same_training(network("asm"), loss)

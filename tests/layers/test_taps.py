@@ -1,8 +1,10 @@
 import copy
 import gc
 import io
+import operator
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +15,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradserve_layers import InputError, Taps
-from tests.lazy_device import start_lazy_device
 
 SPLITS = {"unbind": lambda a: a.unbind(), "index": lambda a: (a[0], a[1])}
 
@@ -320,7 +321,6 @@ def test_checkpointing():
     assert_close(net.taps.grads, expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_autocast(device):
     net = Net(lambda grad: torch.ones(grad.shape)).to(device)
     with torch.autocast(device, torch.bfloat16):
@@ -330,13 +330,35 @@ def test_autocast(device):
     assert_close(net.dead.bias.grad.cpu(), torch.full((4,), 10.0))
 
 
-@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_another_device(device):
-    if device == "lazy":
-        start_lazy_device()
-    x, taps = torch.randn(2, 3).to(device).requires_grad_(), Taps()
-    a0, a1 = SPLITS["index"](x * 2)  # the lazy device unbinds onto the CPU
-    taps.watch(a0, lambda grad: grad + 2, "a0")
-    taps.attach(a1.sum()).backward()
-    assert taps.grads["a0"].device.type == device
-    assert x.grad.cpu().tolist() == [[4] * 3, [2] * 3]
+def on_another_thread(function):
+    """As a GPU runs every backward pass. Its count of nodes starts from nothing."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+@pytest.mark.parametrize("run", [operator.call, on_another_thread])
+@pytest.mark.parametrize("penalised", ["through_the_tap", "linear", "beside_the_tap"])
+def test_a_gradient_penalty_does_not_revive_an_abandoned_pass(run, penalised):
+    x, w, taps = leaf(3), leaf(3), Taps()
+    for _ in range(50):
+        taps.watch(x * w, name="h")  # as in validation
+    h = taps.watch(x * w, name="h")
+    score = {"through_the_tap": h.sin().sum(), "linear": h.sum(), "beside_the_tap": x.sin().exp().sum()}[penalised]
+    (slope,) = run(lambda: torch.autograd.grad(score, x, create_graph=True))
+    loss = h.square().sum() + slope.square().sum()
+    (expected,) = torch.autograd.grad(loss, h, retain_graph=True)
+    taps.attach(loss).backward()
+    assert taps.unreached == []
+    assert_close(dict(taps.grads), {"h": expected})
+
+
+@pytest.mark.parametrize("run", [operator.call, on_another_thread])
+def test_a_gradient_penalty_does_not_hide_a_dead_call(run):
+    x, taps = leaf(3), Taps()
+    first = taps.watch(x * 2, name="h")
+    taps.watch(x * 3, name="h")
+    last = taps.watch(first.sin(), name="h")
+    score = last.exp().sum()
+    (slope,) = run(lambda: torch.autograd.grad(score, x, create_graph=True))
+    taps.attach(score + slope.square().sum()).backward()
+    assert (sorted(taps.grads), taps.unreached) == (["h", "h#2", "h#3"], ["h#2"])

@@ -22,7 +22,8 @@ from gradserve.admin.doctor.slots import check_slots
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Settings
 from tests.cluster import free_port
-from tests.worker.test_out_of_service import NO_LANDLOCK, patched
+from tests.devices.fixtures import patched
+from tests.worker.test_out_of_service import NO_LANDLOCK
 
 # `None` in sys.modules makes a package look as if it were not installed.
 PROGRAM = "import sys; sys.modules.update(dict.fromkeys({})); from gradserve.cli import main; main()"
@@ -61,7 +62,7 @@ def on_redis(url):
 @pytest.mark.skipif(not shutil.which("cc") or bool(torch.version.cuda), reason="needs a C compiler and a CPU torch")
 def test_a_machine_with_a_gpu_a_cpu_torch_and_no_landlock(tmp_path):
     (tmp_path / "driver.c").write_text(OLD_DRIVER)
-    sources = Path(__file__).parents[1] / "worker/mock_nvml.c", tmp_path / "driver.c"
+    sources = Path(__file__).parents[1] / "devices/mock_nvml.c", tmp_path / "driver.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", *sources], check=True)
     variables = patched(tmp_path / "patch", NO_LANDLOCK)
     findings = doctor(tmp_path / "data", LD_LIBRARY_PATH=str(tmp_path), CUDA_VISIBLE_DEVICES="1", **variables)
@@ -80,9 +81,11 @@ def test_a_driver_is_blamed_only_if_it_is_older_than_torch(driver, advice):
         "torch": {"version": "2.13.0", "cuda": "13.2"},
         "driver": {"installed": True, "fault": None, "version": "550.54", "cuda_major": driver},
         "refusal": None,
+        "lost_gpus": {"cuda:1": "GPU is lost"},
         "devices": [{"label": "cuda:0", "name": "Mock", "fault": "no kernel image", "confinement": None}],
     }
     assert advice in said(check_devices(report), "broken")
+    assert "cannot describe cuda:1: GPU is lost" in said(check_devices(report), "broken")
     assert said(check_confinement(report), "skipped")
 
 

@@ -13,7 +13,6 @@ from gradserve_worker.sandbox.loading.code import archives
 from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
 from gradserve_worker.sandbox.loading.model import load_model
 from tests.folder_host import FolderHost
-from tests.lazy_device import start_lazy_device
 
 NET = """\
 import torch
@@ -79,11 +78,10 @@ def test_a_file_builds_its_model(host, content):
     assert not module.training
 
 
-def test_everything_moves_and_ties_hold_on_another_device(host):
-    start_lazy_device()
-    module = load(host, NET, on="lazy:0").module
+def test_everything_moves_and_ties_hold_on_another_device(host, accelerator):
+    module = load(host, NET, on=accelerator).module
     assert module.fc.weight is module.again.weight
-    assert module(torch.ones(1, 3, device="lazy")).device.type == "lazy"
+    assert module(torch.ones(1, 3, device=accelerator)).device.type == accelerator
 
 
 def test_code_runs_once_in_a_job_and_again_in_the_next(host):

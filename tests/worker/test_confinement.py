@@ -291,3 +291,57 @@ except FileNotFoundError as error:
     held, lines = confined(tmp_path, "cuda", before, after)
     assert held == {"applied": ["landlock", "seccomp"], "missing": []}
     assert lines == ["cuda-EvtHandlr True", NETWORK]
+
+
+def test_a_gpu_slot_gets_the_device_nodes_that_exist_when_it_is_forked(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "scratch").mkdir()
+    before = f"""
+import fcntl
+from gradserve_worker.sandbox.confinement import files, prepare
+files.DEVICES = Path({str(tmp_path / "dev")!r})
+prepare("cuda")
+nodes = [files.DEVICES / name for name in ("nvidia-uvm", "dxg", "sda")]
+for node in nodes:
+    node.touch()
+"""
+    after = """
+for node in nodes:
+    try:
+        fcntl.ioctl(os.open(node, os.O_RDWR), 0x4701)
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+"""
+    # ENOTTY is the answer of the file itself, which is no device.
+    assert confined(tmp_path / "scratch", "cuda", before, after)[1] == ["ENOTTY", "ENOTTY", "EACCES"]
+
+
+def test_a_gpu_slot_reads_a_driver_that_only_the_loaders_cache_knows(tmp_path):
+    for name in ("scratch", "driver"):
+        (tmp_path / name).mkdir()
+    library, other, ldconfig = tmp_path / "driver/libnvidia-ml.so.1", tmp_path / "driver/notes", tmp_path / "ldconfig"
+    library.touch()
+    other.touch()
+    ldconfig.write_text(f"#!/bin/sh\necho '1 libs found'; echo '\t{library.name} (libc6,x86-64) => {library}'")
+    ldconfig.chmod(0o755)
+    after = f"""
+for path in {str(library), str(other)}:
+    try:
+        print(len(Path(path).read_bytes()))
+    except PermissionError:
+        print("denied")
+"""
+    assert confined(tmp_path / "scratch", "cuda", f"os.environ['PATH'] = {str(tmp_path)!r}", after)[1] == [
+        "0",
+        "denied",
+    ]
+
+
+def test_a_compiler_that_triton_runs_is_put_down_to_triton(tmp_path):
+    after = """
+try:
+    exec("import subprocess; subprocess.run('cc')", {"__name__": "triton.runtime.build"})
+except OSError as error:
+    print(violation(error, "").hint)
+"""
+    assert confined(tmp_path, "cuda", after=after)[1][0].startswith("Triton compiles its kernels")

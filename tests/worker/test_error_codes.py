@@ -14,7 +14,8 @@ from gradserve_worker.sandbox.sendable import framed
 from tests.worker import disguises, faults
 from tests.worker.faults import BATCH, LIMITS, blamed, failure
 
-MEMORY = SimpleNamespace(host_mib=300, device_mib=8000, peak_mib=lambda: 10.0)
+MEMORY = SimpleNamespace(host_mib=300, device_mib=8000, peak_mib=lambda: 10.0, device_peak_mib=lambda: 3072)
+GPU = torch.device("cuda")
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,7 @@ def test_host_memory_in_disguise(client, model, words):
         ("AcceleratorError", "CUDA error: out of memory", 2),
         ("RuntimeError", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         ("RuntimeError", "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        ("RuntimeError", 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":1'),
     ],
 )
 def test_device_memory_in_disguise(client, raised):
@@ -52,10 +54,10 @@ def test_device_memory_in_disguise(client, raised):
 
 
 def test_device_memory_says_what_others_held(monkeypatch):
-    gpu = {"is_initialized": True, "max_memory_reserved": 3 << 30, "memory_reserved": 2 << 30}
+    gpu = {"is_initialized": True, "memory_reserved": 2 << 30}
     for name, value in (gpu | {"mem_get_info": (1 << 30, 16 << 30)}).items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    error = explain(torch.OutOfMemoryError("Tried to allocate 2.00 GiB."), {}, MEMORY)
+    error = explain(torch.OutOfMemoryError("Tried to allocate 2.00 GiB."), {}, MEMORY, GPU)
     assert error.details == {"memory": "device", "limit_mib": 8000, "peak_mib": 3072, "others_mib": 13312}
     assert "2,048 MiB more. Other processes, and CUDA itself, held 13,312 MiB" in error.message
 
@@ -63,7 +65,7 @@ def test_device_memory_says_what_others_held(monkeypatch):
 def test_a_failure_that_already_says_out_of_memory_is_kept():
     said = JobFailure("out_of_memory", "The batch cannot be split.", "Send less.", reason="dropout")
     said.__cause__ = MemoryError()
-    assert explain(said, {}, MEMORY).model_copy(update={"traceback": None}) == said.info()
+    assert explain(said, {}, MEMORY, GPU).model_copy(update={"traceback": None}) == said.info()
 
 
 @pytest.mark.parametrize(("number", "words"), [(710, "tripped an assert"), (700, "reached outside its memory")])
@@ -82,7 +84,7 @@ def test_an_assert_is_found_behind_a_librarys_error(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-    error = explain(RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), {}, MEMORY)
+    error = explain(RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), {}, MEMORY, GPU)
     assert (error.code, error.details["cuda_error"]) == ("model_error", 710)
 
 

@@ -7,6 +7,11 @@ from tests.worker import broken_patterns as patterns
 from tests.worker.faults import BATCH, LIMITS, blamed, failure
 
 
+@pytest.fixture
+def client(any_client):
+    return any_client
+
+
 def assert_equals_torch(client, model):
     result = client.grad(model, BATCH, loss="cross_entropy", limits=LIMITS)
     nn.functional.cross_entropy(model(BATCH[0]), BATCH[1]).backward()

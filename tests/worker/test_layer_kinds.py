@@ -19,6 +19,11 @@ from gradserve_layers import DEQ, AdditiveCoupling, Reversible, Taps
 CLOSE = {"rtol": 1e-7, "atol": 1e-9}
 
 
+@pytest.fixture
+def client(any_client):
+    return any_client
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

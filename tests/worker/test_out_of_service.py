@@ -1,4 +1,4 @@
-"""A device that fails by no job's fault. torch's lazy device stands for the GPU, and a file for its health."""
+"""A device that fails by no job's fault. A file stands for its health."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ import torch
 
 import gradserve
 from tests.cluster import Cluster, eventually
+from tests.devices.fixtures import patched
 from tests.worker.faults import BATCH, Sound, assert_serves
 
 FAILS_WHILE_FLAGGED = """
@@ -31,12 +32,6 @@ if "gradserve_worker.sandbox" in sys.orig_argv:
 """
 
 
-def patched(folder, code):
-    folder.mkdir()
-    (folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": str(folder)}
-
-
 class MeetsAnEccError(Sound):
     def act(self):
         error = torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
@@ -47,7 +42,7 @@ class MeetsAnEccError(Sound):
 def test_a_failed_device_leaves_service_until_it_works_again(tmp_path):
     with Cluster(tmp_path, lease_seconds=3) as cluster, cluster.client() as client:
         cluster.start_service()
-        cluster.start_worker(patched(tmp_path / "patch", FAILS_WHILE_FLAGGED), device="lazy")
+        cluster.start_worker(patched(tmp_path / "patch", FAILS_WHILE_FLAGGED))
 
         with pytest.raises(gradserve.DeviceError) as caught:  # only the job says so
             client.grad(MeetsAnEccError(), BATCH, loss="cross_entropy")
