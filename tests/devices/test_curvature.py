@@ -103,16 +103,22 @@ def test_a_node_that_keeps_other_fields_takes_the_slow_way(monkeypatch):
     assert_close(per_sample_gradient(of).params, expected)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "value"),
-    [
+@pytest.fixture(
+    params=[
         (torch.backends.cudnn, "allow_tf32", True),
         (torch.backends.cuda.matmul, "allow_tf32", True),
         (torch.backends.cudnn, "fp32_precision", "tf32"),
-    ],
+    ]
 )
-def test_tf32_is_off_in_a_way_that_a_model_can_read_and_put_back(owner, name, value, monkeypatch):
-    monkeypatch.setattr(owner, name, value)
+def asks_for_tf32(request):
+    owner, name, value = request.param
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    yield
+    setattr(owner, name, before)
+
+
+def test_tf32_is_off_in_a_way_that_a_model_can_read_and_put_back(asks_for_tf32):
     backends, before = torch.backends, hidden_settings()
     with ExitStack() as undo:
         use_exact_kernels(undo, [], torch.device("cuda"), order=1)
