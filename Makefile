@@ -19,8 +19,10 @@ demo: $(READY)
 	$(RUN) examples/demo.py
 
 # One process more than two cores, since many tests wait for leases and restarts.
+# The stand-in for a GPU changes torch for a whole process, so its tests run apart.
 test: $(READY)
 	$(RUN) -m pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(RUN) -m pytest --numprocesses 2 --dist loadfile -m standin
 
 lint: $(READY)
 	$(RUN) -m ruff check .
@@ -47,6 +49,10 @@ DEVICE ?= cuda
 REPORT ?= gpu-report
 gpu-check:
 	$(PYTHON) -m tests.devices.check --device $(DEVICE) --out $(REPORT) $(STEPS)
+
+# VERSIONS is a list of torch's versions and `floors`, or `--core` for the quick part.
+versions-check: $(READY)
+	$(RUN) -m tests.versions $(VERSIONS)
 
 pretrained-check: $(READY)
 	$(RUN) -m pytest -m pretrained

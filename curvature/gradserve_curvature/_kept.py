@@ -143,7 +143,7 @@ class KeepingSweep(Sweep):
 
     def _add_kept(self, batch: KeptBatch) -> None:
         if not batch.is_self_contained:  # a checkpoint, for one, runs its layers again
-            self._buffers.reset()
+            self._scratch_buffers.reset()
             reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)
         self._add_product(batch.matrix, batch.scale, batch.loss, batch.weight)
         if batch.rewind is not None:
@@ -152,7 +152,7 @@ class KeepingSweep(Sweep):
     def _add_and_offer(self, sent: Tree) -> None:
         of = self._of
         if self._done:
-            self._buffers.reset()
+            self._scratch_buffers.reset()
         step, loss, weight = self._step(sent, *self._start(sent))
         matrix = self._product.linearise(replace(step, retain_graph=True))
         self._add_product(matrix, step.scale, loss, weight)

@@ -26,7 +26,7 @@ def sweep(of: DataLoss, rule: Rule, around_forward: Around | None = None) -> Swe
 class PiecewiseSweep(Sweep):
     def _add(self, sent: Tree) -> None:
         if self._rule.order > 1 and self._done:
-            self._buffers.reset()
+            self._scratch_buffers.reset()
         if count_samples(sent) < 2:
             self._add_pieces(sent, None)
             return

@@ -62,7 +62,7 @@ class Sweep:
         self._around_forward = around_forward
         self._of, self._rule, self._batch_loss = of, rule, of.batch_loss()
         self._modules = list(of.model.modules())
-        self._buffers = ScratchBuffers(self._modules)
+        self._scratch_buffers = ScratchBuffers(self._modules)
         self._sums = WeightedSums(len(of.parameters))
         self._inputs = JoinedInputs()
         self._loss = self._weight = 0.0
@@ -84,14 +84,14 @@ class Sweep:
             return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None)
 
     def _prepare(self, undo: ExitStack) -> None:
-        prepare_pass(undo, self._of, self._buffers, self._modules, self._rule.order)
+        prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
 
     def _batches(self) -> Iterator[Tree]:
         return batches_of(self._of)
 
     def _add(self, sent: Tree) -> None:
         if self._rule.order > 1 and self._done:
-            self._buffers.reset()
+            self._scratch_buffers.reset()
         batch, inputs = self._start(sent)
         if inputs:
             self._inputs.expect(batch, inputs)

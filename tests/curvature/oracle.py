@@ -47,8 +47,13 @@ def dense_hessian(loss, variables):
     return torch.stack([flat(row) for row in rows])
 
 
+def assert_near(actual, expected, **tolerances):
+    """Small results, and those with a row for each sample, come back on the CPU from any device."""
+    torch.testing.assert_close(actual, expected, check_device=False, **tolerances)
+
+
 def assert_close(actual, expected, tolerance=1e-10):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
+    assert_near(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def dense_ggn(output, loss_of_output, variables):

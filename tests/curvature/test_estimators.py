@@ -19,6 +19,7 @@ from gradserve_curvature import (
     solve,
     trace,
 )
+from tests.curvature.oracle import assert_near
 
 DTYPES = [torch.float64, torch.float32]
 both_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=["float64", "float32"])
@@ -107,7 +108,7 @@ class TestSolve:
         for vector in (b, op.unflatten(b), list(op.unflatten(b).values())):
             solution = solve(op, vector, tol=1e-12).solution
             assert type(solution) is type(vector)
-            torch.testing.assert_close(joined(solution), expected, rtol=1e-7, atol=0)
+            assert_near(joined(solution), expected, rtol=1e-7, atol=0)
         assert max(op.passes) == 2
 
     def test_a_zero_vector_costs_nothing(self):
@@ -147,9 +148,9 @@ def check_eigen(op, k, which="largest", tol=1e-4, **options):
     values = torch.linalg.eigvalsh(op.exact)
     rounding = 30 * torch.finfo(op.dtype).eps * float(values.abs().max())
     expected = extremeness(values).sort(descending=True).values[:k]
-    torch.testing.assert_close(extremeness(result.eigenvalues), expected, rtol=2 * tol, atol=rounding)
+    assert_near(extremeness(result.eigenvalues), expected, rtol=2 * tol, atol=rounding)
     v = joined(result.eigenvectors)
-    torch.testing.assert_close(v @ v.T, torch.eye(k).double(), rtol=0, atol=100 * torch.finfo(op.dtype).eps)
+    assert_near(v @ v.T, torch.eye(k).double(), rtol=0, atol=100 * torch.finfo(op.dtype).eps)
     lengths = (v @ op.exact - result.eigenvalues[:, None] * v).norm(dim=1)
     assert (lengths <= result.residuals * result.eigenvalues.abs() + rounding).all()
     assert (result.residuals <= tol).all()
@@ -209,7 +210,7 @@ class TestEigen:
         op, p = with_spectrum(torch.linspace(-1, 2, 40)), normal(40).exp()
         result = eigen(op, 3, preconditioner=op.unflatten(p), eigenvectors=False, tol=1e-8)
         expected = torch.linalg.eigvalsh(op.exact / torch.outer(p, p).sqrt()).flip(0)[:3]
-        torch.testing.assert_close(result.eigenvalues, expected)
+        assert_near(result.eigenvalues, expected)
         assert result.eigenvectors is None
 
     def test_any_shortage_of_products_is_reported(self):
@@ -241,7 +242,7 @@ class TestTraceAndDiagonal:
         assert abs(result.trace - float(op.exact.trace())) <= 4 * result.std_error <= rounding
         assert result.per_parameter["a"] == pytest.approx(float(op.exact[:26, :26].trace()), abs=rounding)
         estimate = joined(diagonal(op, max_products=40).diagonal)
-        torch.testing.assert_close(estimate, op.exact.diag(), rtol=0, atol=rounding)
+        assert_near(estimate, op.exact.diag(), rtol=0, atol=rounding)
 
     @pytest.mark.parametrize(
         "values",
@@ -278,7 +279,7 @@ class TestDensity:
     def test_the_weight_lies_on_the_eigenvalues(self, values, dtype, seed):
         result = density(with_spectrum(values, dtype, seed), steps=40, probes=2, seed=seed)
         assert result.nodes.shape == result.weights.shape == (2, 40)
-        torch.testing.assert_close(result.weights.sum(1), torch.ones(2).double())
+        assert_near(result.weights.sum(1), torch.ones(2).double())
         assert float(torch.trapezoid(result.density, result.grid)) == pytest.approx(1)
         distances = (result.nodes[..., None] - values).abs().amin(-1)
         assert (result.weights * distances).sum() <= 1e-5 * values.abs().max()
@@ -311,7 +312,7 @@ def test_progress_repeatability_and_the_callers_generator(estimator):
     result = estimator(*arguments, progress=lambda done, most: told.append((done, most)))
     assert all(before[0] < after[0] <= after[1] == before[1] for before, after in pairwise(told))
     assert told[-1][0] == result.products == sum(op.passes)
-    torch.testing.assert_close(vars(estimator(*arguments)), vars(result), rtol=0, atol=0)
+    assert_near(vars(estimator(*arguments)), vars(result), rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
 
 

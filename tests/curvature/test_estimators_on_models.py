@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from gradserve_curvature import DataError, Hessian, density, diagonal, eigen, solve, trace
+from tests.curvature.oracle import assert_near
 
 
 @pytest.fixture(params=[torch.float64, torch.float32], ids=["float64", "float32"])
@@ -28,9 +29,9 @@ def case(request):
 def test_eigen(case):
     hessian, dense = case
     values = torch.linalg.eigvalsh(dense)
-    torch.testing.assert_close(eigen(hessian, 2, which="smallest").eigenvalues, values[:2], rtol=1e-4, atol=0)
+    assert_near(eigen(hessian, 2, which="smallest").eigenvalues, values[:2], rtol=1e-4, atol=0)
     result = eigen(hessian, 3)
-    torch.testing.assert_close(result.eigenvalues, values.flip(0)[:3], rtol=1e-4, atol=0)
+    assert_near(result.eigenvalues, values.flip(0)[:3], rtol=1e-4, atol=0)
     assert result.eigenvectors["0.weight"].shape == (3, 5, 4)
     with pytest.raises(DataError, match="In start: The vector lacks"):
         eigen(hessian, start={})
@@ -49,6 +50,6 @@ def test_trace_diagonal_and_density(case):
     estimate = trace(hessian, max_products=30)
     assert abs(estimate.trace - float(dense.trace())) < 3 * estimate.std_error
     expected = dense.diag()[:20].view(5, 4).to(hessian.dtype)
-    torch.testing.assert_close(diagonal(hessian).diagonal["0.weight"], expected)
+    assert_near(diagonal(hessian).diagonal["0.weight"], expected)
     top = float(torch.linalg.eigvalsh(dense)[-1])
     assert float(density(hessian, steps=20, probes=2).nodes.max()) == pytest.approx(top, rel=1e-4)

@@ -67,7 +67,7 @@ def doubling(backward):
     [
         once_differentiable(lambda _, g: 2 * g),
         lambda _, g: 2 * g.detach(),
-        lambda _, g: torch.from_numpy(2 * g.numpy()),
+        lambda _, g: g.new_tensor(2 * g.cpu().numpy()),
         lambda _, g: g + g.detach(),
     ],
 )

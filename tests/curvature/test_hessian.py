@@ -157,7 +157,9 @@ def test_tied_frozen_unused_and_sparse_parameters():
         assert not (Hessian(model, (ids, ids), "cross_entropy") @ randn(2)).any()
 
 
-def test_a_sparse_gradient_from_the_functional_embedding():
+def test_a_sparse_gradient_from_the_functional_embedding(device):
+    if device == "standin":
+        pytest.skip("the stand-in has no sparse tensors")
     model, ids = nn.Embedding(5, 3).double(), torch.tensor([0, 3, 3])
     vector = random_vector(model)
 

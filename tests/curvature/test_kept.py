@@ -107,6 +107,7 @@ def test_frozen_parameters_stay_frozen_and_any_grad_mode_will_do(matrix):
         assert not any(it.requires_grad for it in model.parameters())
 
 
+@pytest.mark.cpu_only("it reads the CPU's allocator")
 def test_the_measure_covers_what_the_allocator_holds():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Flatten(), nn.Linear(7200, 3))

@@ -28,6 +28,7 @@ from gradserve_curvature import (
 )
 from gradserve_layers import DEQ, AdditiveCoupling, Reversible, interp1d
 from tests.checking.checked_models import Cube
+from tests.curvature.oracle import assert_near
 
 
 class Of(nn.Module):
@@ -53,7 +54,7 @@ class OnceCube(Cube):
 class NumpyCube(Cube):
     @staticmethod
     def backward(ctx, g):
-        return torch.from_numpy(3 * ctx.saved_tensors[0].detach().numpy() ** 2 * g.detach().numpy())
+        return g.new_tensor(3 * ctx.saved_tensors[0].numpy(force=True) ** 2 * g.numpy(force=True))
 
 
 def force(m, x):
@@ -151,7 +152,7 @@ def directions(model, x):
 
 
 def close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
+    assert_near(found, expected, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("case", SOUND | MIXING)
@@ -171,8 +172,8 @@ def test_the_kernels_of_float32_give_the_transpose_of_the_gradient(monkeypatch, 
     (result,) = run(jvp, model, x, None, x)
     u = torch.randn_like(result.output)
     expected = gradient(DataLoss(model, (x, u), "vjp", wrt="input"))
-    torch.testing.assert_close(result.output, output_of(model, x))
-    torch.testing.assert_close((result.derivative * u).sum(), (expected.input * x).sum(), rtol=1e-3, atol=1e-4)
+    assert_near(result.output, output_of(model, x))
+    assert_near((result.derivative * u).sum(), (expected.input * x).sum(), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", SOUND | FIRST_ORDER_ONLY)
@@ -252,7 +253,7 @@ def test_padded_positions_do_not_depend_on_what_requires_a_gradient():
     padding, x = torch.tensor([[False, False, True], [False, False, False]]), torch.randn(2, 3, 4)
     model = Of(lambda m, x: m.a(x, src_key_padding_mask=padding), a=encoder()).eval()
     expected = model(x)
-    torch.testing.assert_close(output_of(model.requires_grad_(False), x), expected)
+    assert_near(output_of(model.requires_grad_(False), x), expected)
     assert torch.backends.mha.get_fastpath_enabled()
 
 
@@ -304,7 +305,7 @@ def test_a_jacobian_is_refused_where_samples_interact(dtype, width):
     with pytest.raises(ModelError, match=r"layer 1 \(BatchNorm1d\)"):
         run(jacobian, model, x)
     expected = (model[0].weight / (1 + 1e-5) ** 0.5).expand(9, -1, -1)
-    torch.testing.assert_close(run(jacobian, model.eval(), x)[0].derivative, expected)
+    assert_near(run(jacobian, model.eval(), x)[0].derivative, expected)
 
 
 @pytest.mark.parametrize(("source", "sink"), [(0, 4), (4, 0), (1, 3), (6, 2)])

@@ -133,10 +133,10 @@ class FirstBatchSetsScale(nn.Module):
         (lambda x: x * (2 if len(x) > 12 else 1), "share a piece"),
     ],
 )
-def test_what_could_change_the_answer_is_refused(middle, reason):
+def test_what_could_change_the_answer_is_refused(middle, reason, device):
     batch = torch.randn(32, 4), torch.randint(3, (32,))
     with pytest.raises(UnsplittableError, match=reason):
-        gradient(DataLoss(Around(middle), batch, "cross_entropy", pieces=2))
+        gradient(DataLoss(Around(middle).to(device), batch, "cross_entropy", pieces=2))
 
 
 def test_a_loss_of_your_own_splits_only_if_it_adds_up():

@@ -109,8 +109,8 @@ def test_a_model_that_returns_its_loss():
     ("layer", "reason"),
     [(nn.BatchNorm1d(3), "BatchNorm1d"), (nn.Dropout(), "random numbers"), (nn.Softmax(0), "do not add up")],
 )
-def test_an_objective_whose_samples_cannot_run_alone(layer, reason):
-    model = nn.Sequential(mlp(), layer).double()
+def test_an_objective_whose_samples_cannot_run_alone(layer, reason, device):
+    model = nn.Sequential(mlp(), layer).to(device, torch.float64)
     of = DataLoss(model, (randn(4, 4), randn(4, 3)), objective=lambda m, it: quartic(m(it[0]), it[1]))
     with pytest.raises(ModelError, match=reason):
         per_sample_gradient(of)

@@ -56,8 +56,8 @@ class Exp(torch.autograd.Function):
 
 WRONG = {
     "once": custom(torch.sin, lambda ctx, g, x: g * x.cos(), once_differentiable),
-    "numpy": custom(torch.sin, lambda ctx, g, x: torch.from_numpy(g.numpy() * x.cos().numpy())),
-    "detached numpy": custom(torch.sin, lambda ctx, g, x: torch.from_numpy((g * x.cos()).detach().numpy())),
+    "numpy": custom(torch.sin, lambda ctx, g, x: g.new_tensor(g.cpu().numpy() * x.cos().cpu().numpy())),
+    "detached numpy": custom(torch.sin, lambda ctx, g, x: g.new_tensor((g * x.cos()).numpy(force=True))),
     "detached input": custom(torch.sin, lambda ctx, g, x: g * x.detach().cos()),
     "detached gradient": custom(torch.sin, lambda ctx, g, x: g.detach() * x.cos()),
     "half detached": custom(lambda x: x**3, lambda ctx, g, x: 3 * g * x * x.detach()),

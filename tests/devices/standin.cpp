@@ -95,8 +95,9 @@ void copy_geometry(const Tensor& to, const Tensor& from) {
 
 Tensor laid_over(c10::Storage storage, const Tensor& like) {
   c10::InferenceMode as_the_original(like.is_inference());
-  auto key = storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1;
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::PrivateUse1);
+  if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   copy_geometry(tensor, like);
   tensor._set_conj(like.is_conj());
   tensor._set_neg(like.is_neg());
@@ -113,7 +114,6 @@ class Call {
     }
     for (const auto& [own, twin] : twins_)
       if (own.is_same(tensor)) return twin;
-    if (tensor._is_zerotensor()) return at::zeros(tensor.sizes(), tensor.options().device(c10::kCPU));
     return twins_.emplace_back(tensor, laid_over(storage_on(c10::kCPU, tensor.storage()), tensor)).second;
   }
 

@@ -167,7 +167,7 @@ def test_a_scale_that_is_unused_constant_or_the_input_itself():
     weight, x = torch.randn(4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
 
     def cell(z, x):
-        return (0.3 * z[0] * z[1].cos() + weight * z[2]).tanh(), x[0], torch.ones(3, 4), z[0].sin()
+        return (0.3 * z[0] * z[1].cos() + weight * z[2]).tanh(), x[0], x[0].new_ones(3, 4), z[0].sin()
 
     assert_same_derivatives(lambda solve: loss_of(solve(cell, [x] * 4)[0]), [weight, x])
 

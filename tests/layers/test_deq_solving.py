@@ -48,7 +48,7 @@ def gradients(deq, x):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_the_report_holds_the_worst_samples_residual(x, solver):
     def cell(z, x):
-        return torch.tensor([[0.1], [0.1], [0.1], [0.1], [0.85]]) * z.roll(1, 1) + x
+        return z.new_tensor([[0.1], [0.1], [0.1], [0.1], [0.85]]) * z.roll(1, 1) + x
 
     x = x * torch.tensor([[1e4], [1], [0], [1], [1e-6]])  # the slow sample is the small one
     deq = DEQ(cell, solver=solver)

@@ -50,9 +50,7 @@ def by_loop(x, y, q, clamp=False):
 
 
 def by_numpy(x, y, xnew):
-    return torch.from_numpy(
-        np.vectorize(np.interp, signature="(p),(n),(n)->(p)")(*(it.detach() for it in (xnew, x, y)))
-    )
+    return tensor(np.vectorize(np.interp, signature="(p),(n),(n)->(p)")(*(it.detach() for it in (xnew, x, y))))
 
 
 @settings(max_examples=60)

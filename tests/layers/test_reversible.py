@@ -23,6 +23,7 @@ from gradserve_layers import (
     Reversible,
     is_invertible,
 )
+from tests.cluster import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -323,7 +324,7 @@ def test_autocast_is_replayed(exact, tol):
 
 
 def live_bytes():
-    storages = (it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor and it.is_cpu)
+    storages = (it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor and not it.is_meta)
     return sum({it._cdata: it.nbytes() for it in storages}.values())
 
 
@@ -345,7 +346,7 @@ def test_memory_does_not_grow_with_depth_and_is_freed_by_backward(inverse):
         during = live_bytes() - before
         torch.autograd.grad(y.sum(), x)
         assert all(it.expired() for it in activations)
-        assert live_bytes() - before == y.nbytes
+        eventually(lambda: live_bytes() - before == y.nbytes, within=1)  # a device's thread may be a moment behind
         return most, during
 
     x = randn(16, 4)
@@ -429,7 +430,7 @@ def test_drift_is_an_error_and_exact_has_none():
 @pytest.mark.parametrize("exact", [False, True])
 def test_randomness_that_cannot_be_replayed_is_an_error(exact):
     generator = torch.Generator()
-    noisy = Lambda(lambda x: x * torch.rand(x.shape, generator=generator))
+    noisy = Lambda(lambda x: x * torch.rand(x.shape, generator=generator).to(x.device))
     net = Reversible(*network("a"), AdditiveCoupling(noisy, smooth().double()), exact=exact)
     with pytest.raises(InversionError, match="block 1") as raised:
         net(randn(3, 4)).sum().backward()
@@ -498,12 +499,12 @@ def test_mistakes_are_explained(mistake, message):
 
 def test_is_invertible_replays_dropout_and_leaves_no_trace():
     net, x = network("asm", stateful), randn(6, 4)
-    before = copy.deepcopy((net.state_dict(), torch.get_rng_state(), x))
+    before = copy.deepcopy((net.state_dict(), torch.get_rng_state().tolist(), x))
     for module in (net, *net):
         result = is_invertible(module, x)
         assert result
         assert result.error < 1e-12
-    close((net.state_dict(), torch.get_rng_state(), x), before, 0)
+    close((net.state_dict(), torch.get_rng_state().tolist(), x), before, 0)
     assert net.report.reconstruction_error is None
     wrong = Lambda(lambda x: 2 * x, lambda y: y / 2.002)
     assert is_invertible(wrong, x).error == pytest.approx(1e-3, rel=0.01)

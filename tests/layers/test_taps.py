@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradserve_layers import InputError, Taps
+from tests.cluster import eventually
 
 SPLITS = {"unbind": lambda a: a.unbind(), "index": lambda a: (a[0], a[1])}
 
@@ -249,7 +250,7 @@ def test_a_new_step_frees_the_last_without_the_collector(attach):
             torch.autograd.grad(net.taps.attach(loss), x, create_graph=True)
         del x, loss
         net(torch.randn(2, 5, 3))
-        assert alive() is None
+        eventually(lambda: alive() is None, within=1)  # a device's thread lets go of a pass just after it ends
     finally:
         gc.enable()
 
@@ -327,7 +328,7 @@ def test_autocast(device):
         loss = net.taps.attach(net(torch.randn(2, 5, 3, device=device)).sum())
     loss.backward()
     assert {it.dtype for it in net.taps.grads.values()} == {torch.bfloat16}
-    assert_close(net.dead.bias.grad.cpu(), torch.full((4,), 10.0))
+    assert_close(net.dead.bias.grad, torch.full((4,), 10.0))
 
 
 def on_another_thread(function):

@@ -78,6 +78,8 @@ def test_other_ways_to_lose_a_storage(client, model, words):
 
 @pytest.mark.parametrize("how", ["operator", "storage", "numpy", "address"])
 def test_freeing_and_refilling_is_right(client, how):
+    if how in ("numpy", "address") and client.workers()[0].device != "cpu":
+        pytest.skip("only the CPU's memory can be written that way")
     assert_equals_torch(client, patterns.Refills(how))
 
 

@@ -12,15 +12,13 @@ from gradserve._remote import autograd
 from gradserve._remote.call import Call
 from gradserve._series import Run
 from gradserve.errors import RequestError
+from gradserve_common.wire.torch_internals import ProxyModule
 
 FIELDS = ("device", "dtype", "isolation", "limits", "mode", "seed", "tags")
-SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
-class Remote(nn.Module):
+class Remote(ProxyModule):
     """Runs `model` on a worker. It has the model's own parameters, buffers and layers, under the same names."""
-
-    _model: nn.Module
 
     def __init__(self, run: Run, model: nn.Module, fields: Mapping[str, Any]) -> None:
         if not isinstance(model, nn.Module):
@@ -33,9 +31,7 @@ class Remote(nn.Module):
                 f"{strange[0]}: remote takes only {', '.join(FIELDS)}. "
                 "Compute the loss from its output, and choose parameters with requires_grad_."
             )
-        super().__init__()
-        model = model._model if isinstance(model, Remote) else model
-        vars(self).update({name: vars(model)[name] for name in SHARED_TABLES}, _model=model)
+        super().__init__(model._model if isinstance(model, Remote) else model)
         self._run, self._fields = run, {name: it for name, it in fields.items() if it is not None}
         seed = self._fields.pop("seed", None)
         if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
@@ -49,7 +45,7 @@ class Remote(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """In a file or in another job it is the model itself, which has the same names and gives the same output."""
-        if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
+        if self.has_own_hooks():
             raise RequestError("A remote module is saved or sent as its model, so put its hooks on the model.")
         return operator.getitem, ([self._model], 0)
 
@@ -78,13 +74,3 @@ class Remote(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.load_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._model._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._model._apply(*args, **kwargs)
-        return self
-
-    def _get_name(self) -> str:
-        return f"Remote{type(self._model).__name__}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,3 +37,27 @@ def storage_id(tensor: Tensor) -> int:
 def uncompiled(function: object) -> object | None:
     """What `torch.compile` or `torch.jit.script` was given, or None if this torch does not say."""
     return getattr(function, "_torchdynamo_orig_callable", None) or getattr(function, "_torchdynamo_inline", None)
+
+
+class ProxyModule(nn.Module):
+    """Has a model's own parameters, buffers and layers, and leaves moving and loading them to that model."""
+
+    _model: nn.Module
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        tables = "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"
+        vars(self).update({name: vars(model)[name] for name in tables}, _model=model)
+
+    def has_own_hooks(self) -> bool:
+        return any((self._forward_hooks, self._forward_pre_hooks, self._backward_hooks, self._backward_pre_hooks))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._model._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._model._apply(*args, **kwargs)
+        return self
+
+    def _get_name(self) -> str:
+        return type(self).__name__ + type(self._model).__name__

@@ -13,7 +13,13 @@ from gradserve_layers._reversible.couplings import AdditiveCoupling, Coupling, h
 from gradserve_layers._reversible.fixed_point import Grid
 from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, WholeBlock, run
 from gradserve_layers._reversible.tape import Tape, can_record
-from gradserve_layers._torch_internals import backward_hook_tables, forward_hooks, forward_pre_hooks, in_func_transform
+from gradserve_layers._torch_internals import (
+    backward_hook_tables,
+    child_table,
+    forward_hooks,
+    forward_pre_hooks,
+    in_func_transform,
+)
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,10 @@ class Reversible(nn.Module):
 
     @property
     def blocks(self) -> tuple[nn.Module, ...]:
-        return tuple(block for block in self._modules.values() if block is not None)
+        return tuple(block for block in child_table(self).values() if block is not None)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(child_table(self))
 
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(self.blocks)
@@ -102,7 +108,7 @@ class Reversible(nn.Module):
 
     def _named_blocks(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
         """With those of nested networks, each of which would otherwise keep its own input and output."""
-        for name, block in self._modules.items():
+        for name, block in child_table(self).items():
             if isinstance(block, Reversible) and is_plain(block, Reversible) and self._has_settings_of(block):
                 yield from block._named_blocks(f"{prefix}{name}.")
             elif block is not None:

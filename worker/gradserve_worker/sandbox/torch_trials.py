@@ -22,8 +22,6 @@ from gradserve_layers import _torch_internals as of_layers
 from gradserve_worker.sandbox import torch_internals as of_sandbox
 
 INTERNALS = of_wire, of_curvature, of_layers, of_sandbox
-# Where one of these has changed, its caller takes the slow way, or refuses the one object that needs it.
-HAVE_A_FALLBACK = frozenset({"saved_by", "uncompiled"})
 
 
 def changed_internals() -> list[str]:
@@ -120,6 +118,14 @@ def _backward_hook_tables(tables_of: Any) -> bool:
     module.register_full_backward_hook(print)
     module.register_full_backward_pre_hook(print)
     return list(map(len, tables_of(module))) == [1, 1]
+
+
+def _proxy_module(proxy_of: Any) -> bool:
+    model = nn.BatchNorm1d(1)
+    proxy = proxy_of(model).double()
+    nn.ModuleList([proxy]).load_state_dict({"0.running_var": torch.zeros(1)}, strict=False)
+    variance: Any = model.running_var
+    return variance.dtype == torch.float64 and variance.item() == 0 and not proxy.has_own_hooks()
 
 
 def _version_of(version_of: Any) -> bool:
@@ -279,6 +285,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "forward_pre_hooks": _is_live_table(lambda module: module.register_forward_pre_hook(print)),
     "backward_hook_tables": _backward_hook_tables,
     "weight_loaders": lambda loaders: all(map(callable, loaders(nn.BatchNorm1d(1)))),
+    "ProxyModule": _proxy_module,
     "AnyBatchNorm": _is_base_of(nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm),
     "AnyRunningNorm": _is_base_of(nn.BatchNorm2d, nn.InstanceNorm2d),
     "AnyDropout": _is_base_of(nn.Dropout, nn.Dropout2d, nn.AlphaDropout),
