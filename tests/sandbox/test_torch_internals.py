@@ -34,7 +34,8 @@ def private_uses(source, hidden):
     nodes = list(ast.walk(ast.parse(source)))
     stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
     own = {node.attr for node in stores if ast.unparse(node.value) == "self"}
-    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - set(dir(nn.Module))
+    if "(nn.Module):" not in source:  # where a method may override one of torch's
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     for node in nodes:
         match node:
             case ast.Attribute(attr=name) if is_private(name) and name not in own:
