@@ -19,6 +19,7 @@ services:
         TORCH_FLAVOUR: cpu
         TORCH_INDEX:
         PYTHON_VERSION: ${GRADSERVE_PYTHON:-3.12}
+        GRADSERVE_PYTHON_IMAGE:
     environment:
       GRADSERVE_REDIS_URL: ${GRADSERVE_REDIS_URL:?set it to redis://:PASSWORD@HOST:6379/0 in .env}
       GRADSERVE_BLOB_URL: ${GRADSERVE_BLOB_URL:?set it to s3://BUCKET/PREFIX in .env}

@@ -14,6 +14,8 @@ x-confined: &confined
 x-service-image: &service-image
   context: .
   dockerfile: docker/service.Dockerfile
+  args:
+    GRADSERVE_PYTHON_IMAGE:
 
 # A variable with no value is taken from .env, if it is there.
 x-shared-settings: &shared-settings
@@ -52,7 +54,7 @@ services:
 
   redis:
     <<: *confined
-    image: redis:8-alpine
+    image: ${GRADSERVE_REDIS_IMAGE:-redis:8-alpine}
     user: redis
     group_add: ["10001"]  # gradserve's, which may read the password
     # With the default `appendfsync everysec`, a killed Redis can lose a change that it has confirmed.
@@ -111,6 +113,7 @@ services:
         TORCH_FLAVOUR: cpu
         TORCH_INDEX:
         PYTHON_VERSION: ${GRADSERVE_PYTHON:-3.12}
+        GRADSERVE_PYTHON_IMAGE:
     environment:
       <<: *shared-settings
       GRADSERVE_DEVICE: cpu

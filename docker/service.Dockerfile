@@ -1,5 +1,6 @@
 # The HTTP front end, the first start, `gradserve keys` and `gradserve doctor`. It has no torch.
-FROM python:3.12-slim
+ARG GRADSERVE_PYTHON_IMAGE=python:3.12-slim
+FROM ${GRADSERVE_PYTHON_IMAGE}
 
 # A new volume takes the owner and mode of its mount point.
 # The base image has no bytecode, and a read-only root could keep none.

@@ -1,6 +1,7 @@
 # A worker.
 ARG PYTHON_VERSION=3.12
-FROM python:${PYTHON_VERSION}-slim
+ARG GRADSERVE_PYTHON_IMAGE=python:${PYTHON_VERSION}-slim
+FROM ${GRADSERVE_PYTHON_IMAGE}
 
 # A new volume takes the owner and mode of its mount point.
 # The base image has no bytecode, and a read-only root could keep none.
@@ -23,9 +24,10 @@ RUN python -m venv /opt/gradserve \
  && pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX/$TORCH_FLAVOUR"} torch
 COPY . .
 # Libraries compiled against torch, such as torchvision, must come in its flavour.
+# Every flavour runs on the CPU, and pip's own index may have only one for CUDA.
 RUN pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX/$TORCH_FLAVOUR"} \
       --requirement docker/requirements-extra.txt ".[server]" \
- && python -c "import torch; v = torch.__version__; assert v.endswith('+$TORCH_FLAVOUR'), f'torch {v} is no $TORCH_FLAVOUR build: check TORCH_INDEX'"
+ && python -c "import torch; v = torch.__version__; assert '$TORCH_FLAVOUR' == 'cpu' or v.endswith('+$TORCH_FLAVOUR'), f'torch {v} is no $TORCH_FLAVOUR build: check TORCH_INDEX'"
 
 ENV HOME=/scratch TMPDIR=/scratch
 WORKDIR /

@@ -44,6 +44,18 @@ def test_no_limit_is_not_taken_for_one(tmp_path):
     assert [*cgroups.memory_limits(root), *cgroups.core_limits(root)] == []
 
 
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/lab/worker", {"lab/memory.events": "oom_kill 9", "lab/worker/memory.events": "oom 5\noom_kill 2"}),
+        ("4:memory:/docker/abc\n0::/", {"memory/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2"}),
+    ],
+)
+def test_the_kernels_kills_in_our_own_group_are_counted(tmp_path, membership, files):
+    assert cgroups.memory_kills(tmp_path) == 0
+    assert cgroups.memory_kills(machine(tmp_path, membership, files)) == 2
+
+
 def test_the_slots_share_the_containers_memory(monkeypatch):
     monkeypatch.setattr(cgroups, "memory_limits", lambda: [1000 * 2**20])
     assert [slot.memory_mib for slot in plan_devices(Settings(device="cpu", cpu_slots=2))] == [400, 400]

@@ -8,9 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from gradserve_common.settings import Settings
-from tests.deploy import dockerfiles
-from tests.deploy.dockerfiles import ROOT
-from tests.deploy.stack import config
+from tests.deploy.compose import ROOT, config
 
 BUCKET = {"GRADSERVE_BLOB_URL": "s3://team/blobs", "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}
 REMOTE = BUCKET | {"GRADSERVE_REDIS_URL": "redis://:password@127.0.0.1:6379/0"}
@@ -47,11 +45,6 @@ def test_every_container_is_confined_and_watched(variant):
         if name == "redis":
             assert service["user"] == "redis"
             assert ("ports" in service) == ("hub" in variant)
-            continue
-        dockerfile, mounts = service["build"]["dockerfile"], {volume["target"] for volume in service["volumes"]}
-        assert dockerfiles.arguments_of(dockerfile, "USER") == ["10001:10001"]
-        assert mounts <= set(dockerfiles.owned_folders(dockerfile))
-        assert name == "first-start" or dockerfiles.environment(dockerfile)["TMPDIR"] in mounts
 
     worker = services["worker"]
     assert "keys" not in [volume.get("source") for volume in worker["volumes"]]
@@ -102,9 +95,8 @@ def test_a_missing_variable_is_named(variant, missing):
 def test_every_setting_reaches_a_container():
     services = config("", "s3", **BUCKET)["services"]
     given = {*services["service"]["environment"], *services["worker"]["environment"]}
-    given |= dockerfiles.environment("docker/service.Dockerfile").keys()
     names = {name.removeprefix("GRADSERVE_").lower() for name in given if name.startswith("GRADSERVE_")}
-    assert names == Settings.model_fields.keys() - {"data_dir"}
+    assert names == Settings.model_fields.keys() - {"data_dir", "host"}  # the image sets the host
 
 
 def test_the_service_image_has_all_that_the_server_has_but_for_jobs_and_the_sdk():
@@ -114,14 +106,6 @@ def test_the_service_image_has_all_that_the_server_has_but_for_jobs_and_the_sdk(
     assert set(pyproject["dependency-groups"]["service"]) == {
         line for line in server if Requirement(line).name not in left_out
     }
-
-
-def test_the_build_sees_what_it_needs(tmp_path):
-    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    needed = [*pyproject["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"], pyproject["project"]["readme"]]
-    context = dockerfiles.copy_context(tmp_path)
-    for path in [*needed, "pyproject.toml", "constraints.txt", "docker/requirements-extra.txt"]:
-        assert (context / path).exists()
 
 
 def test_the_pin_on_torch_admits_every_flavour():

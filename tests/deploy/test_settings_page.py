@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gradserve_common.settings import GIB, MIB, Settings
-from tests.deploy.dockerfiles import ROOT
+from tests.deploy.compose import ROOT
 
 UNITS = {"": 1, "MiB": MIB, "GiB": GIB, "days": 24 * 3600}
 SETTINGS, _, COMPOSE = (ROOT / "docs/settings.md").read_text().partition("## Compose")

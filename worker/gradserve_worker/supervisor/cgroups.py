@@ -23,6 +23,15 @@ def core_limits(root: Path = Path("/")) -> Iterator[int]:
                     yield math.ceil(quota / period)
 
 
+def memory_kills(root: Path = Path("/")) -> int:
+    """How many of our group's processes the kernel has killed for lack of memory, the group's or the machine's."""
+    for folder in _groups(root, "memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            with suppress(OSError, KeyError):
+                return int(dict(line.split() for line in (folder / name).read_text().splitlines())["oom_kill"])
+    return 0
+
+
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """Ours and all above it. A container may be told the host's name for its group, and find that group at the top."""
     with suppress(OSError):

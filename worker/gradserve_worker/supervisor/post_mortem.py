@@ -66,6 +66,8 @@ def died(sandbox: Sandbox, allowed: Allowance) -> ErrorInfo:
     if status is None:
         hint = "The fault is not the job's. Send it again."
         return JobFailure("worker_lost", "The process that the worker forks sandboxes from has ended.", hint).info()
+    if sandbox.was_killed_for_memory():
+        return _killed_for_memory(allowed.memory_mib, sandbox.peak_mib()).info()
     if STARVED.search(sandbox.output.content()[-2000:]):
         return dump.explain(out_of_memory(dump.place, allowed.memory_mib, sandbox.peak_mib()))
     if status >= 0:
@@ -102,6 +104,19 @@ def stopped(sandbox: Sandbox, allowed: Allowance, reason: Stop) -> ErrorInfo:
 def garbled(sandbox: Sandbox, fault: str) -> ErrorInfo:
     hint = "Its code must not write to descriptors that it did not open."
     return Dump(sandbox).explain(JobFailure("crashed", f"The job's process sent the worker {fault}.", hint))
+
+
+def _killed_for_memory(limit_mib: int, peak_mib: float) -> JobFailure:
+    return JobFailure(
+        "out_of_memory",
+        f"The kernel killed the job, because the worker's container or machine ran out of memory. The job had reached "
+        f"{peak_mib:,.0f} MiB, and its own limit is {limit_mib:,} MiB.",
+        "Send smaller batches, or give the worker more memory (under compose, GRADSERVE_WORKER_MEMORY). "
+        "With a limits.memory_mib below that peak, the error names the line.",
+        memory="host",
+        limit_mib=limit_mib,
+        peak_mib=peak_mib,
+    )
 
 
 def _unescape(match: re.Match[str]) -> str:

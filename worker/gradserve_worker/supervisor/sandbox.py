@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from gradserve_worker.memory import Memory, measure
 from gradserve_worker.messages import Code, Deadline, Ready, StartDevice
+from gradserve_worker.supervisor import cgroups
 from gradserve_worker.supervisor.heap import Heap
 from gradserve_worker.supervisor.link import Garbled, Link
 from gradserve_worker.supervisor.tail import Tail
@@ -29,6 +30,7 @@ class Sandbox:
         self._idle: Memory | None = None
         self._status = self._peak_reset = -1
         self._peak_mib = 0.0
+        self._earlier_memory_kills = cgroups.memory_kills()
         self.holds_heap = False
         self.heap = Heap()
 
@@ -80,6 +82,11 @@ class Sandbox:
     def peak_mib(self) -> float:
         self.used_mib()
         return round(self._peak_mib, 1)
+
+    def was_killed_for_memory(self) -> bool:
+        """The kernel tells no one whom it has killed, but counts them."""
+        was_killed = self.exited.done() and self.exited.result() == -signal.SIGKILL
+        return was_killed and cgroups.memory_kills() > self._earlier_memory_kills
 
     async def stop(self) -> None:
         """Have it dump its stack, and die."""

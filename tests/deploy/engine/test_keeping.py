@@ -1,0 +1,109 @@
+"""Keys, results and queued jobs outlast new containers, an upgrade, and a move to another machine."""
+
+import shutil
+from functools import partial
+
+import pytest
+import redis
+
+from tests.cluster import eventually
+from tests.deploy.engine.checkouts import check_out_release, check_out_working_tree
+from tests.deploy.engine.docker import docker, inspect
+from tests.deploy.engine.jobs import KnownJob
+
+pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
+
+
+class Belongings:
+    """Gives a running deployment something of each kind to lose, and leaves its worker stopped."""
+
+    def __init__(self, machine):
+        self._first_key = machine.first_key()
+        self._key, self._revoked = (machine.exec("service", "gradserve", "keys", "create", "ann") for _ in range(2))
+        machine.exec("service", "gradserve", "keys", "revoke", self._revoked)
+        with machine.client(self._key) as client:
+            self._ended = KnownJob(client)
+            self._record = self._ended.right_record(client)
+            machine.compose("stop", "worker")
+            self._queued = [KnownJob(client) for _ in range(3)]
+            assert {client.job(job.id).status for job in self._queued} == {"queued"}
+
+    def assert_kept_by(self, machine):
+        assert machine.first_key() == self._first_key
+        assert machine.get("/v1/jobs", self._first_key).json()["items"] == []
+        assert machine.get("/v1/jobs", self._revoked).status_code == 401
+        with machine.client(self._key) as client:
+            assert self._ended.right_record(client).ended_at == self._record.ended_at
+            assert [job.right_record(client).attempts for job in self._queued] == [1, 1, 1]
+            KnownJob(client).right_record(client)
+
+
+@pytest.fixture
+def machine(new_machine):
+    with new_machine() as machine:
+        machine.compose("up", "--build", "--wait")
+        yield machine
+
+
+def test_down_and_up_with_a_chosen_password_and_key(machine):
+    belongings = Belongings(machine)
+    machine.compose("down")
+    machine.compose("up", "--wait")
+    belongings.assert_kept_by(machine)
+
+    password = 'a "chosen" \\ p@ss/#$word'
+    machine.set(GRADSERVE_REDIS_PASSWORD=password, GRADSERVE_API_KEYS="bob:a-key-of-his-own")
+    machine.compose("up", "--wait")
+    with redis.Redis(machine.address_of("redis"), password=password) as connection:
+        assert connection.ping()
+    belongings.assert_kept_by(machine)
+    assert machine.get("/v1/jobs", "a-key-of-his-own").json()["items"] == []
+
+
+def test_down_waits_for_the_job_in_hand(machine):
+    with machine.client() as client:
+        job = KnownJob(client, seconds=15)  # longer than Docker waits by default
+        eventually(lambda: client.job(job.id).status == "running")
+        machine.compose("down")
+        machine.compose("up", "--wait", "service")
+        assert client.job(job.id).status == "succeeded"
+        assert job.right_record(client).attempts == 1
+
+
+def test_each_health_check_fails_without_its_part(machine):
+    def complaint_of(service):
+        _, *check = inspect(machine.container(service))["Config"]["Healthcheck"]["Test"]
+        with pytest.raises(AssertionError) as caught:
+            machine.compose("run", "--rm", "--no-deps", service, *(["sh", "-c"] if service == "redis" else []), *check)
+        return str(caught.value)
+
+    assert "has announced itself" in complaint_of("worker")
+    assert "The service does not answer" in complaint_of("service")
+    assert "Connection refused" in complaint_of("redis")
+
+
+def test_an_upgrade_from_the_release(new_machine, stand_ins):
+    with new_machine(partial(check_out_release, **stand_ins._asdict())) as machine:
+        machine.compose("up", "--build", "--wait")
+        belongings = Belongings(machine)
+        old_images = {inspect(machine.container(service))["Image"] for service in ("service", "worker")}
+
+        check_out_working_tree(machine.folder)
+        machine.compose("up", "--build", "--wait")
+        assert not old_images & {inspect(machine.container(service))["Image"] for service in ("service", "worker")}
+        belongings.assert_kept_by(machine)
+        docker("rmi", *old_images)  # which have lost their names
+
+
+def test_a_backup_is_restored_on_another_machine(machine, new_machine):
+    belongings = Belongings(machine)
+    machine.shell(machine.commands_in("docs/deploy.md", "> gradserve.tar"))
+    with machine.client() as client:
+        KnownJob(client).right_record(client)  # the backup does not have this one
+    archive = machine.folder / "gradserve.tar"
+    assert archive.stat().st_mode & 0o777 == 0o600
+
+    with new_machine() as other:
+        shutil.copy(archive, other.folder)
+        other.shell(other.commands_in("docs/deploy.md", "< gradserve.tar"))
+        belongings.assert_kept_by(other)
