@@ -51,7 +51,7 @@ services:
       - /scratch
     healthcheck:
       test: [CMD, python, -m, gradserve.admin.health, worker]
-      interval: 30s
+      interval: 10s
       timeout: 25s
       start_period: 5m
 

@@ -100,7 +100,7 @@ services:
     depends_on: *after-redis
     healthcheck:
       test: [CMD, python, -m, gradserve.admin.health, service]
-      interval: 15s
+      interval: 10s
       timeout: 10s
       start_period: 1m
 
@@ -137,7 +137,7 @@ services:
     depends_on: *after-redis
     healthcheck:
       test: [CMD, python, -m, gradserve.admin.health, worker]
-      interval: 30s
+      interval: 10s
       timeout: 25s
       start_period: 5m
 
