@@ -11,7 +11,7 @@ import pytest
 from obstore.store import S3Store
 
 from tests.cluster import eventually, free_port
-from tests.deploy.engine.docker import docker, inspect
+from tests.deploy.engine.docker import docker, inspect, new_name
 
 BUCKET, PREFIX = "jobs", "team"
 # The server makes a bucket of a folder, and takes no file before it is ready.
@@ -51,7 +51,7 @@ class Bucket:
 def serve_bucket(image, folder):
     if (weed := shutil.which("weed")) is None:
         pytest.skip("needs `weed` on PATH: SeaweedFS, from conda-forge")
-    name = f"gradserve-check-s3-{os.urandom(4).hex()}"
+    name = new_name()
     with ExitStack() as stack:
         network = docker("network", "create", name)
         stack.callback(docker, "network", "rm", network)

@@ -1,6 +1,7 @@
 """The `docker` command."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -21,3 +22,12 @@ def docker(*arguments):
 
 def inspect(name):
     return json.loads(docker("inspect", name))[0]
+
+
+def new_name():
+    return f"gradserve-check-{os.urandom(4).hex()}"
+
+
+def remove_images(prefix):
+    if names := docker("images", "--format", "{{.Repository}}", f"{prefix}-*").split():
+        docker("rmi", *names)

@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -11,8 +13,10 @@ import httpx
 import gradserve
 from tests.cluster import free_port
 from tests.deploy.compose import bare_environment, compose_command, dot_env
-from tests.deploy.engine.docker import docker, inspect, output_of
+from tests.deploy.engine.docker import inspect, output_of
 from tests.manual.pages import blocks
+
+WORKER_MIB = 2048
 
 
 class Machine:
@@ -29,6 +33,11 @@ class Machine:
 
     def compose(self, *arguments):
         return output_of(*compose_command(), *arguments, cwd=self.folder, env=bare_environment())
+
+    def build(self):
+        """Only to save time: without BuildKit, `up --build` starts on the worker's image when the service's is done."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(partial(self.compose, "build"), ["service", "worker"]))
 
     def exec(self, service, *command):
         return self.compose("exec", "-T", service, *command)
@@ -84,7 +93,3 @@ class Machine:
         """All but its images."""
         print(self.compose("logs", "--tail", "40"))  # shown if a test fails
         self.compose("down", "--volumes", "--timeout", "0")
-
-    def remove_images(self):
-        if names := docker("images", "--format", "{{.Repository}}", f"{self.project}-*").split():
-            docker("rmi", *names)

@@ -3,9 +3,10 @@
 import pytest
 
 import gradserve
+from tests.deploy.engine.machine import WORKER_MIB
 from tests.worker import faults
 
-pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.compose, pytest.mark.compose_core, pytest.mark.timeout(1800)]
 
 
 def test_a_segfault_names_its_line(deployment):
@@ -21,7 +22,7 @@ def test_a_job_with_no_limit_of_its_own_gets_its_share_of_the_containers(deploym
     with deployment.client() as client:
         error = faults.blamed(client, faults.Leaks(), gradserve.OutOfMemory, limits={})
         faults.assert_serves(client)
-    assert error.details["limit_mib"] == int(0.8 * 4096)
+    assert error.details["limit_mib"] == int(0.8 * WORKER_MIB)
     assert deployment.life_of("worker") == life
 
 

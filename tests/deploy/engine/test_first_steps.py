@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import gradserve
 from tests.deploy.engine.docker import docker
 
-pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.compose, pytest.mark.compose_core, pytest.mark.timeout(1800)]
 
 USERS = {"redis": "999", "service": "10001", "worker": "10001"}
 READER = """

@@ -82,8 +82,9 @@ def test_each_health_check_fails_without_its_part(machine):
     assert "Connection refused" in complaint_of("redis")
 
 
-def test_an_upgrade_from_the_release(new_machine, stand_ins):
-    with new_machine(partial(check_out_release, **stand_ins._asdict())) as machine:
+def test_an_upgrade_from_the_release(new_machine, base_images):
+    with new_machine(partial(check_out_release, **base_images._asdict())) as machine:
+        machine.build()
         machine.compose("up", "--build", "--wait")
         belongings = Belongings(machine)
         old_images = {inspect(machine.container(service))["Image"] for service in ("service", "worker")}

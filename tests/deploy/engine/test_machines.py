@@ -69,9 +69,9 @@ def logged(worker, event):
 
 
 @pytest.fixture(scope="module")
-def machines(new_machine, stand_ins, tmp_path_factory):
+def machines(new_machine, base_images, tmp_path_factory):
     with ExitStack() as stack:
-        bucket = stack.enter_context(serve_bucket(stand_ins.python_image, tmp_path_factory.mktemp("bucket")))
+        bucket = stack.enter_context(serve_bucket(base_images.python_image, tmp_path_factory.mktemp("bucket")))
         shared = bucket.variables | {"GRADSERVE_LEASE_SECONDS": LEASE_SECONDS, "GRADSERVE_THREADS": 1}
         files = "docker-compose.yml:docker-compose.s3.yml:docker-compose.hub.yml"
         address = f"{bucket.host}:{free_port()}"
