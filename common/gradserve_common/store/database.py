@@ -119,6 +119,15 @@ async def persist(step: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(RETRY_SECONDS)
 
 
+async def persist_while(wanted: Callable[[], bool], step: Callable[[], Awaitable[T]]) -> T | None:
+    """Repeat a step until Redis answers, or until it is no longer wanted."""
+
+    async def step_if_wanted() -> T | None:
+        return await step() if wanted() else None
+
+    return await persist(step_if_wanted)
+
+
 def pairs(flat: list[str]) -> dict[str, str]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 

@@ -87,8 +87,13 @@ class Tickets:
                 scheduling_resolution=timedelta(seconds=30),  # no ticket is ever scheduled for later
                 schedule_automatic_tasks=False,
             )
+            # pydocket can swallow a cancellation that comes as Redis goes. Leaving this block stops it all the same.
             async with worker:
-                await worker.run_forever()
+                running = asyncio.create_task(worker.run_forever())
+                try:
+                    await asyncio.shield(running)
+                finally:
+                    running.cancel()
 
     def _docket(self, pool: str) -> Docket:
         return Docket(f"gs:tickets:{pool}", self._url, execution_ttl=timedelta(0))
