@@ -59,11 +59,12 @@ wait $debian
 pack() { tar --create --owner 0 --group 0 --numeric-owner --file "$1.tar" -C "$work/debian" . -C "$work/$1" ./usr/local; }
 path="ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin"
 
-# pip in a build trusts the authorities that pip trusts here, as it must behind a proxy or a mirror.
+# The image trusts the authorities that pip trusts here, as a build must behind a proxy or a mirror.
 authorities=${PIP_CERT:-$(python3 -c 'import ssl; print(ssl.get_default_verify_paths().cafile)')}
-install -m 644 "$authorities" python/usr/local/authorities.pem
+bundle=/etc/ssl/certs/ca-certificates.crt
+install -D -m 644 "$authorities" debian$bundle
 pack python
-docker import --change "$path PIP_CERT=/usr/local/authorities.pem PIP_FIND_LINKS=/usr/local/wheels" python.tar "$python_image" &
+docker import --change "$path PIP_CERT=$bundle PIP_FIND_LINKS=/usr/local/wheels" python.tar "$python_image" &
 python=$!
 
 # The ids are those of the public image.
