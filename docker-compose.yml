@@ -30,12 +30,12 @@ x-shared-settings: &shared-settings
 x-after-secrets: &after-secrets
   first-start:
     condition: service_completed_successfully
-    restart: true  # to read a changed password
 
 x-after-redis: &after-redis
   <<: *after-secrets
   redis:
     condition: service_healthy
+    restart: true  # stops these before Redis is replaced, so that a worker can still record the jobs in hand
 
 services:
   # Makes Redis's password and the first key, unless they exist, and exits.
@@ -59,6 +59,8 @@ services:
     group_add: ["10001"]  # gradserve's, which may read the password
     # With the default `appendfsync everysec`, a killed Redis can lose a change that it has confirmed.
     command: [redis-server, /secrets/redis/redis.conf, --port, "6379", --dir, /data, --appendonly, "yes", --appendfsync, "no"]
+    environment:
+      GRADSERVE_REDIS_PASSWORD:  # not read here, but a change then replaces the container
     mem_limit: ${GRADSERVE_REDIS_MEMORY:-4g}
     stop_grace_period: 1m
     volumes:

@@ -44,6 +44,7 @@ def new_machine(base_images, tmp_path_factory):
         "GRADSERVE_REDIS_IMAGE": base_images.redis_image,
         "TORCH_INDEX": "",
         "GRADSERVE_REQUIRE_CONFINEMENT": 1,
+        "GRADSERVE_WORKER_GRACE": "1m",
         "GRADSERVE_WORKER_MEMORY": f"{WORKER_MIB}m",
     }
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -82,8 +83,8 @@ class Machine:
         return network["IPAddress"]
 
     def life_of(self, service):
-        """It changes when the container starts again."""
-        return inspect(self.container(service))["State"]["StartedAt"]
+        """When the container last started."""
+        return datetime.fromisoformat(inspect(self.container(service))["State"]["StartedAt"])
 
     def events(self, service):
         lines = self.compose("logs", "--no-log-prefix", service).splitlines()

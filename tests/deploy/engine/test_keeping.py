@@ -14,8 +14,11 @@ from tests.deploy.engine.jobs import KnownJob
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
 
+JOB_SECONDS = 20  # longer than Docker waits by default, and than `up --build` takes to find its images built
+
+
 class Belongings:
-    """Gives a running deployment something of each kind to lose, and leaves its worker stopped."""
+    """Gives a running deployment something of each kind to lose. Its one slot is left in mid-job, and more wait."""
 
     def __init__(self, machine):
         self._first_key = machine.first_key()
@@ -24,18 +27,21 @@ class Belongings:
         with machine.client(self._key) as client:
             self._ended = KnownJob(client)
             self._record = self._ended.right_record(client)
-            machine.compose("stop", "worker")
+            self._in_hand = KnownJob(client, JOB_SECONDS)
+            eventually(lambda: client.job(self._in_hand.id).status == "running")
             self._queued = [KnownJob(client) for _ in range(3)]
-            assert {client.job(job.id).status for job in self._queued} == {"queued"}
 
     def assert_kept_by(self, machine):
+        """The old worker has finished the job in hand, and the new one has run those that waited."""
         assert machine.first_key() == self._first_key
         assert machine.get("/v1/jobs", self._first_key).json()["items"] == []
         assert machine.get("/v1/jobs", self._revoked).status_code == 401
         with machine.client(self._key) as client:
             assert self._ended.right_record(client).ended_at == self._record.ended_at
-            assert [job.right_record(client).attempts for job in self._queued] == [1, 1, 1]
+            in_hand, *queued = (job.right_record(client) for job in [self._in_hand, *self._queued])
             KnownJob(client).right_record(client)
+        assert [record.attempts for record in [in_hand, *queued]] == [1, 1, 1, 1]
+        assert in_hand.ended_at < machine.life_of("worker") < min(record.started_at for record in queued)
 
 
 @pytest.fixture
@@ -45,12 +51,15 @@ def machine(new_machine):
         yield machine
 
 
-def test_down_and_up_with_a_chosen_password_and_key(machine):
+def test_down_and_up(machine):
     belongings = Belongings(machine)
     machine.compose("down")
     machine.compose("up", "--wait")
     belongings.assert_kept_by(machine)
 
+
+def test_a_chosen_password_and_key(machine):
+    belongings = Belongings(machine)
     password = 'a "chosen" \\ p@ss/#$word'
     machine.set(GRADSERVE_REDIS_PASSWORD=password, GRADSERVE_API_KEYS="bob:a-key-of-his-own")
     machine.compose("up", "--wait")
@@ -58,16 +67,6 @@ def test_down_and_up_with_a_chosen_password_and_key(machine):
         assert connection.ping()
     belongings.assert_kept_by(machine)
     assert machine.get("/v1/jobs", "a-key-of-his-own").json()["items"] == []
-
-
-def test_down_waits_for_the_job_in_hand(machine):
-    with machine.client() as client:
-        job = KnownJob(client, seconds=15)  # longer than Docker waits by default
-        eventually(lambda: client.job(job.id).status == "running")
-        machine.compose("down")
-        machine.compose("up", "--wait", "service")
-        assert client.job(job.id).status == "succeeded"
-        assert job.right_record(client).attempts == 1
 
 
 def test_each_health_check_fails_without_its_part(machine):
@@ -86,14 +85,16 @@ def test_an_upgrade_from_the_release(new_machine, base_images):
     with new_machine(partial(check_out_release, **base_images._asdict())) as machine:
         machine.build()
         machine.compose("up", "--build", "--wait")
-        belongings = Belongings(machine)
         old_images = {inspect(machine.container(service))["Image"] for service in ("service", "worker")}
-
+        for number, image in enumerate(old_images):  # so that they can be found and removed after losing their names
+            docker("tag", image, f"{machine.project}-old-{number}")
         check_out_working_tree(machine.folder)
+        machine.build()
+        belongings = Belongings(machine)
+
         machine.compose("up", "--build", "--wait")
         assert not old_images & {inspect(machine.container(service))["Image"] for service in ("service", "worker")}
         belongings.assert_kept_by(machine)
-        docker("rmi", *old_images)  # which have lost their names
 
 
 def test_a_backup_is_restored_on_another_machine(machine, new_machine):

@@ -17,7 +17,7 @@ from tests.deploy.engine.jobs import KnownJob
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
 LEASE_SECONDS = 6
-JOB_SECONDS = 8  # long enough to harm a worker in mid-job
+JOB_SECONDS = 10  # long enough to harm a worker in mid-job
 
 
 class Team:
@@ -79,7 +79,7 @@ def machines(new_machine, base_images, tmp_path_factory):
         hub.compose("up", "--build", "--wait")
         with hub.client() as client:  # the hub's own worker can use the bucket, and then leaves the jobs to the others
             KnownJob(client).right_record(client)
-        hub.compose("stop", "worker")
+        hub.compose("rm", "--stop", "--force", "--volumes", "worker")
 
         shared |= {
             "COMPOSE_FILE": "docker-compose.worker.yml",
@@ -157,7 +157,7 @@ def test_redis_starts_again(team, mishap):
         while not outage.done():
             team.submit()
         outage.result()
-    assert all(team.client.job(job.id).status == "running" for job in held)
+    assert all(job.right_record(team.client).ended_at > team.hub.life_of("redis") for job in held)
     team.assert_each_job_is_recorded_once()
     team.occupy_both_workers()
     team.assert_each_job_is_recorded_once()
