@@ -14,7 +14,7 @@ import httpx
 import gradserve
 from tests.cluster import free_port
 from tests.deploy.compose import bare_environment, compose_command, dot_env
-from tests.deploy.engine.docker import inspect, output_of
+from tests.deploy.engine.docker import docker, inspect, output_of
 from tests.manual.pages import blocks
 
 WORKER_MIB = 2048
@@ -26,6 +26,7 @@ class Machine:
         self._address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self._address}"
         self._variables = {"COMPOSE_PROJECT_NAME": project, "GRADSERVE_PUBLISH": self._address}
+        self._volumes = set()
         self.set(**variables)
 
     def set(self, **variables):
@@ -33,6 +34,8 @@ class Machine:
         (self.folder / ".env").write_text(dot_env(self._variables))
 
     def compose(self, *arguments):
+        if arguments[0] in ("up", "down"):
+            self._note_volumes()
         return output_of(*compose_command(), *arguments, cwd=self.folder, env=bare_environment())
 
     def build(self):
@@ -94,3 +97,10 @@ class Machine:
         """All but its images."""
         print(self.compose("logs", "--tail", "40"))  # shown if a test fails
         self.compose("down", "--volumes", "--timeout", "0")
+        if self._volumes:
+            docker("volume", "rm", "--force", *self._volumes)
+
+    def _note_volumes(self):
+        """Compose forgets an anonymous volume once its container is gone."""
+        for container in docker("ps", "-aq", "--filter", f"label=com.docker.compose.project={self.project}").split():
+            self._volumes.update(mount["Name"] for mount in inspect(container)["Mounts"] if mount["Type"] == "volume")
