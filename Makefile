@@ -13,7 +13,7 @@ endif
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint docs bench chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check image-check
+.PHONY: demo test lint docs bench chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -67,13 +67,10 @@ ifeq ($(OTHER_PYTHON),)
 endif
 	OTHER_PYTHON=$(or $(OTHER_PYTHON),$(abspath $(OTHER_ENV))/bin/python) $(RUN) -m pytest -m pythons
 
+# Skipped where there is no Docker engine. COMPOSE_TESTS=compose_core is the part that .ci/run runs.
+COMPOSE_TESTS ?= compose
 compose-check: $(READY)
-	@docker-compose version >/dev/null 2>&1 || docker compose version >/dev/null 2>&1 || { echo "compose-check needs Docker Compose, but no engine"; exit 1; }
-	$(RUN) -m pytest tests/deploy
-
-# TORCH_INDEX= takes torch from pip's own index.
-image-check: $(READY)
-	$(RUN) -m pytest -m images tests/deploy
+	$(RUN) -m pytest -m $(COMPOSE_TESTS) -rs tests/deploy/engine
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "gradserve needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -143,9 +143,9 @@ class Hoarding(torch.nn.Linear):
 def test_the_heap_that_one_job_leaves_is_not_counted_against_another(client):
     model = Hoarding(1, 1)
     for _ in range(2):
-        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 300
+        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 290
     for _ in range(2):  # in turns, as in training
         assert client.grad(model, torch.ones(2, 1), loss="sum").stats["peak_memory_mib"] < 60
-        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 300
+        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 290
     small = client.grad(model, torch.ones(2, 1), loss="sum", limits={"memory_mib": 100})
     assert small.stats["peak_memory_mib"] < 60

@@ -16,7 +16,7 @@ from structlog.contextvars import bind_contextvars, bound_contextvars
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
-from gradserve_common.store.database import DatabaseDown, persist
+from gradserve_common.store.database import DatabaseDown, persist, persist_while
 from gradserve_worker.supervisor.attempt import Attempt
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.gpus import driver_answers
@@ -111,7 +111,8 @@ class Slot:
         attempts, names = self._store.attempts, (self._device.pool, self._info.id)
         claim = None
         try:
-            claim = await persist(lambda: attempts.claim(*names)) if await self._may_claim(wanted) else None
+            if await self._may_claim(wanted):
+                claim = await persist_while(wanted, lambda: attempts.claim(*names))
             while claim is not None:
                 with bound_contextvars(job_id=claim.job_id, tenant=claim.tenant, attempt=claim.attempt):
                     ending = await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
@@ -120,7 +121,7 @@ class Slot:
                 if not await self._may_claim(wanted):
                     return
                 self._sandboxes.rest()
-                claim = await persist(lambda: attempts.claim_next_to_arrive(*names))
+                claim = await persist_while(wanted, lambda: attempts.claim_next_to_arrive(*names))
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses", job_id=claim and claim.job_id)
 
