@@ -21,7 +21,7 @@ demo: $(READY)
 # One process more than two cores, since many tests wait for leases and restarts.
 # The stand-in for a GPU changes torch for a whole process, so its tests run apart.
 test: $(READY)
-	$(RUN) -m pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(RUN) -m pytest --numprocesses 3 --dist loadfile
 	OMP_NUM_THREADS=1 $(RUN) -m pytest --numprocesses 2 --dist loadfile -m standin
 
 lint: $(READY)

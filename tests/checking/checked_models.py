@@ -182,6 +182,12 @@ def logged(x):
     return x
 
 
+def scaled_by_margin(x):
+    """No torch has this loss's second derivative."""
+    margins = F.multi_margin_loss(x, torch.zeros(len(x)).long(), p=2, reduction="none")  # margin
+    return x * margins[:, None].cos()
+
+
 def log_sum_exp(x):
     shifted = x - x.amax(1, keepdim=True).detach()
     return x - shifted.exp().sum(1, keepdim=True).log() - x.amax(1, keepdim=True).detach()
@@ -251,7 +257,7 @@ FAULTY = {
     "once": lambda: Step(Once.apply),
     "numpy_backward": lambda: Step(InNumpy.apply),
     "intermediate": lambda: Step(Intermediate.apply),
-    "cdist": lambda: Step(lambda x: torch.cdist(x, torch.eye(WIDTH), p=3)),  # cdist
+    "margin": lambda: Step(scaled_by_margin),
     "sign": lambda: Step(Sign.apply),
     "rounding": lambda: Step(lambda x: x + (x.round() - x).detach()),  # rounding
     "hard": lambda: Step(lambda x: x.sign() - x.detach() + x),  # hard
