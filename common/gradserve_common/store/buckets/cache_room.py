@@ -71,8 +71,8 @@ class Room:
         """The bytes that stay. The least recently used go first, and none that is in use."""
         files = {}
         for path in (self._folder / LAYOUT).glob(f"*/cached/{'[0-9a-f]' * 64}*"):
-            if path.suffix == PARTIAL and _remove_unless_held(path):
-                continue
+            if path.suffix == PARTIAL:
+                _remove_unless_held(path)
             for name in (path, path.with_suffix("")):  # it may be getting its real name just now
                 with suppress(FileNotFoundError):
                     status = name.stat()
