@@ -47,7 +47,7 @@ class Team:
         once_each = Counter(job.id for job in self._jobs)
         for job in self._jobs:
             job.right_record(self.client)
-        assert Counter(record.id for record in self.client.jobs()) == once_each
+        assert Counter(record.id for record in self.client.jobs(limit=10_000)) == once_each
         assert self._counted("accepted") == self._counted("ended") == len(self._jobs)
 
         def times_named_in(texts):
