@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradserve
 from gradserve_curvature._rules import table
@@ -51,7 +52,8 @@ def device(request, monkeypatch):
     if request.node.get_closest_marker("cpu_only"):
         pytest.skip(request.node.get_closest_marker("cpu_only").args[0])
     monkeypatch.setattr(table, "FOR_SPEED", dict.fromkeys(table.FOR_SPEED, (request.param,)))
-    with NewTensorsOn(started(request.param)):
+    # With TF32, the oracles' convolutions would keep three digits.
+    with NewTensorsOn(started(request.param)), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
 
 

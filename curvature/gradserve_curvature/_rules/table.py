@@ -3,7 +3,7 @@
 # These are on for every device: torch's own third derivatives of the normalisations are wrong.
 FOR_CORRECTNESS = frozenset({"batch_norm", "layer_norm", "group_norm"})
 
-# These only buy speed, so each is on only where it has been measured to.
+# These only buy speed, so each stays off on a device until it has been measured there.
 FOR_SPEED: dict[str, tuple[str, ...]] = {
     "convolution": ("cpu",),
     "winograd": ("cpu",),
