@@ -65,7 +65,7 @@ def refuse_knots(x: Tensor) -> NoReturn:
     backwards = torch.where(x[..., -1:] < x[..., :1], steps > 0, steps < 0)
     if backwards.any():
         *row, knot = _first(backwards)
-        knots = x[tuple(row)].tolist()
+        knots = x[tuple(row)].cpu().tolist()
         raise InputError(
             f"interp1d's knots are not sorted in {_row('x', row)}: they run from {knots[0]:.9g} to {knots[-1]:.9g}, "
             f"but knot {knot} is {knots[knot]:.9g} and knot {knot + 1} is {knots[knot + 1]:.9g}.",
@@ -102,7 +102,7 @@ def check_range(xnew: Tensor, low: Tensor, high: Tensor) -> None:
 
 
 def _first(mask: Tensor) -> tuple[int, ...]:
-    return tuple(mask.nonzero()[0].tolist())
+    return tuple(map(int, mask.nonzero()[0]))
 
 
 def _row(name: str, row: Sequence[int]) -> str:

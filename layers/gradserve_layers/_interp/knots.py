@@ -50,5 +50,6 @@ def _strictly_ascending(x: Tensor) -> bool:
     """Whether all rows are that, with a span far from overflow: the usual case, for one wait on the device."""
     if not x.numel():
         return True
-    narrowest, widest = torch.stack(x.diff().aminmax()).tolist()
-    return bool(narrowest > 0 and widest * x.shape[-1] < torch.finfo(x.dtype).max)
+    # Not by `tolist`, which off the CPU fails inside `torch.func` on torch 2.10.
+    narrowest, widest = x.diff().aminmax()
+    return bool((narrowest > 0) & (widest < torch.finfo(x.dtype).max / x.shape[-1]))
