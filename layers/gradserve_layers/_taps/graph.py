@@ -1,5 +1,6 @@
 """The part of an autograd graph that a backward pass would go through."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Set
 from functools import cached_property
@@ -47,6 +48,8 @@ class Graph:
         Each thread has a count of its own, and on a GPU `create_graph=True` records on the device's thread. Such a
         node can have a small number, but it reads a later one, or is connected to one that does.
         """
+        if count <= self._lowest_number:  # as for each of many abandoned forward passes
+            return False
         early = {node for node in self._operations if number_of(node) < count}
         neighbours: dict[Node, list[Node]] = defaultdict(list)
         foreign = []
@@ -62,6 +65,10 @@ class Graph:
                 early.remove(node)
                 foreign += neighbours[node]
         return not early <= besides
+
+    @cached_property
+    def _lowest_number(self) -> float:
+        return min(map(number_of, self._operations), default=math.inf)
 
     @cached_property
     def _operations(self) -> set[Node]:
