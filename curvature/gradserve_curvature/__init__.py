@@ -4,6 +4,7 @@ from gradserve_curvature._cuts import count_samples
 from gradserve_curvature._data_loss import DataLoss, Derivative, Pieces
 from gradserve_curvature._errors import (
     CurvatureError,
+    CurvatureWarning,
     DataError,
     ModelError,
     NonFiniteError,
@@ -33,6 +34,7 @@ __all__ = [
     "ConvergenceError",
     "Curvature",
     "CurvatureError",
+    "CurvatureWarning",
     "DataError",
     "DataLoss",
     "DataOutput",

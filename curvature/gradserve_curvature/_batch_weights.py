@@ -1,11 +1,9 @@
 """How much a batch weighs in the mean of a loss that the user's own code computes."""
 
-import warnings
-
 from torch import Tensor, nn
 
 from gradserve_curvature._batches import Batch, lengths
-from gradserve_curvature._errors import DataError
+from gradserve_curvature._errors import DataError, warn
 from gradserve_curvature._trees import leaves
 
 IGNORED_LABEL = -100
@@ -28,10 +26,10 @@ class BatchWeights:
             return batch.weight
         weight = self._length(batch) if count is None else count
         if self.doubt and not is_first:  # with one batch, any weight gives the same mean
-            warnings.warn(
+            warn(
+                "batch_weight",
                 f"The mean over batches may be weighted wrongly: {self.doubt}. Give each batch a batch_weight, "
                 "the count that its own mean is taken over.",
-                stacklevel=2,
             )
         return weight
 

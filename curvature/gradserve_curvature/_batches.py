@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradserve_curvature._errors import DataError, listed
+from gradserve_curvature._errors import DataError, listed, warn
 from gradserve_curvature._torch_internals import child_table
 from gradserve_curvature._trees import Tree, describe, leaves, map_leaves
 
@@ -120,9 +119,7 @@ class BatchReader:
             if rest and not self.free_form:
                 batch.keywords = {key: item for key, item in rest.items() if key in self.named}
                 if unread := [key for key in rest if key not in self.named]:
-                    warnings.warn(
-                        f"Ignored {listed(unread)} in the batches: forward has no such argument.", stacklevel=2
-                    )
+                    warn("ignored_data", f"Ignored {listed(unread)} in the batches: forward has no such argument.")
         elif target_key == "target" and self.named.get("target"):
             batch.keywords = {"target": self._place(sent["target"], self.dtype)}  # as for teacher forcing
         return batch

@@ -5,7 +5,6 @@ second derivative would be wrong. A class that sets `twice_differentiable = True
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._backward_trial import Call, Untried, find_fault
-from gradserve_curvature._errors import NotDifferentiableError
+from gradserve_curvature._errors import NotDifferentiableError, warn
 from gradserve_curvature._graphs import custom_nodes
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._torch_internals import function_of, node_class_of
@@ -76,9 +75,7 @@ class FunctionAudit:
                     if fault := find_fault(function, call, only_linear):
                         raise _refusal(function, fault)
             except Untried as reason:
-                warnings.warn(
-                    f"The second derivative of {function.__name__} could not be checked: {reason}.", stacklevel=2
-                )
+                warn("unchecked", f"The second derivative of {function.__name__} could not be checked: {reason}.")
             self._passed.add((function, only_linear))
 
 

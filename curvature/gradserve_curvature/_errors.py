@@ -9,6 +9,7 @@ CurvatureError
 └── UnsplittableError       unsplittable
 """
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -62,6 +63,22 @@ class UnsplittableError(CurvatureError, ValueError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"The batches cannot be cut into pieces: {reason}.", "Leave `pieces` out.")
         self.reason = reason
+
+
+class CurvatureWarning(UserWarning):
+    """Something to know about an answer. `code` says what kind of thing."""
+
+    def __init__(self, message: str, code: str = "other") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class ConvergenceWarning(CurvatureWarning, RuntimeWarning):
+    """An estimator was told to return its best answer, and that has not reached the tolerance."""
+
+
+def warn(code: str, message: str) -> None:
+    warnings.warn(CurvatureWarning(message, code), stacklevel=2)
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

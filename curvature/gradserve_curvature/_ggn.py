@@ -1,12 +1,11 @@
 """The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
 
-import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from gradserve_curvature._errors import ModelError, listed
+from gradserve_curvature._errors import ModelError, listed, warn
 from gradserve_curvature._graphs import nodes_behind
 from gradserve_curvature._hessian import hessian_by
 from gradserve_curvature._jacobian import Jacobian
@@ -58,10 +57,10 @@ def _as_cross_entropy(loss: Tensor, output: Tensor) -> Tensor:
     classes = min(1, output.ndim - 1)
     totals = widened(output).logsumexp(classes)
     if totals.numel() and float(totals.detach().abs().max()) > 0.05:  # bfloat16 rounds by less
-        warnings.warn(
+        warn(
+            "zero_matrix",
             "The nll loss is linear in an output that is not log-probabilities, so its GGN is zero. "
             "End the model with log_softmax, or use 'cross_entropy'.",
-            stacklevel=3,
         )
         return loss
     weights = -torch.autograd.grad(loss, output, retain_graph=True)[0].sum(classes)

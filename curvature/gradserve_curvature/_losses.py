@@ -1,6 +1,5 @@
 """The loss of one batch, and the named losses, whose weight in a mean is known exactly."""
 
-import warnings
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from gradserve_curvature._batches import Batch, BatchReader
 from gradserve_curvature._criteria import Criterion
-from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._errors import DataError, ModelError, warn
 from gradserve_curvature._forward import call, entry, part_of
 from gradserve_curvature._sums import widened
 from gradserve_curvature._targets import check_same_shape
@@ -35,7 +34,7 @@ class BatchLoss(ABC):
     def read(self, sent: Tree) -> Batch:
         batch = self.reader.read(sent, None)  # the target keeps its digits until the loss's dtype is known
         if batch.weight is not None:
-            warnings.warn("Ignored batch_weight: it applies only to the mean of a loss of your own.", stacklevel=2)
+            warn("ignored_data", "Ignored batch_weight: it applies only to the mean of a loss of your own.")
         return batch
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """A model's output over a whole data set, batch by batch, with no loss."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._data_loss import DataLoss
-from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed
+from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
 from gradserve_curvature._finite import explain, is_finite
 from gradserve_curvature._forward import call
 from gradserve_curvature._inputs import track_input
@@ -146,7 +145,7 @@ class Reach:
 
     def warn(self) -> None:
         if names := [name for name, reached in self._reached.items() if not reached]:
-            warnings.warn(f"The output does not reach {listed(names, 20)}: its derivative there is zero.", stacklevel=3)
+            warn("unreached", f"The output does not reach {listed(names, 20)}: its derivative there is zero.")
 
 
 def float_outputs(output: Tree) -> dict[str, Tensor]:
@@ -182,5 +181,5 @@ def _plain(node: Tree, path: str) -> Tree:
     if getattr(getattr(node, "dtype", None), "kind", "O") in "biufc":  # NumPy's
         return torch.tensor(node)
     if not type(node).__name__.endswith("Cache"):  # which transformers return unasked
-        warnings.warn(f"Left out {path}: it is {describe(node)}, not a tensor.", stacklevel=2)
+        warn("left_out", f"Left out {path}: it is {describe(node)}, not a tensor.")
     return None

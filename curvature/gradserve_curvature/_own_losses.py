@@ -1,6 +1,5 @@
 """The loss of one batch, when the user's own code computes it."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from gradserve_curvature._batch_weights import BatchWeights, scored_labels
 from gradserve_curvature._batches import TARGET_ALIASES, Batch, BatchReader
-from gradserve_curvature._errors import ModelError
+from gradserve_curvature._errors import ModelError, warn
 from gradserve_curvature._forks import forked
 from gradserve_curvature._forward import call, entry, part_of
 from gradserve_curvature._losses import BatchLoss, Term, no_target
@@ -28,7 +27,7 @@ class OwnLoss(BatchLoss):
     def read(self, sent: Tree) -> Batch:
         batch = self.reader.read(sent, self.reader.dtype)
         if batch.weight is not None and not self.is_mean:
-            warnings.warn("Ignored batch_weight: it does not apply with reduction='sum'.", stacklevel=2)
+            warn("ignored_data", "Ignored batch_weight: it does not apply with reduction='sum'.")
         return batch
 
     def __call__(self, batch: Batch) -> Term:
@@ -118,9 +117,7 @@ class ModelLoss(OwnLoss):
         names += [name for name in free if self.reader.named[name]]
         names += [batch.target_key] if takes_any and isinstance(batch.target_key, str) else []
         if not names:
-            warnings.warn(
-                "Ignored the batches' target: with loss='model', forward has no argument for it.", stacklevel=2
-            )
+            warn("ignored_data", "Ignored the batches' target: with loss='model', forward has no argument for it.")
             return args, kwargs
         return args, {**kwargs, names[0]: batch.target}
 
@@ -128,8 +125,8 @@ class ModelLoss(OwnLoss):
 def _warn_of_broadcast(output: Tensor, target: Tensor) -> None:
     """Only a warning, since the user's loss may well squeeze one of them."""
     if output.numel() > 1 and (output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)):
-        warnings.warn(
+        warn(
+            "broadcast",
             "The output and the target differ by a last axis of size 1, as (N, 1) and (N,) do. "
             "Unless your loss reshapes one of them, they broadcast to (N, N).",
-            stacklevel=2,
         )

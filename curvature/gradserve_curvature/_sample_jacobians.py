@@ -5,7 +5,6 @@ gives sums over samples, so each batch is checked.
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from gradserve_curvature._basis import images_of_basis, joined_rows
 from gradserve_curvature._custom_functions import FunctionAudit
-from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed
+from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
 from gradserve_curvature._finite import check_finite
 from gradserve_curvature._graphs import repeatable_vjp
 from gradserve_curvature._jacobian import Jacobian, noise_like
@@ -102,7 +101,7 @@ def _by_sample(outputs: dict[str, Tensor], inputs: dict[str, Tensor]) -> tuple[d
             "Put the samples on axis 0 of the input and the output, as batch_first=True does.",
         )
     if shared := [name for name, it in named.items() if it.shape[:1] != samples]:
-        warnings.warn(f"Left {listed(shared)} out of the Jacobian: axis 0 is not that of the samples.", stacklevel=2)
+        warn("left_out", f"Left {listed(shared)} out of the Jacobian: axis 0 is not that of the samples.")
     outputs, inputs = ({path: it for path, it in part.items() if it.shape[:1] == samples} for part in (outputs, inputs))
     return outputs, inputs
 

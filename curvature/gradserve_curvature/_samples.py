@@ -1,6 +1,5 @@
 """Each sample's own loss ℓᵢ, which is what the loss gives for a batch of that sample alone, and its weight."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._data_loss import DataLoss
-from gradserve_curvature._errors import ModelError, NonFiniteError, UnsplittableError
+from gradserve_curvature._errors import ModelError, NonFiniteError, UnsplittableError, warn
 from gradserve_curvature._forks import forked
 from gradserve_curvature._losses import BatchLoss, CriterionLoss, OutputProduct, OutputSum, Term
 from gradserve_curvature._own_losses import FunctionLoss, LossFunction
@@ -72,10 +71,10 @@ def sample_losses(of: DataLoss, step: Step) -> SampleLosses:
 
 def warn_unless_added_up(losses: SampleLosses) -> None:
     if not losses.adds_up:
-        warnings.warn(
+        warn(
+            "samples_interact",
             "A batch's loss is not the plain mean (or, with reduction='sum', the sum) of its samples' own losses: it "
             "weighs the samples unequally, or mixes them. Each result is that of the loss of one sample alone.",
-            stacklevel=2,
         )
 
 

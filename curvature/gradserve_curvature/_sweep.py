@@ -1,7 +1,6 @@
 """One pass over the data, which every derivative shares. It holds one batch and one graph at a time."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
-from gradserve_curvature._errors import DataError, listed
+from gradserve_curvature._errors import DataError, listed, warn
 from gradserve_curvature._finite import check_finite, explain_loss
 from gradserve_curvature._inputs import JoinedInputs, track_input
 from gradserve_curvature._kernels import use_exact_kernels
@@ -161,9 +160,7 @@ class Sweep:
             check_finite(self._rule.title, [*params, *map(_input_name, inputs)], [*params.values(), *inputs.values()])
         unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
         if unreached:
-            warnings.warn(
-                f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.", stacklevel=4
-            )
+            warn("unreached", f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.")
         return Derivative(self._loss / divisor, weight, params, self._inputs.nested(inputs), buffers, self._rule.stack)
 
 

@@ -1,7 +1,14 @@
 """Layers whose derivatives are right, or an error that says why not. They need only torch."""
 
 from gradserve_layers._deq import DEQ, DEQReport, SolveReport
-from gradserve_layers._errors import ConvergenceError, InputError, InversionError, LayerError, NonFiniteError
+from gradserve_layers._errors import (
+    ConvergenceError,
+    ConvergenceWarning,
+    InputError,
+    InversionError,
+    LayerError,
+    NonFiniteError,
+)
 from gradserve_layers._interp import interp1d
 from gradserve_layers._reversible import (
     AdditiveCoupling,
@@ -18,6 +25,7 @@ __all__ = [
     "AdditiveCoupling",
     "AffineCoupling",
     "ConvergenceError",
+    "ConvergenceWarning",
     "DEQReport",
     "InputError",
     "InversionError",

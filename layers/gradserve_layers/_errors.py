@@ -46,3 +46,9 @@ class NonFiniteError(LayerError, ArithmeticError):
     """A layer met NaN or infinity."""
 
     code = "non_finite"
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """A solver was told to return its best iterate, and that has not reached the tolerance."""
+
+    code = "not_converged"

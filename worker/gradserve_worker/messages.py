@@ -111,7 +111,7 @@ class Advanced(BaseModel):
 class Done(BaseModel):
     type: Literal["done"] = "done"
     values: dict[str, Any] = Field(default_factory=dict)
-    warnings: list[str] = Field(default_factory=list)
+    warnings: dict[str, str] = Field(default_factory=dict)  # each one's code, by its text
     error: ErrorInfo | None = None
     confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it
 

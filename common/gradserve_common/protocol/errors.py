@@ -1,5 +1,6 @@
 """The two ways to say no: a request is refused, or a job fails."""
 
+import warnings
 from typing import Any
 
 from pydantic import BaseModel
@@ -76,3 +77,16 @@ class JobFailure(Exception):
         return ErrorInfo(
             code=self.code, message=self.message, hint=self.hint, retryable=retryable, details=self.details
         )
+
+
+class JobWarning(UserWarning):
+    """Something to know about a job's answer. `code` says what kind of thing."""
+
+    def __init__(self, message: str, code: str = "other") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def warn(code: str, message: str) -> None:
+    """From inside a job, for its record."""
+    warnings.warn(JobWarning(message, code), stacklevel=2)

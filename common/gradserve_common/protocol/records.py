@@ -1,9 +1,9 @@
 """What the service answers. Readers ignore fields that they do not know."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from gradserve_common.protocol.errors import ErrorInfo
 
@@ -48,8 +48,15 @@ class JobRecord(BaseModel):
     result_bytes: int = 0
     has_plot: bool = False
     warnings: list[str] = Field(default_factory=list)
+    warning_codes: list[str] = Field(default_factory=list, description="One for each of `warnings`, in their order.")
     stats: Stats = Field(default_factory=Stats)
     error: ErrorInfo | None = None
+
+    @model_validator(mode="after")
+    def _each_warning_has_a_code(self) -> Self:
+        """A record may have been stored without them."""
+        self.warning_codes += ["other"] * (len(self.warnings) - len(self.warning_codes))
+        return self
 
     @property
     def ended(self) -> bool:

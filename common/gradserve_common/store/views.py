@@ -4,6 +4,7 @@ A record is kept as several fields, so that no script has to rewrite JSON (Lua w
 """
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,8 +24,13 @@ class Ending(BaseModel):
     result_bytes: int = 0
     has_plot: bool = False
     warnings: list[str] = Field(default_factory=list)
+    warning_codes: list[str] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
     error: ErrorInfo | None = None
+
+    def add_warnings(self, codes_by_text: Mapping[str, str]) -> None:
+        self.warnings += codes_by_text.keys()
+        self.warning_codes += codes_by_text.values()
 
 
 def to_record(view: list[Any]) -> JobRecord:
@@ -46,6 +52,7 @@ def to_record(view: list[Any]) -> JobRecord:
     if started:
         record.stats.queued_s = round(float(started) - float(created), 6)
     if not has_workers:
+        record.warning_codes.append("no_worker")
         record.warnings.append(
             f"No live worker has a {pool} device, so this job waits for one. "
             f"Start one with `gradserve worker --device {pool}`, or cancel the job and send it with another device."

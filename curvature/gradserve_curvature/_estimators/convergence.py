@@ -3,7 +3,7 @@
 import warnings
 from typing import Literal
 
-from gradserve_curvature._errors import CurvatureError, ModelError
+from gradserve_curvature._errors import ConvergenceWarning, CurvatureError, ModelError
 
 OnUnconverged = Literal["raise", "warn"]
 
@@ -24,4 +24,4 @@ def check_stopping(tol: float, on_unconverged: str) -> None:
 def raise_or_warn(error: ConvergenceError, on_unconverged: OnUnconverged) -> None:
     if on_unconverged == "raise":
         raise error
-    warnings.warn(f"{error.message} {error.hint}", RuntimeWarning, stacklevel=3)
+    warnings.warn(ConvergenceWarning(f"{error.message} {error.hint}", error.code), stacklevel=3)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradserve_layers._deq.solving import Options, Solution
-from gradserve_layers._errors import ConvergenceError, NonFiniteError
+from gradserve_layers._errors import ConvergenceError, ConvergenceWarning, NonFiniteError
 
 Direction = Literal["forward", "backward"]
 
@@ -34,7 +34,7 @@ def judge(
         warnings.warn(
             f"The DEQ's {direction} solve did not converge to a residual of {options.tol:g} within "
             f"{options.max_iter} evaluations, and returns its best iterate. Its `report` has the residual.",
-            RuntimeWarning,
+            ConvergenceWarning,
             stacklevel=2,
         )
         return

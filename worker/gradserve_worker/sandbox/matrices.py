@@ -1,11 +1,11 @@
 """What the kinds that take many products of a curvature matrix share."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.requests import IterativeRequest, MatrixRequest
 from gradserve_curvature import GGN, Curvature, Fisher, Hessian
 from gradserve_worker.sandbox.derivatives import Progress, over_data
@@ -27,7 +27,7 @@ FIRST_RERUN = 2  # in pieces
 def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], damping: float = 0.0) -> Outcome:
     budget = share_of_memory(job, SHARE_FOR_GRAPHS) if job.pieces == 1 else 0
     if job.pieces == FIRST_RERUN:  # keeping nothing may be enough, and suits every model
-        warnings.warn("The job ran out of memory, so it ran again without keeping any batch's graph.", stacklevel=1)
+        warn("ran_again", "The job ran out of memory, so it ran again without keeping any batch's graph.")
         job = replace(job, pieces=1)
     loss = load_loss(job)
 

@@ -1,6 +1,5 @@
 """Taps on a model's modules, and the model's own, gathered over batches."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_layers import Taps
@@ -71,10 +70,10 @@ class Probe:
             if given.shape != gradients[name].shape:
                 raise _misfit(name, given, str(tuple(gradients[name].shape)))
         if hidden := [name for name, had_graph in self._ran.items() if not had_graph]:
-            warnings.warn(
+            warn(
+                "unreached",
                 f"No gradient can be read at {', '.join(hidden[:20])}: it runs with no graph, as under no_grad or "
                 "in a reentrant checkpoint. Tap the module around it.",
-                stacklevel=1,
             )
         idle = [name for name in self._modules if name not in self._ran]
         return gradients, [name for name in gradients if name not in self._reached] + idle

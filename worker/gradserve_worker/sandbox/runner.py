@@ -1,40 +1,30 @@
 """A sandbox's main loop: run a job, answer, clean up, and exit if anything of that job would remain."""
 
 import gc
-import importlib
 import os
-import random
 import select
 import socket
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
-from gradserve_common.protocol.plots import write_plot
-from gradserve_common.protocol.requests import JOB_REQUEST
-from gradserve_common.wire import tensors
 from gradserve_curvature import CurvatureError
 from gradserve_worker.messages import Confinement, Done, Probe, Ready, Run, StartDevice, Tidy, frame, receive
-from gradserve_worker.sandbox import device, jobs, rehearsal
+from gradserve_worker.sandbox import device, rehearsal
+from gradserve_worker.sandbox.computing import collected_warnings, run_job
 from gradserve_worker.sandbox.explaining import explain
 from gradserve_worker.sandbox.global_state import GlobalState
 from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.host import SupervisorHost
-from gradserve_worker.sandbox.job import Host, Job, Outcome
+from gradserve_worker.sandbox.job import Outcome
 from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
 from gradserve_worker.sandbox.memory_limit import MemoryLimit
-from gradserve_worker.sandbox.panels import deq_convergence
 from gradserve_worker.sandbox.process import LIBC
 from gradserve_worker.sandbox.retracing import find_origin
-from gradserve_worker.sandbox.sendable import printable
 
-MAX_WARNINGS, MAX_WARNING_CHARACTERS = 50, 2000
 LONG_JOB_SECONDS = 0.25  # after one, collecting garbage costs little in comparison
 KEEP_HEAP_SECONDS = 2  # for a job like the last, which would only fault it all in again
 
@@ -70,7 +60,7 @@ class Runner:
 
     def _rehearse(self) -> None:
         with rehearsal.stage(self._host.scratch) as (request, host, result):
-            self._guards.run(lambda: self._compute(request, host, result), forget_user_code)
+            self._guards.run(lambda: run_job(request, self._device, host, result), forget_user_code)
         forget_user_code()
 
     def _start_device(self, blocking: bool) -> None:
@@ -84,7 +74,7 @@ class Runner:
 
     def _run(self, run: Run, result: int, blobs: list[int]) -> None:
         def guarded(file: BinaryIO) -> Outcome:
-            return self._guards.run(lambda: self._compute(run.request, self._host, file, run), forget_user_code)
+            return self._guards.run(lambda: run_job(run.request, self._device, self._host, file, run), forget_user_code)
 
         def compute() -> Outcome:
             with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs), self._memory.applied(run):
@@ -107,32 +97,13 @@ class Runner:
         self._memory.release_device_cache()
         self._has_spare_heap = False
 
-    def _compute(self, text: str, host: Host, result: BinaryIO, run: Run | None = None) -> Outcome:
-        request = JOB_REQUEST.validate_json(text)
-        random.seed(request.seed)
-        np.random.seed([request.seed % 2**32, request.seed >> 32])
-        device.seed(self._device, request.seed)
-        kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
-        limits = (run.pieces, (run.device_memory_mib or run.memory_mib) * 2**20) if run else ()
-        outcome: Outcome = kind.run(Job(request, self._device, host, *limits))
-        solves = deq_convergence(reports) if (reports := outcome.values.get("reports")) else []
-        tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves))
-        return outcome
-
     def _attempt(self, compute: Callable[[], Outcome]) -> Done:
-        said: dict[str, None] = {}
-
-        def collect(message: Warning | str, *_: object, **__: object) -> None:
-            if len(said) < MAX_WARNINGS:
-                said[printable(str(message), MAX_WARNING_CHARACTERS)] = None
-
-        with warnings.catch_warnings():
-            warnings.showwarning = collect
+        with collected_warnings() as said:
             try:
                 done = Done(values=compute().values)
             except BaseException as error:
                 done = Done(error=explain(error, self._host.code, self._memory, self._device))
-        done.warnings = list(said)
+        done.warnings = said
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -1,12 +1,11 @@
 """A job that ran out of memory comes again, to be run in pieces if that cannot change its answer."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.requests import Request
 from gradserve_curvature import UnsplittableError, count_samples
 from gradserve_layers import DEQ
@@ -39,10 +38,10 @@ def in_pieces(job: Job[Request], model: nn.Module) -> Iterator[None]:
         yield
     except UnsplittableError as error:
         raise _unsplittable(error.reason) from None
-    warnings.warn(
+    warn(
+        "ran_again",
         f"The job ran out of memory, so each batch was split into up to {job.pieces} pieces. The answer is that of "
         "the whole batches, up to rounding. Smaller batches, or a higher limit, save the time of the failed tries.",
-        stacklevel=1,
     )
 
 

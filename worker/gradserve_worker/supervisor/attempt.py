@@ -75,7 +75,8 @@ class Attempt:
     async def _execute(self, ending: Ending) -> None:
         text = await self._files.request()
         request = JOB_REQUEST.validate_json(text)
-        allowed, ending.warnings = allowance(request.limits, self._device, self._settings)
+        allowed, lowered = allowance(request.limits, self._device, self._settings)
+        ending.add_warnings(dict.fromkeys(lowered, "lower_limit"))
         owner = (self._claim.tenant, *request.code()) if request.isolation == "warm" else None
 
         async def run(manner: Manner) -> Done:
@@ -108,7 +109,7 @@ class Attempt:
             return may_fill_the_gpu and self._sandboxes.spare_holds_gpu_memory
 
         done = await run_with_reruns(run, is_crowded)
-        ending.warnings += done.warnings
+        ending.add_warnings(done.warnings)
         ending.values, ending.error = done.values, done.error
 
     async def _report(self) -> None:

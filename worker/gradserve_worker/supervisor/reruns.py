@@ -25,7 +25,7 @@ async def run_with_reruns(run: Callable[[Manner], Awaitable[Done]], is_crowded: 
     if first.error is not None and first.error.details.get("cuda_error") in LATE_CUDA_ERRORS:
         located = await run(Manner(blocking=True))
         if located.error is None:
-            located.warnings.append(f"A first run failed, and a second did not. {first.error.message}")
+            located.warnings[f"A first run failed, and a second did not. {first.error.message}"] = "ran_again"
         return located if located.error is None or located.error.code == first.error.code else first
     return first
 

@@ -5,7 +5,7 @@ from gradserve_common.protocol.text import plain
 from gradserve_common.store.views import Ending
 
 MAX_ENDING_BYTES = 4 * 2**20
-MAX_WARNINGS = 100
+MAX_WARNINGS, MAX_CODE_CHARACTERS = 100, 40
 CODES = frozenset(
     {
         *("invalid_model", "invalid_data", "model_error", "crashed", "out_of_memory", "timeout"),
@@ -18,6 +18,7 @@ CODES = frozenset(
 
 def vetted(ending: Ending) -> Ending:
     ending.warnings = [plain(warning) for warning in ending.warnings[:MAX_WARNINGS]]
+    ending.warning_codes = [plain(code)[:MAX_CODE_CHARACTERS] for code in ending.warning_codes[:MAX_WARNINGS]]
     if ending.error is not None:
         ending.error.retryable = ending.error.code in RETRYABLE
     try:

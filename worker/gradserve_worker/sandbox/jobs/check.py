@@ -6,6 +6,7 @@ from typing import cast
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.requests import CheckRequest
 from gradserve_curvature import DataLoss
 from gradserve_worker.sandbox.checking.close_look import look_closely
@@ -42,7 +43,7 @@ def run(job: Job[CheckRequest]) -> Outcome:
             look_closely(Subject(loss, batch, index), found.reached, findings, step)
     report_unreached(loss.model, found.unreached, findings)
     for remark in findings.remarks:
-        warnings.warn(remark, stacklevel=1)
+        warn("unchecked", remark)
     job.host.progress(done + 1, done + 1, "steps")
     return Outcome({"ok": not findings.as_list(), "findings": findings.as_list()})
 

@@ -1,12 +1,11 @@
 """What is said of saved weights that do not fit their model, whoever loads them."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_worker.sandbox.loading.listing import listed
 
 
@@ -40,7 +39,7 @@ def refuse_quantized(name: str, saved: Tensor, *, built: str) -> None:
 
 def warn_of_unused(unused: Sequence[str], *, model: str) -> None:
     if unused:
-        warnings.warn(f"The checkpoint has keys that {model} does not use: {listed(unused)}.", stacklevel=1)
+        warn("unused_weights", f"The checkpoint has keys that {model} does not use: {listed(unused)}.")
 
 
 def warn_of_rounding(dtypes: Iterable[tuple[str, torch.dtype, torch.dtype]], *, whose: str) -> None:
@@ -49,9 +48,9 @@ def warn_of_rounding(dtypes: Iterable[tuple[str, torch.dtype, torch.dtype]], *, 
         if saved.is_floating_point and built.is_floating_point and saved != built and saved.itemsize >= built.itemsize:
             wide, narrow = (str(dtype).removeprefix("torch.") for dtype in (saved, built))
             enough = "float64" if saved is torch.float64 else "float32"
-            warnings.warn(
+            warn(
+                "rounded_weights",
                 f"The checkpoint's {wide} weights, such as {name}, were rounded to {whose} {narrow}. "
                 f'Pass dtype="{enough}" to keep their precision.',
-                stacklevel=1,
             )
             return

@@ -1,13 +1,12 @@
 """The `module` format: a model as the SDK packed it."""
 
 import traceback
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import ModuleModel
 from gradserve_common.wire.modules.missing import missing_library
@@ -56,7 +55,7 @@ def unpack_model(job: Job[Any], spec: ModuleModel, placement: Placement) -> tupl
     libraries = differences(_sent_versions)
     libraries.pop("Python", None)  # code travels as text, and means the same
     if libraries:
-        warnings.warn(f"{describe(libraries)} Results follow the worker's version.", stacklevel=1)
+        warn("other_versions", f"{describe(libraries)} Results follow the worker's version.")
     return unpacked
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import PickleModel
 from gradserve_common.wire.modules.wrappers import Uncompiled, Undistributed
@@ -109,7 +109,7 @@ def _users_class(module: str, name: str, source: File | None, code: UserCode) ->
         else:
             home = str(getattr(found, "__module__", module))
             if source.name and module not in _SCRIPTS and home.split(".")[-1].rstrip("_") != module.split(".")[-1]:
-                warnings.warn(f"The pickled model names {module}.{name}; {home}.{name} was used for it.", stacklevel=1)
+                warn("other_code", f"The pickled model names {module}.{name}; {home}.{name} was used for it.")
             return found
     message = f"The pickled model needs {name} from {where}, and {problem}."
     raise JobFailure("invalid_model", message, hint, module=module, name=name)

@@ -6,13 +6,12 @@ tensors, so nothing is initialised only to be overwritten, and the weights are h
 
 import difflib
 import json
-import warnings
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.models import TransformersModel
 from gradserve_common.wire.modules.missing import missing_library
 from gradserve_worker.sandbox.job import Job
@@ -57,7 +56,7 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
         raise JobFailure("invalid_model", message, f"{_CHECK_THE_FOLDER} Or {_SEND_THE_MODULE}.") from error
     _check_report(report, model_class.__name__)
     if not torch.equal(generator, torch.get_rng_state()):  # a class may excuse some weights from the report
-        warnings.warn(f"{model_class.__name__} drew values that are not in the checkpoint from the seed.", stacklevel=1)
+        warn("random_weights", f"{model_class.__name__} drew values that are not in the checkpoint from the seed.")
     if dtype is None:
         _warn_of_rounding(saved_dtypes, module)
     return cast(nn.Module, module)
@@ -103,7 +102,7 @@ def _model_class(transformers: Any, config_class: Any, settings: dict[str, Any],
     found = getattr(transformers, name, None) if name else None
     if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
         if is_remote:
-            warnings.warn(f"The config names remote code (auto_map); the library's own {name} ran.", stacklevel=1)
+            warn("other_code", f"The config names remote code (auto_map); the library's own {name} ran.")
         return found
     if is_remote:
         raise _remote_code(name or settings["model_type"])
