@@ -1,24 +1,20 @@
 """What a graph was built from, to tell whether it still stands for the model and the data."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 
 from gradserve_curvature._data_loss import DataLoss
-from gradserve_curvature._torch_internals import (
-    buffer_table,
-    child_table,
-    forward_hooks,
-    forward_pre_hooks,
-    parameter_table,
-    version_of,
-)
+from gradserve_curvature._reachable import Reachable
+from gradserve_curvature._torch_internals import buffer_table, child_table, parameter_table, version_of
 from gradserve_curvature._trees import Tree, leaves, map_leaves
 
-_SETTINGS = frozenset({bool, int, float, str})
-_PLUMBING = frozenset({dict, OrderedDict, set, tuple, type(None)})  # most of a module, and slow to ask isinstance about
+# Tensors and arrays other than the weights are compared by value too, the smallest first, up to this much in all.
+_MOST_OTHER_BYTES = 2**17
 
 
 class Snapshot:
@@ -26,20 +22,45 @@ class Snapshot:
 
     def __init__(self, of: DataLoss) -> None:
         self._of = of
-        self._words = [part for it in _storages(of) for part in _as_words(it)]
+        self._words = [part for it in _storages(weights_of(of)).values() for part in _as_words(it)]
         self._copies = [it.clone() for it in _joined(self._words)]
-        self.note_outline()
+        self._note_state()
 
     @staticmethod
     def bytes_for(of: DataLoss) -> int:
-        return sum(it.nbytes() for it in _storages(of))
+        return sum(it.nbytes() for it in _storages(weights_of(of)).values())
 
-    def note_outline(self) -> None:
-        """Accept what the forward passes did to the modules' attributes, such as counting their calls."""
-        self._held, self._outline = _outline(self._of)  # held, so that no id is used again
+    def accept_changes(self) -> None:
+        """Those that the forward passes made to the modules' attributes, such as counting their calls."""
+        if not self._state_holds():
+            self._note_state()
 
     def is_current(self) -> bool:
-        return _outline(self._of)[1] == self._outline and all(map(torch.equal, _joined(self._words), self._copies))
+        return self._state_holds() and all(map(torch.equal, _joined(self._words), self._copies))
+
+    def _note_state(self) -> None:
+        of = self._of
+        is_listed = isinstance(of.batches, list | tuple)
+        apart = [of.proven_cuts, *([] if is_listed or isinstance(of.batches, DataLoader | Dataset) else [of.batches])]
+        self._state = Reachable([*_modules(of), *_hook_tables(of), vars(of)], apart)
+        batches = [it for _, it in leaves(of.batches)] if is_listed else []  # all, however many
+        self._tensors = list({id(it): it for it in (*self._state.tensors, *batches)}.values())
+        weights = _storages(weights_of(of))
+        others = [it for key, it in _storages(self._tensors).items() if key not in weights]
+        self._other_words = [part for it in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(it)]
+        self._other_copies = [it.clone() for it in _joined(self._other_words)]
+        self._arrays = _smallest(self._state.arrays, lambda it: it.nbytes)
+        self._outline = self._present_outline()
+
+    def _state_holds(self) -> bool:
+        if not self._state.is_as_it_was() or self._present_outline() != self._outline:
+            return False
+        return all(map(torch.equal, _joined(self._other_words), self._other_copies))
+
+    def _present_outline(self) -> list[object]:
+        autocasts = [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cpu", "cuda")]
+        marks = [*map(_address, self._tensors), *versions(self._tensors)]
+        return [torch.get_default_dtype(), *autocasts, *marks, *(it.tobytes() for it in self._arrays)]
 
 
 def weights_of(of: DataLoss) -> list[Tensor]:
@@ -74,22 +95,23 @@ def _modules(of: DataLoss) -> list[nn.Module]:
     return found
 
 
-def _outline(of: DataLoss) -> tuple[list[object], list[object]]:
-    """The modules and tensors; and their identities, versions, modes and other plain settings."""
-    modules = _modules(of)
-    tensors: list[Tensor] = []
-    outline: list[object] = [of.seed, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
-    for module in modules:
-        outline += [id(module), module.training, *forward_hooks(module), *forward_pre_hooks(module)]
-        for value in (*vars(module).values(), *parameter_table(module).values(), *buffer_table(module).values()):
-            if type(value) in _SETTINGS:
-                outline.append(value)
-            elif type(value) not in _PLUMBING and isinstance(value, Tensor):
-                tensors.append(value)
-    outline += [_address(it) for it in tensors]
-    if isinstance(of.batches, list | tuple):
-        tensors += [it for _, it in leaves(of.batches)]
-    return [*modules, *tensors], [*outline, *map(id, tensors), *versions(tensors)]
+def _hook_tables(of: DataLoss) -> list[object]:
+    """Those of all modules at once, and of the chosen parameters. A handle is torch's public way to one."""
+    registers: list[Callable[[Any], RemovableHandle]] = [
+        nn.modules.module.register_module_forward_hook,
+        nn.modules.module.register_module_forward_pre_hook,
+        *(it.register_hook for it in of.parameters.values() if it.requires_grad),
+    ]
+    tables: list[object] = []
+    for register in registers:
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
+
+
+def _smallest(items: list[Any], bytes_of: Callable[[Any], int]) -> list[Any]:
+    room = _MOST_OTHER_BYTES
+    return [it for it in sorted(items, key=bytes_of) if (room := room - bytes_of(it)) >= 0]
 
 
 def _address(tensor: Tensor) -> object:
@@ -99,13 +121,10 @@ def _address(tensor: Tensor) -> object:
         return None
 
 
-def _has_storage(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
-
-
-def _storages(of: DataLoss) -> list[torch.UntypedStorage]:
-    storages = (it.untyped_storage() for it in weights_of(of) if _has_storage(it))
-    return list({(it.device, it.data_ptr()): it for it in storages}.values())
+def _storages(tensors: list[Tensor]) -> dict[object, torch.UntypedStorage]:
+    dense = (it for it in tensors if _address(it) is not None and it.layout is torch.strided and not it.is_meta)
+    storages = (it.untyped_storage() for it in dense if it.data_ptr())
+    return {(it.device, it.data_ptr()): it for it in storages}
 
 
 def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:

@@ -1,11 +1,15 @@
 """Kept graphs change how fast a product is, and nothing else."""
 
 import weakref
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from gradserve_curvature import GGN, DataError, Hessian, ModelError, NonFiniteError
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
@@ -48,6 +52,99 @@ def test_a_stale_graph_is_built_again(change, is_partial):
     hessian @ vector
     CHANGES[change](model, data)
     assert_close(hessian @ vector, Hessian(model, data, "mse", memory_budget=0) @ vector)
+
+
+GAIN = 1.0
+
+
+@dataclass(slots=True)
+class Config:
+    gain: float = 1.0
+
+
+def global_gain():
+    return GAIN
+
+
+class Tunable(nn.Module):
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        enclosed = 1.0
+
+        def enclose(value):
+            nonlocal enclosed
+            enclosed = value
+
+        self.net, self.activation, self.enclose, self.enclosed = mlp(), torch.tanh, enclose, lambda: enclosed
+        self.gains, self.pair, self.table, self.optional = [1.0], (1.0, [1.0]), {"deep": {"gain": 1.0}}, None
+        self.config, self.options, self.names = Config(), SimpleNamespace(gain=1.0), set()
+        self.array, self.constant, self.bound = np.ones(1), [randn(3)], partial(torch.mul, other=1.0)
+
+    def forward(self, x):
+        gain = sum(self.gains) * self.pair[0] * self.pair[1][0] * self.table["deep"]["gain"] * (self.optional or 1)
+        gain *= self.config.gain * self.options.gain * self.enclosed() * global_gain() * self.shared
+        gain *= float(self.array[0]) + len(self.names)
+        return self.activation(self.bound(gain * self.net(x) * self.constant[0]))
+
+
+class Tempered:
+    temperature = 1.0
+
+    def __call__(self, output, target):
+        return (output / self.temperature - target).square().mean()
+
+
+def hook_on_all_modules(patch):
+    handle = nn.modules.module.register_module_forward_hook(lambda *call: 2 * call[2])
+    table = handle.hooks_dict_ref()
+    patch.setitem(table, handle.id, table.pop(handle.id))
+
+
+STATE = {
+    "function": lambda model, *_: setattr(model, "activation", torch.sin),
+    "list": lambda model, *_: model.gains.append(1.0),
+    "tuple": lambda model, *_: setattr(model, "pair", (2.0, [1.0])),
+    "in_a_tuple": lambda model, *_: model.pair[1].__setitem__(0, 2.0),
+    "dict": lambda model, *_: model.table["deep"].update(gain=2.0),
+    "set": lambda model, *_: model.names.add("a"),
+    "none": lambda model, *_: setattr(model, "optional", 2.0),
+    "slots": lambda model, *_: setattr(model.config, "gain", 2.0),
+    "namespace": lambda model, *_: setattr(model.options, "gain", 2.0),
+    "closure": lambda model, *_: model.enclose(2.0),
+    "partial": lambda model, *_: model.bound.keywords.update(other=2.0),
+    "array": lambda model, *_: model.array.fill(2),
+    "listed_tensor": lambda model, *_: model.constant[0].data.mul_(2),
+    "parameter_hook": lambda model, *_: model.net[0].weight.register_hook(lambda g: 2 * g),
+    "loss": lambda _, loss, __: setattr(loss, "temperature", 2.0),
+    "global": lambda _, __, patch: patch.setitem(globals(), "GAIN", 2.0),
+    "class": lambda _, __, patch: patch.setattr(Tunable, "shared", 2.0),
+    "library_class": lambda _, __, patch: patch.setattr(nn.Linear, "forward", lambda f, x: x @ f.weight.T - f.bias),
+    "hook_on_all_modules": lambda _, __, patch: hook_on_all_modules(patch),
+}
+
+
+@pytest.mark.parametrize("change", STATE)
+def test_any_state_that_the_forward_pass_reads_is_followed(change, monkeypatch):
+    model, loss, batch, run = Tunable(), Tempered(), (randn(6, 4), randn(6, 3)), []
+    hessian, vector = Hessian(model, batch, loss), random_vector(model)
+    hessian.on_batch = run.append
+    before = hessian @ vector
+    hessian @ vector
+    assert run == [1]
+    STATE[change](model, loss, monkeypatch)
+    expected = Hessian(model, batch, loss, memory_budget=0) @ vector
+    assert not torch.allclose(before, expected)
+    assert_close(hessian @ vector, expected)
+
+
+def test_a_loaders_own_tensors_are_followed():
+    model, dataset = mlp(), TensorDataset(randn(6, 4), randn(6, 3))
+    hessian, vector = Hessian(model, DataLoader(dataset, 4), "mse"), random_vector(model)
+    hessian @ vector
+    dataset.tensors[0].mul_(2)
+    assert_close(hessian @ vector, Hessian(model, dataset.tensors, "mse") @ vector)
 
 
 class Augmented(Dataset):
