@@ -1,4 +1,7 @@
-"""The model runs on copies of its buffers, so that the caller's running statistics never move."""
+"""The model runs on copies of its buffers, so that the caller's running statistics never move.
+
+Parameters that it writes to are put back with them.
+"""
 
 from collections.abc import Iterable
 from typing import Self
@@ -6,7 +9,9 @@ from typing import Self
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from gradserve_curvature._errors import ModelError
 from gradserve_curvature._torch_internals import buffer_table, has_storage
+from gradserve_curvature._written_weights import WrittenWeights
 
 
 class ScratchBuffers:
@@ -17,17 +22,27 @@ class ScratchBuffers:
         self._shared = self._add_views(modules) if owners else set()
         # A number may describe a buffer, as the length of a cache does, so the two go back together.
         self._numbers = [(vars(module), _numbers_of(module)) for module in owners]
+        self._weights = WrittenWeights(modules)
+
+    @property
+    def weights_were_written(self) -> bool:
+        return self._weights.any_changed
 
     def __enter__(self) -> Self:
-        self.reset()
+        self._copy()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._restore()
+    def __exit__(self, failure: object, *_: object) -> None:
+        if (refusal := self._restore()) is not None and failure is None:
+            raise refusal
 
     def reset(self) -> None:
         """Give the model new copies of the caller's values. Buffers that shared memory go on sharing it."""
-        self._restore()
+        if (refusal := self._restore()) is not None:
+            raise refusal
+        self._copy()
+
+    def _copy(self) -> None:
         copies: dict[int, Tensor] = {}
         storages: dict[int, UntypedStorage] = {}
         for slots, originals in self._originals:
@@ -52,12 +67,14 @@ class ScratchBuffers:
                     viewers[_address(view)].add(id(view))
         return {address for address, tensors in viewers.items() if len(tensors) > 1}
 
-    def _restore(self) -> None:
+    def _restore(self) -> ModelError | None:
+        refusal = self._weights.restore({id(slots): originals for slots, originals in self._originals})
         for slots, originals in self._originals:
             for name, buffer in originals.items():
                 slots[name] = buffer
         for attributes, numbers in self._numbers:
             attributes.update(numbers)
+        return refusal
 
 
 def _is_state(tensor: Tensor) -> bool:

@@ -84,7 +84,7 @@ class KeptGraphs:
         elif self._snapshot is None:
             self._snapshot = Snapshot(self._of)
         else:
-            self._snapshot.note_outline()
+            self._snapshot.accept_changes()
 
     def offer(self, batch: KeptBatch) -> None:
         """Once one does not fit, no later batch is kept."""
@@ -120,6 +120,8 @@ class KeepingSweep(Sweep):
     def run(self, progress: Progress | None) -> Derivative:
         with self._kept.filling():
             result = super().run(progress)
+            if self._scratch_buffers.weights_were_written:  # the graphs refer to weights that have been put back
+                self._kept.drop_from(0)
             self._kept.is_complete = len(self._kept.batches) == self._done
         return result
 
