@@ -134,6 +134,50 @@ class Reversal(Function):
         return -0.5 * g
 
 
+def in_float32(factor):
+    class Rounded(Function):
+        """Out of torch's sight, so that float64 does not reach it."""
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.from_numpy(np.sin(x.detach().numpy().astype("float32"))).to(x)
+
+        @staticmethod
+        def backward(ctx, g):  # float32_sign, float32_factor
+            return factor * ctx.saved_tensors[0].cos() * g
+
+    return Step(Rounded.apply)
+
+
+class Jittery(Cube):
+    """Repeatable, but with no smooth function behind it at any step."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3 + 1e-2 * (1e13 * x).sin()
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(x, by=1.0):
+        return x.sin() * by
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = inputs[0].detach().cos() * inputs[1]
+
+    @staticmethod
+    def backward(ctx, g):  # by_keyword
+        return g * ctx.slope, None
+
+
+def clamped(layer, x):
+    layer.weight.data.clamp_(-0.1, 0.1)
+    return layer(x)
+
+
 class Cell(nn.Module):
     def __init__(self):
         super().__init__()
@@ -224,6 +268,8 @@ SOUND = {
     "layer_norm": lambda: nn.LayerNorm(WIDTH),
     "attention": lambda: Around(nn.MultiheadAttention(WIDTH, 2, dropout=0.1), attend),
     "padding": lambda: Around(nn.Embedding(3, WIDTH, padding_idx=0), embed),
+    "max_norm": lambda: Around(nn.Embedding(3, WIDTH, max_norm=1.0), embed),
+    "float32_function": lambda: in_float32(1),
     "sparse": lambda: Around(nn.Embedding(3, WIDTH, sparse=True), embed),
     "lstm": lambda: Around(nn.LSTM(WIDTH, WIDTH), lambda layer, x: layer(x)[0]),
     "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
@@ -253,6 +299,12 @@ FAULTY = {
     "slightly_off": lambda: Step(SlightlyOff.apply),
     "off_in_reversible": lambda: reversible(SlightlyOff.apply),
     "off_in_checkpoint": lambda: Around(Step(SlightlyOff.apply), lambda f, x: checkpoint(f, x, use_reentrant=False)),
+    "float32_sign": lambda: in_float32(-1),
+    "float32_factor": lambda: in_float32(1.2),
+    "by_keyword": lambda: Step(lambda x: Scaled.apply(x, by=2.0)),
+    "jittery": lambda: Step(Jittery.apply),
+    "jittery_operations": lambda: Step(lambda x: x + 1e-2 * (1e13 * x).floor().sin()),
+    "clamped": lambda: Around(nn.Linear(WIDTH, WIDTH), clamped),
     "second_input": lambda: Step(lambda x: Product.apply(x, x.cos())),
     "once": lambda: Step(Once.apply),
     "numpy_backward": lambda: Step(InNumpy.apply),
@@ -300,6 +352,10 @@ def llama():
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     return LlamaForCausalLM(LlamaConfig(vocab_size=20, pad_token_id=0, **sizes))
+
+
+def offset_loss(output, target):
+    return 1e9 + F.cross_entropy(output, target)
 
 
 def cut_loss(output, target):

@@ -18,8 +18,8 @@ from tests.folder_host import FolderHost
 ROOT = Path(__file__).parents[2]
 SOURCE = Path(checked_models.__file__).read_text()
 CODES = {
-    "wrong_backward": ["slightly_off", "off_in_reversible", "off_in_checkpoint", "second_input"],
-    "no_second_derivative": ["once", "numpy_backward", "intermediate", "margin"],
+    "wrong_backward": ["slightly_off", "off_in_reversible", "off_in_checkpoint", "second_input", "float32_sign"],
+    "no_second_derivative": ["once", "numpy_backward", "intermediate", "margin", "by_keyword"],
     "straight_through": ["sign", "rounding", "hard", "reversal", "binary_weight", "gumbel"],
     "gradient_cut": ["detach", "partial", "data", "item", "tensor", "numpy", "no_grad", "written", "sample"],
     "hook_changes_gradient": ["hook", "module_hook"],
@@ -63,7 +63,6 @@ def marks(finding):
 @pytest.mark.parametrize("name", checked_models.SOUND)
 def test_a_sound_layer_is_confirmed(host, name):
     assert host.check(name) == []
-    assert not [it for it in host.said if "noisy" in str(it.message)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -126,6 +125,26 @@ def test_a_model_that_cannot_be_repeated_is_not_passed(host):
     assert [it["code"] for it in host.check("unseeded")] == ["not_repeatable"]
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_function_that_rounds_to_float32_is_judged(host, seed):
+    assert host.check("float32_function", "relu", seed=seed) == []
+    (finding,) = host.check("float32_factor", "relu", seed=seed)
+    assert (finding["code"], finding["details"]["ratio"]) == ("wrong_backward", pytest.approx(1.2, rel=0.02))
+
+
+@pytest.mark.parametrize("name", ["jittery", "jittery_operations", "clamped"])
+def test_what_cannot_be_judged_is_not_passed(host, name):
+    findings = host.check(name)
+    assert {it["code"] for it in findings} == {"unchecked"}
+    assert all(it["hint"] for it in findings)
+    assert [it.message.code for it in host.said] == ["unchecked"] * len(findings)
+
+
+def test_a_huge_loss_does_not_hide_a_fault_in_its_rounding(host):
+    assert host.check("relu", loss=host.function("offset_loss")) == []
+    assert host.check("data", loss=host.function("offset_loss"))
+
+
 def test_only_the_chosen_parameters_count(host):
     assert host.check("detach", "idle", params=["3.*"]) == []
 
@@ -143,7 +162,6 @@ def test_a_large_batch_still_shows_a_fault(host):
 def test_a_transformer_that_casts_to_float32(host):
     ids = torch.arange(16).view(2, 8)
     assert host.check(factory="llama", batches=[{"input_ids": ids, "labels": ids}], loss="model") == []
-    assert not [it for it in host.said if "noisy" in str(it.message)]
 
 
 def test_options_of_a_loss_need_one(host):
@@ -161,5 +179,5 @@ def test_the_example(client):
 def test_the_manual_lists_every_code():
     sources = "".join(it.read_text() for it in Path(kind.__file__).parents[1].glob("checking/*.py"))
     codes = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/check.md").read_text(), re.MULTILINE))
-    assert codes == {*CODES, "not_repeatable"}
+    assert codes == {*CODES, "not_repeatable", "unchecked"}
     assert all(f'"{code}"' in sources for code in codes)

@@ -24,6 +24,13 @@ def look_closely(subject: Subject, reached: Set[str], findings: Findings, on_ste
         comparison.move_off_kinks()
         trace, value, _ = comparison.trace()
 
+        for function, site in trace.untried.items():
+            findings.add_unchecked(
+                f"{function.__name__}{{at}} is given arguments by keyword, so its second derivative was not checked.",
+                "Give apply its arguments by position.",
+                site,
+                function=function.__name__,
+            )
         wrong, wrong_twice = set(), set()
         for function, calls in trace.calls.items():
             for call in calls.values():
@@ -36,7 +43,11 @@ def look_closely(subject: Subject, reached: Set[str], findings: Findings, on_ste
                 on_step()
 
         if is_faulty(value):
-            findings.remark("The gradient was not compared with finite differences, since the loss is not finite.")
+            if not findings.has("non_finite"):
+                findings.add_unchecked(
+                    f"The gradient was not checked: on batch {subject.index} the loss is not finite in float64.",
+                    "Look for a constant that depends on the dtype, such as an epsilon or the least number of a mask.",
+                )
             findings.explained.update(subject.variables_behind([it for c in trace.cuts.values() for it in c.sources]))
         elif abs(comparison.evaluate().item() - value.item()) > REPEATABLE * abs(value.item()):
             findings.add(
@@ -47,7 +58,16 @@ def look_closely(subject: Subject, reached: Set[str], findings: Findings, on_ste
             )
         else:
             if comparison.overwritten:
-                findings.remark(f"Not checked, since forward changes them in place: {listed(comparison.overwritten)}.")
+                findings.add_unchecked(
+                    f"The gradient of {listed(comparison.overwritten)} was not checked, since forward writes to them.",
+                    "Make that change outside forward, as after the optimizer's step; or leave them out of params.",
+                    parameters=comparison.overwritten,
+                )
             search(comparison, trace, wrong, reached, findings)
+            if comparison.has_dropped_nans and not findings.has("non_finite"):
+                findings.add_unchecked(
+                    "Part of the gradient was not checked: it is NaN in float64, or a small step from these weights.",
+                    "Look for a slope that is infinite close by, as that of sqrt or of a norm is at 0.",
+                )
         if not wrong_twice & trace.hidden:
             check_double_backward(subject, lambda: comparison.evaluate(wrong_twice), findings)

@@ -44,22 +44,40 @@ def judge(
         ahead, behind = value_at(step), value_at(-step)
         return (ahead - behind) / (2 * step), abs((ahead - value) + (behind - value)) / (2 * step)
 
+    def blur(step: float) -> float:
+        return ROUNDING * max(size, abs(value)) / step
+
+    def agrees(measured: float, step: float) -> bool:
+        """Within the rounding of a large value, any small slope would."""
+        if abs(claimed) < UNDERFLOW and (measured == 0 or abs(measured) <= blur(step)):
+            return True
+        return abs(measured - claimed) <= allowed + blur(step) and blur(step) <= BLUR * scale
+
     closest, last, last_gap = math.inf, math.nan, math.nan
     for step in STEPS:
         measured, gap = difference(step)
-        error, rounding = abs(measured - claimed), ROUNDING * max(size, abs(value)) / step
-        if error <= allowed + rounding or (measured == 0 and abs(claimed) < UNDERFLOW):
+        error = abs(measured - claimed)
+        if agrees(measured, step):
             return Verdict("right", claimed, measured)
-        if error > allowed + MARGIN * (gap + last_gap / 10 + abs(measured - last) + rounding):
+        if error > allowed + MARGIN * (gap + last_gap / 10 + abs(measured - last) + blur(step)):
             may_be_rounded = measured == 0 or step < STEPS[1]
-            if may_be_rounded and any(abs(difference(it)[0] - claimed) < BLUR * error for it in COARSE_STEPS):
+            coarse = [difference(it)[0] for it in COARSE_STEPS if may_be_rounded]
+            if any(abs(it - claimed) < BLUR / 10 * error for it in coarse):
                 return Verdict("right", claimed, measured)
-            return Verdict("wrong", claimed, last)
+            if not coarse or not math.isclose(*coarse, rel_tol=BLUR) or not coarse[0]:
+                return Verdict("wrong", claimed, last)
+            break  # there is a slope, which only the coarse steps see
         closest, last, last_gap = min(closest, error), measured, gap
-    is_near = closest <= BLUR / 10 * scale or any(
-        abs(difference(it)[0] - claimed) <= BLUR / 10 * scale for it in COARSE_STEPS
-    )
-    return Verdict("right" if is_near else "unclear", claimed, last)
+    if closest <= BLUR / 10 * scale:
+        return Verdict("right", claimed, last)
+    (finer, _), (measured, gap) = map(difference, COARSE_STEPS)
+    if any(
+        agrees(it, step) or abs(it - claimed) <= BLUR / 10 * scale
+        for it, step in zip((finer, measured), COARSE_STEPS, strict=True)
+    ):
+        return Verdict("right", claimed, measured)
+    is_wrong = abs(measured - claimed) > allowed + MARGIN * (gap + abs(measured - finer) + blur(COARSE_STEPS[1]))
+    return Verdict("wrong" if is_wrong else "unclear", claimed, measured)
 
 
 def confirmed(trial: Callable[[int], Verdict]) -> Verdict:
@@ -72,7 +90,8 @@ def confirmed(trial: Callable[[int], Verdict]) -> Verdict:
             return wrong[0]
         if verdicts[-1].outcome == "right" and not wrong:
             return verdicts[-1]
-    return verdicts[-1]._replace(outcome="unclear")
+    right = [it for it in verdicts if it.outcome == "right"]
+    return right[0] if len(right) == 2 else verdicts[-1]._replace(outcome="unclear")
 
 
 def products(a: Tensor, b: Tensor) -> Tensor:

@@ -21,12 +21,14 @@ class Site(NamedTuple):
     layer: Layer | None = None
 
 
+NOWHERE = Site()
+
+
 class Findings:
     def __init__(self, code: Mapping[str, Code]) -> None:
         self.code = code
         self._found: dict[object, dict[str, Any]] = {}
         self.explained: set[str] = set()  # parameters whose lack of a gradient a finding accounts for
-        self.remarks: dict[str, None] = {}
 
     def add(self, code: str, message: str, hint: str, site: Site, apart: str = "", **details: Any) -> None:
         """The site goes in place of `{at}` in the message. A line is reported once for each `apart`."""
@@ -44,9 +46,12 @@ class Findings:
         )
         self._found.setdefault(key, info.model_dump(exclude={"retryable", "traceback"}))
 
-    def remark(self, text: str) -> None:
-        """Say what could not be checked, which is not a fault."""
-        self.remarks[text] = None
+    def add_unchecked(self, message: str, hint: str, site: Site = NOWHERE, **details: Any) -> None:
+        """What could not be judged. It may be sound, but the check cannot say so."""
+        self.add("unchecked", message, hint, site, message, **details)
+
+    def has(self, code: str) -> bool:
+        return any(it["code"] == code for it in self._found.values())
 
     def as_list(self) -> list[dict[str, Any]]:
         return list(self._found.values())

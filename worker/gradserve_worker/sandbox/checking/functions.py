@@ -16,8 +16,8 @@ from gradserve_worker.sandbox.retracing import definition_of
 from gradserve_worker.sandbox.sendable import text_of
 
 WRONG_HINT = (
-    "Return the incoming gradient times the derivative by that input, with one result for each argument of forward, "
-    "in their order; or drop the Function and let autograd do it."
+    "Return the incoming gradient times the derivative with respect to that input, with one result for each "
+    "argument of forward, in their order; or drop the Function and let autograd do it."
 )
 MEANT_HINT = (
     "This may be meant, as in quantisation, gradient reversal or a stop-gradient. If so, gradients and Hessians "
@@ -27,6 +27,11 @@ SECOND_HINT = (
     "Gradients are not affected, but Hessians and gradient penalties are. Write backward with torch operations on the "
     "incoming gradient and on inputs or outputs kept with save_for_backward: no once_differentiable, NumPy, detach "
     "or saved intermediate."
+)
+ALONE_HINT = "Give it all that it reads as arguments of apply, and let it be called more than once."
+NOISY_HINT = (
+    "The usual causes are code outside torch that rounds to float32 or less, and a solver with a loose tolerance: "
+    "let it follow its input's dtype, or tighten the tolerance."
 )
 
 
@@ -47,18 +52,26 @@ def _check(trial: Trial, findings: Findings) -> tuple[bool, bool]:
             if not is_a_finding(error):
                 raise
             if at in trial.needed:
-                findings.remark(f"{name} could not be tried on its own: {text_of(error)}")
+                message = f"{name}{{at}} was not checked, as it does not run on its own: {text_of(error)}"
+                findings.add_unchecked(message, ALONE_HINT, site, function=name)
+                return is_right, is_right
             continue
         # A Function owes no gradient to an input that needs none, but one that it gives must be right.
         if verdict.outcome == "wrong" and (at in trial.needed or verdict.claimed):
             is_right &= at not in trial.needed
             _report(trial, at, verdict, site, findings)
         elif verdict.outcome == "unclear" and at in trial.needed:
-            findings.remark(f"Finite differences are too noisy to judge {name} by {_argument(call.function, at)}.")
+            message = f"Finite differences are too noisy to judge {name}{{at}} for {_argument(call.function, at)}"
+            findings.add_unchecked(
+                f"{message}: {verdict}.", NOISY_HINT, site, function=name, input=at, **verdict.figures
+            )
     if not is_right or not trial.needed:
         return is_right, is_right
     try:
         verdict = confirmed(trial.second)
+        if verdict.outcome == "unclear":
+            message = f"Finite differences are too noisy to judge the second derivative of {name}{{at}}: {verdict}."
+            findings.add_unchecked(message, NOISY_HINT, site, function=name, **verdict.figures)
         if verdict.outcome != "wrong":
             return True, True
         fault, figures = f"gives a wrong second derivative, and no error: {verdict}", verdict.figures

@@ -59,7 +59,8 @@ def _blame_what_was_sent(subject: Subject, findings: Findings) -> None:
     names += [name for name, it in state if is_faulty(it)]
     if names:
         message = f"NaN or infinity in {listed(names)} reaches the loss or its gradient."
-        hint = "Clean the data, or go back to a checkpoint from before the weights diverged."
+        in_data = names[0] == f"batch {subject.index}"
+        hint = "Take those values out of the batch." if in_data else "Send weights and buffers that are finite."
     else:
         message = f"The loss or its gradient is NaN or infinite on batch {subject.index}, but no operation made it so."
         hint = "Look for a constant such as float('inf'), and for code outside torch, such as NumPy's."

@@ -55,6 +55,8 @@ def settle(model: nn.Module) -> None:
             module.exact = False
         elif isinstance(module, SpectralNormParametrization):  # its singular vectors count as converged
             module.eval()
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):  # the first call has shortened the rows that are used
+            module.max_norm = None
         for hook in forward_pre_hooks(module).values():
             if isinstance(hook, SpectralNorm):
                 hook.n_power_iterations = 0

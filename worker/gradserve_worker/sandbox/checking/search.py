@@ -30,8 +30,17 @@ def search(comparison: Comparison, trace: Trace, known: Set[object], reached: Se
     estimators = trace.straight_through.cuts  # the gradient goes on past these
     for _ in range(MAX_ROUNDS):
         verdict = compare(set())
+        if verdict.outcome == "unclear" and (tried := trace.calls.keys() - trace.hidden - set(guilty)):
+            guilty += tried  # each has been judged alone, so its rounding need not blur the rest
+            verdict = compare(set())
         if verdict.outcome == "unclear":
-            findings.remark("Finite differences are too noisy on this model to confirm its gradient.")
+            findings.add_unchecked(
+                f"Finite differences are too noisy to judge batch {comparison.subject.index}: {verdict}.",
+                "The usual causes are code outside torch that rounds to float32 or less, a solver with a loose "
+                "tolerance, a loss with jumps, and one that is huge beside its gradient. Check the layers one by one.",
+                Site(),
+                **verdict.figures,
+            )
         if verdict.outcome != "wrong":
             return
         suspects = [it for it in (*trace.cuts, *trace.hooks.sites) if it not in guilty]

@@ -33,7 +33,7 @@ class Subject:
             inputs = list(floats_in(self._read(loss.batch_loss()).input))
             self.variables = {f"input {at}" if len(inputs) > 1 else "the input": it for at, it in enumerate(inputs)}
         if not self.variables:
-            message = "There is nothing to differentiate by: no parameter requires a gradient, and no input is a float."
+            message = "There is nothing to differentiate: no parameter requires a gradient, and no input is a float."
             raise JobFailure("invalid_model", message, "Name some parameters with params.")
         for variable in self.variables.values():
             variable.requires_grad_()

@@ -8,7 +8,7 @@ import torch
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss, count_samples
-from gradserve_worker.sandbox.checking.findings import Findings
+from gradserve_worker.sandbox.checking.findings import Findings, listed
 from gradserve_worker.sandbox.checking.non_finite import find_non_finite
 from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.checking.underivable import is_a_finding, report_failed_backward
@@ -16,7 +16,7 @@ from gradserve_worker.sandbox.operators import tensors_in
 from gradserve_worker.sandbox.retracing import is_faulty
 
 FEW_SAMPLES, SMALL_BATCH_NUMBERS = 8, 4096
-MAX_CLOSE_LOOKS, MAX_NON_FINITE_BATCHES = 4, 3
+MAX_CLOSE_LOOKS, MAX_NON_FINITE_BATCHES = 16, 3
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Survey:
 def survey(loss: DataLoss, batches: Iterable[Tree], findings: Findings, on_batch: Callable[[], None]) -> Survey:
     found, faulty = Survey(), 0
     fallback: dict[int, Tree] = {}
+    left_out: list[str] = []
     for index, batch in enumerate(batches):
         subject = Subject(loss, batch, index)
         subject.hold_state()
@@ -46,9 +47,18 @@ def survey(loss: DataLoss, batches: Iterable[Tree], findings: Findings, on_batch
             fallback = fallback or {index: batch}
         elif not found.chosen or (gradients.keys() - found.reached and len(found.chosen) < MAX_CLOSE_LOOKS):
             found.chosen[index] = _few_samples(loss, subject, set(gradients))
+        elif new := [name for name in gradients if name not in found.reached]:
+            left_out += new
         subject.restore()  # a NaN would stay in BatchNorm's statistics
         found.reached.update(gradients)
         on_batch()
+    if left_out:
+        findings.add_unchecked(
+            f"The gradient of {listed(left_out)} was not checked: none of the {MAX_CLOSE_LOOKS} batches that were "
+            "looked at closely reaches them.",
+            "Check them in a job of their own, by naming them in params.",
+            parameters=left_out,
+        )
     found.unreached = [name for name in loss.parameters if name not in found.reached]
     found.chosen = found.chosen or fallback
     return found

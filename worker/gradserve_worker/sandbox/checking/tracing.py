@@ -4,6 +4,7 @@ A cut that is out gives the values that it gave in the first pass, so finite dif
 autograd does. A hook that is out does not run, and a Function has a stand-in.
 """
 
+import inspect
 import math
 import sys
 from collections import Counter
@@ -29,7 +30,7 @@ from gradserve_worker.sandbox.checking.straight_through import StraightThrough
 from gradserve_worker.sandbox.checking.subject import floats_in, has_floats
 from gradserve_worker.sandbox.torch_internals import IMPLICIT_SAMPLERS, call_past_modes, original_apply, replacing_apply
 
-MAX_CALLS = 8  # kept of each Function, each of another form
+MAX_CALLS = 8  # kept of each Function, each of another shape; and one for each other setting that it is given
 TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__array__"}
 COPIES = {"detach", "detach_", "data", "tensor", "new_tensor", "as_tensor", "asarray", "__deepcopy__", "grad"}
 LIBRARY = (f"{torch.__path__[0]}/", __file__.rpartition("/")[0])
@@ -79,6 +80,7 @@ class Trace(TorchFunctionMode):
         self.hooks, self.straight_through = Hooks(model, code, out), StraightThrough()
         self.cuts: dict[object, Cut] = {}
         self.calls: dict[Any, dict[str, Call]] = {}
+        self.untried: dict[Any, Site] = {}  # Functions that cannot be called by position
         self.inputs: dict[object, list[Tensor]] = {}  # of each Function
         self.hidden: set[object] = set()  # Functions within our layers, which cannot be taken out
         self.borders: list[Border] = []
@@ -160,8 +162,8 @@ class Trace(TorchFunctionMode):
             self.hidden.add(function)
         self._depth += 1
         try:
-            if is_tried and self._first is None and not kwargs:
-                self._note_call(function, args)
+            if is_tried and self._first is None:
+                self._note_call(function, args, kwargs)
             result = apply(*args, **kwargs)
         finally:
             self._depth -= 1
@@ -194,12 +196,22 @@ class Trace(TorchFunctionMode):
             return result
         return _copied(self._first._values.get(turn, result))
 
-    def _note_call(self, function: Any, args: tuple[Any, ...]) -> None:
+    def _note_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if kwargs:  # which torch allows only where forward takes no context
+            bound = inspect.signature(function.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                self.untried.setdefault(function, self._here())
+                return
+            args = bound.args
         calls = self.calls.setdefault(function, {})
-        plain = bool | int | float | str
-        form = [(it.shape, it.requires_grad) if isinstance(it, Tensor) else isinstance(it, plain) and it for it in args]
-        if len(calls) < MAX_CALLS and str(form) not in calls:
-            calls[str(form)] = Call(function, list(map(_kept, args)), self._here())
+        setting = str(
+            [it.requires_grad if isinstance(it, Tensor) else isinstance(it, bool | str) and it for it in args]
+        )
+        sizes = [it.shape if isinstance(it, Tensor) else isinstance(it, int | float) and it for it in args]
+        is_wanted = len(calls) < MAX_CALLS or not any(form.startswith(setting) for form in calls)
+        if is_wanted and (form := f"{setting}{sizes}") not in calls:
+            calls[form] = Call(function, list(map(_kept, args)), self._here())
 
     def _note_border(self, crossing: Any) -> None:
         running = self._layers.running

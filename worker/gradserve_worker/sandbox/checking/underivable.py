@@ -52,7 +52,9 @@ def check_double_backward(subject: Subject, evaluate: Callable[[], Tensor], find
             raise
         said = text_of(error).strip().partition("\n")[0]
         if not is_a_finding(error) or not MISSING.search(said):
-            findings.remark(f"The model's second derivative was not checked: {said}")
+            if not findings.as_list():  # or that fault may well be the cause
+                hint = getattr(error, "hint", "") or "Gradients are not affected, but an hvp job may raise the same."
+                findings.add_unchecked(f"The model's second derivative was not checked, as it raises: {said}", hint)
             return
         operation, site = _failing(subject, summed_gradient, findings)
         findings.add(

@@ -42,8 +42,9 @@ def run(job: Job[CheckRequest]) -> Outcome:
         for index, batch in found.chosen.items():
             look_closely(Subject(loss, batch, index), found.reached, findings, step)
     report_unreached(loss.model, found.unreached, findings)
-    for remark in findings.remarks:
-        warn("unchecked", remark)
+    for finding in findings.as_list():
+        if finding["code"] == "unchecked":
+            warn("unchecked", finding["message"])
     job.host.progress(done + 1, done + 1, "steps")
     return Outcome({"ok": not findings.as_list(), "findings": findings.as_list()})
 
