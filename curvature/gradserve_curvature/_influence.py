@@ -11,7 +11,10 @@ from torch import Tensor
 from gradserve_curvature._batches import batches_in
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._errors import CurvatureError, ModelError, NonFiniteError
-from gradserve_curvature._estimators.solve import solve
+from gradserve_curvature._estimators.convergence import check_stopping
+from gradserve_curvature._estimators.precision import for_measuring, in_enough_precision
+from gradserve_curvature._estimators.products import check_count
+from gradserve_curvature._estimators.solve import solve_as_it_is
 from gradserve_curvature._gradient import gradient
 from gradserve_curvature._jacobian import Jacobian
 from gradserve_curvature._operator import Curvature
@@ -48,18 +51,22 @@ def influence(
     """
     if matrix.of.wrt != "params":
         raise ModelError(f"Influence acts through the parameters, but wrt is {matrix.of.wrt!r}.", "Use wrt='params'.")
-    of = LossBySample(matrix.of)
-    solved = solve(
-        matrix,
-        _gradient_of_query(of, query),
-        tol=tol,
-        max_products=max_products,
-        on_unconverged=on_unconverged,
-        progress=progress,
-    )
-    rule = _Scores(of, matrix, solved.solution)
-    sweep(of, rule).run(matrix.on_batch)
-    return InfluenceResult(torch.cat(rule.scores), solved.residual, solved.products, solved.histories[0])
+    check_stopping(tol, on_unconverged)
+    check_count("max_products", max_products)
+
+    def compute(matrix: Curvature) -> InfluenceResult:
+        exact = for_measuring(matrix)  # a residual is true only of a true gradient
+        with exact.in_own_precision():
+            wanted = _gradient_of_query(LossBySample(exact.of), query)
+        del exact
+        solved = solve_as_it_is(matrix, wanted, tol, max_products, on_unconverged, progress)
+        with matrix.in_own_precision():
+            of = LossBySample(matrix.of)
+            rule = _Scores(of, matrix, solved.solution)
+            sweep(of, rule).run(matrix.on_batch)
+        return InfluenceResult(torch.cat(rule.scores), solved.residual, solved.products, solved.histories[0])
+
+    return in_enough_precision(matrix, compute, tol)
 
 
 def _gradient_of_query(of: DataLoss, query: Tree) -> dict[str, Tensor]:

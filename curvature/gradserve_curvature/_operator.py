@@ -1,10 +1,13 @@
 """What every curvature matrix shares: it is a weighted sum over batches, known by its products."""
 
+import copy
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +15,20 @@ from torch import Tensor, nn
 from gradserve_curvature._custom_functions import FunctionAudit
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._finite import check_finite, have_a_finite_sum
 from gradserve_curvature._kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_flat, split_vector
 from gradserve_curvature._piecewise import sweep
 from gradserve_curvature._product import LinearMap, Product
+from gradserve_curvature._rounding import RoundingWatch
 from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._snapshot import weights_of
 from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import Tree, leaves, map_leaves
+from gradserve_curvature._widening import Widening, dtype_name, is_narrower
 
 
 class Curvature(ABC):
@@ -33,6 +40,8 @@ class Curvature(ABC):
         memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the
             first backward pass. By default a share of the device's free memory. Give 0 for a single product.
         tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
+        dtype: As for `DataLoss`. It also holds the estimators to that precision, where by default they take one that
+            can meet their `tol`.
 
     The other options are those of `DataLoss`.
     """
@@ -56,7 +65,7 @@ class Curvature(ABC):
         self.of = DataLoss(model, data, loss, **options)
         if self.needs_output:
             self._separate_output(loss)
-        self.damping, self.tuned = damping, tuned
+        self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget
         self.audit = FunctionAudit()
         self.products = 0
         """How many vectors have been multiplied."""
@@ -67,6 +76,11 @@ class Curvature(ABC):
         keeps = memory_budget != 0 and self.of.wrt == "params" and self.of.pieces.count == 1
         self._kept = KeptGraphs(self.of, memory_budget, self.device) if keeps else None
         self._has_read_data = False
+        self.asked_dtype: torch.dtype | None = options.get("dtype")
+        self._rounding = RoundingWatch()
+        self._widening: Widening | None = None  # if this is the wider form of the matrix `_narrow`
+        self._narrow: weakref.ref[Curvature] | None = None
+        self._wide: Self | None = None
 
     @abstractmethod
     def linearise(self, step: Step) -> LinearMap:
@@ -100,6 +114,44 @@ class Curvature(ABC):
     def kept_batches(self) -> int:
         return 0 if self._kept is None else len(self._kept.batches)
 
+    @property
+    def can_read_again(self) -> bool:
+        return not (isinstance(self.of.batches, Iterator) and self._has_read_data)
+
+    def widened(self, dtype: torch.dtype = torch.float32, *, always: bool = False, keeps_graphs: bool = True) -> Self:
+        """The same matrix, computed in at least `dtype` on copies of the weights. The model is not changed.
+
+        It is this one if no weight is narrower, unless `always`, which is for a forward pass that casts.
+        """
+        dtype = torch.promote_types(dtype, self.dtype.to_real())
+        if self._wide is not None and self._wide.dtype.to_real() == dtype:
+            self._wide.damping, self._wide.on_batch = self.damping, self.on_batch
+            return self._wide
+        if not always and not any(is_narrower(it.dtype, dtype) for it in weights_of(self.of)):
+            return self
+        self.release()  # the two share one budget
+        wide = copy.copy(self)
+        wide._widening, wide._narrow = Widening(dtype, self.device), weakref.ref(self)
+        wide._rounding, wide.of = RoundingWatch(wide._widening), copy.copy(self.of)
+        wide.of.dtype, wide.of.proven_cuts = dtype, {}
+        with wide._widening.weights(self.of.modules):
+            wide.of.parameters = {name: wide._widening.copy_of(it) for name, it in self._present().items()}
+        keeps = keeps_graphs and self._kept is not None
+        wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
+        self._wide = wide if keeps else None
+        return wide
+
+    def refusing_rounding(self, eps: float) -> AbstractContextManager[None]:
+        """Within it, a product that met a narrower dtype than the vectors' raises `TooCoarse`, if that can be mended,
+        and otherwise `ModelError`, if it rounds by more than `eps`."""
+        return self._rounding.refusing(eps)
+
+    @contextmanager
+    def in_own_precision(self) -> Iterator[None]:
+        """Surrounds any other pass over `of`, which a widened matrix has in terms of its copies of the weights."""
+        with self._own_weights(), self._widening or nullcontext():
+            yield
+
     def flatten(self, vector: Tree) -> Tensor:
         """A mapping, a list in order or a flat tensor, with shape (size,), or (k, size) for a stack of k."""
         self._require_only_parameters()
@@ -110,13 +162,17 @@ class Curvature(ABC):
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """The last axis, cut up by parameter name."""
-        return dict(zip(self.parameters, split_flat(flat, self.parameters, any_axes=True), strict=True))
+        parts = zip(self.parameters.items(), split_flat(flat, self.parameters, any_axes=True), strict=True)
+        return {name: part if parameter.is_complex() else part.real for (name, parameter), part in parts}
 
     def apply(self, rows: Tensor) -> Tensor:
         """The product with each row, from (k, size) to (k, size)."""
         self._require_only_parameters()
-        product = self._multiply_kept(rows) if self._can_skip_the_data() else None
-        return self.flatten(self._sweep(rows, None, None).params) if product is None else product
+        with self._own_weights():
+            product = self._multiply_kept(rows) if self._can_skip_the_data() else None
+            product = self.flatten(self._sweep(rows, None, None).params) if product is None else product
+        self._rounding.check(product.dtype.to_real(), can_start_again=self.can_read_again)
+        return product
 
     def __matmul__(self, vector: Tree) -> Tree:
         """The product, in the vector's own form: a mapping, a list in order or a flat tensor.
@@ -140,6 +196,10 @@ class Curvature(ABC):
                 f"The vectors given do not fit wrt={self.of.wrt!r}.",
                 "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
             )
+        with self._own_weights():
+            return self._product(vector, input_vector, progress)
+
+    def _product(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
         if self._can_skip_the_data() and progress is None:
             parts, stack = split_vector(vector, self.parameters)
             params = self._multiply_kept_parts(parts) if stack is None and not self.damping else None
@@ -155,20 +215,41 @@ class Curvature(ABC):
 
     def release(self) -> None:
         """Free the kept graphs now. The next product builds them again."""
+        self._wide = None
         if self._kept is not None:
             self._kept.release()
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator` on flat vectors."""
+        """A `scipy.sparse.linalg.LinearOperator` on real flat vectors, in which a complex entry is two.
+
+        Its products are computed in float32 at least, unless the matrix was given a `dtype`.
+        """
         from scipy.sparse.linalg import LinearOperator
 
         def times(columns: Any) -> Any:
-            rows = torch.tensor(columns.reshape(self.size, -1).T.copy())
-            return self.apply(rows).cpu().numpy().T
+            rows = torch.tensor(columns.reshape(size, -1).T.copy())
+            return real_form(self if self.asked_dtype else self.widened()).apply(rows).cpu().numpy().T
 
         self._require_only_parameters()
-        dtype = str(self.dtype).removeprefix("torch.")
-        return LinearOperator((self.size, self.size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+        size, dtype = real_form(self).size, dtype_name(self.dtype.to_real())
+        return LinearOperator((size, size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+
+    def _own_weights(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._widening is None else self._with_copies(self._widening)
+
+    @contextmanager
+    def _with_copies(self, widening: Widening) -> Iterator[None]:
+        before = self.products
+        with widening.weights(self.of.modules):
+            yield
+        if self._narrow is not None and (narrow := self._narrow()) is not None:
+            narrow.products += self.products - before
+            narrow.loss, narrow.loss_weight, narrow._has_read_data = self.loss, self.loss_weight, self._has_read_data
+
+    def _present(self) -> dict[str, Tensor]:
+        """load_state_dict(assign=True), for one, replaces the parameters."""
+        present = dict(self.of.model.named_parameters())
+        return {name: present.get(name, it) for name, it in self.parameters.items()}
 
     def _can_skip_the_data(self) -> bool:
         """Every product starts here, so that none uses a stale graph."""
@@ -209,9 +290,12 @@ class Curvature(ABC):
 
     def _sweep(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
         of, kept, rules = self.of, self._kept, second_order_rules if self.tuned else None
-        present = dict(of.model.named_parameters())  # load_state_dict(assign=True), for one, replaces them
-        of.parameters.update({name: present[name] for name in of.parameters if name in present})
-        rule = Product(of, self.title, self.linearise, vector, input_vector)
+        of.parameters.update(self._present())
+        if self._widening is not None:
+            rules = self._widening.within(rules)
+        self._wide = None
+        linearise = self._rounding.watching(self.linearise, is_to_be_kept=kept is not None and not kept.batches)
+        rule = Product(of, self.title, linearise, vector, input_vector)
         if kept is None or not kept.is_complete:
             self._claim_data()
         keeping = None if kept is None else KeepingSweep(of, rule, rules, kept, owner=self)
@@ -222,7 +306,8 @@ class Curvature(ABC):
             if progress is not None:
                 progress(done)
 
-        result = (keeping or sweep(of, rule, rules)).run(report)
+        with self._widening or nullcontext():
+            result = (keeping or sweep(of, rule, rules)).run(report)
         if rule.input_vector is not None:
             rule.input_vector.check_used_up()
         self.products += rule.stack or 1
@@ -230,7 +315,7 @@ class Curvature(ABC):
         return self._damped(result, rule) if self.damping else result
 
     def _claim_data(self) -> None:
-        if self._has_read_data and isinstance(self.of.batches, Iterator):
+        if not self.can_read_again:
             raise DataError(
                 "This product must read the data again, but it is an iterator, which has no batches left to give.",
                 "Give a list or a DataLoader: a generator is spent after one pass.",

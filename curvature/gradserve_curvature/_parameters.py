@@ -97,6 +97,8 @@ def _check_names(vector: Mapping[str, Tree], parameters: Mapping[str, Tensor]) -
 def _placed(name: str, part: Tree, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
     if isinstance(part, int | float):
         part = torch.tensor(part, dtype=torch.float64)
+    if isinstance(part, Tensor) and part.is_complex() and not parameter.is_complex() and not part.imag.any():
+        part = part.real  # a flat vector is complex throughout if any parameter is
     if not isinstance(part, Tensor) or (part.is_complex() and not parameter.is_complex()):
         raise DataError(f"The vector's {name!r} is {describe(part)}.", "Give a tensor like the parameter.", key=name)
     return part.detach().to_dense().to(parameter.device, dtype or parameter.dtype)

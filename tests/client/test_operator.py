@@ -54,6 +54,14 @@ def test_any_vector_of_a_model_in_files(client, problem, tmp_path):
         np.testing.assert_allclose(product, expected, atol=1e-5 * np.abs(vector).max(initial=0))
 
 
+def test_a_model_in_bfloat16_gives_a_linear_operator(client, problem):
+    model, x, y, _ = problem
+    matrix = client.operator(model.bfloat16(), (x, y), loss="mse")
+    exact = client.operator(model.double(), (x, y), loss="mse")
+    v = np.random.default_rng(0).normal(size=17)
+    np.testing.assert_allclose(matrix @ v, exact @ v, atol=1e-5)
+
+
 def test_it_stays_one_matrix_and_leaves_no_jobs(client, problem):
     model, x, y, _ = problem
     model.insert(1, nn.Dropout(0.3))

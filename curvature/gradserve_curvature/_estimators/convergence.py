@@ -3,7 +3,10 @@
 import warnings
 from typing import Literal
 
+import torch
+
 from gradserve_curvature._errors import ConvergenceWarning, CurvatureError, ModelError
+from gradserve_curvature._widening import dtype_name
 
 OnUnconverged = Literal["raise", "warn"]
 
@@ -21,7 +24,21 @@ def check_stopping(tol: float, on_unconverged: str) -> None:
         raise ModelError(f"on_unconverged is {on_unconverged!r}.", "Give 'raise' or 'warn'.", option="on_unconverged")
 
 
+def stopped_by_rounding(
+    subject: str, residual: float, tol: float, products: int, dtype: torch.dtype
+) -> ConvergenceError:
+    wider = "" if dtype == torch.float64 else ", or leave dtype out, so that a precision is chosen that can meet tol"
+    return ConvergenceError(
+        f"{subject} has a relative residual of {residual:.3g} after {products} products, above tol={tol:g}: "
+        f"the rounding of products in {dtype_name(dtype)} allows no less.",
+        f"Raise tol above that{wider}.",
+        residual=residual,
+        tol=tol,
+        products=products,
+    )
+
+
 def raise_or_warn(error: ConvergenceError, on_unconverged: OnUnconverged) -> None:
     if on_unconverged == "raise":
         raise error
-    warnings.warn(ConvergenceWarning(f"{error.message} {error.hint}", error.code), stacklevel=3)
+    warnings.warn(ConvergenceWarning(f"{error.message} {error.hint}", error.code), stacklevel=5)

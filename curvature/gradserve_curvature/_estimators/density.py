@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradserve_curvature._estimators.precision import in_enough_precision
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count
+from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.vectors import Draws, orthonormalise
 
 _GRID_POINTS = 1024
@@ -36,6 +38,10 @@ def density(
     """Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps."""
     check_count("steps", steps)
     check_count("probes", probes)
+    return in_enough_precision(op, lambda matrix: _density(real_form(matrix), steps, probes, seed, progress))
+
+
+def _density(op: SymmetricOperator, steps: int, probes: int, seed: int, progress: Progress | None) -> DensityResult:
     most_steps = min(steps, op.size)
     products = Products(op, probes * most_steps, progress)
     # Without reorthogonalisation a node may come twice, but the copies share its weight and the rule stays good.

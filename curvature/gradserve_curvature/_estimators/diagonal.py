@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradserve_curvature._estimators.precision import in_enough_precision
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator
+from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.sketch import exact_diagonal, planned_products, sketch
 from gradserve_curvature._estimators.vectors import Draws, column_blocks
 
@@ -16,6 +18,7 @@ from gradserve_curvature._estimators.vectors import Draws, column_blocks
 @dataclass(frozen=True)
 class DiagonalResult:
     diagonal: dict[str, Tensor]
+    """A complex entry holds that of the real part, and as its imaginary part that of the imaginary."""
     products: int
 
 
@@ -23,6 +26,10 @@ def diagonal(
     op: SymmetricOperator, *, max_products: int = 100, seed: int = 0, progress: Progress | None = None
 ) -> DiagonalResult:
     """An unbiased estimate, exact when `max_products` reaches the matrix's size or well exceeds twice its rank."""
+    return in_enough_precision(op, lambda matrix: _diagonal(real_form(matrix), max_products, seed, progress))
+
+
+def _diagonal(op: SymmetricOperator, max_products: int, seed: int, progress: Progress | None) -> DiagonalResult:
     products = Products(op, planned_products(op, max_products), progress)
     if products.most == op.size:
         flat = exact_diagonal(products)

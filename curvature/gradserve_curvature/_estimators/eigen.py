@@ -8,17 +8,30 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._errors import DataError, ModelError, listed
-from gradserve_curvature._estimators.convergence import ConvergenceError, OnUnconverged, check_stopping, raise_or_warn
+from gradserve_curvature._estimators.convergence import (
+    ConvergenceError,
+    OnUnconverged,
+    check_stopping,
+    raise_or_warn,
+    stopped_by_rounding,
+)
 from gradserve_curvature._estimators.krylov import KrylovBasis, RitzPairs
 from gradserve_curvature._estimators.missed import Search, search_beyond
+from gradserve_curvature._estimators.precision import (
+    ROUNDING_IN_EPS,
+    asked_for_half,
+    for_measuring,
+    in_enough_precision,
+)
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
+from gradserve_curvature._estimators.real_form import for_both_parts, real_form
 from gradserve_curvature._estimators.vectors import Draws, norm
 from gradserve_curvature._trees import Tree
+from gradserve_curvature._widening import dtype_name
 
 Which = Literal["largest", "smallest", "magnitude"]
 
 _SIDES = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}
-_ROUNDING_IN_EPS = 8  # what a product cannot resolve, as a multiple of ε·‖M‖
 _DEFAULT_BASIS_BYTES = 2**28
 
 
@@ -54,18 +67,30 @@ def eigen(
     one returned by more than the tolerance escapes a search with probability below 1 in 1,000, over `seed`.
     `memory_budget` is in bytes, for the basis; a few working vectors and the result come on top.
     """
-    _check_options(op, k, which, tol, max_products, on_unconverged)
-    products = Products(op, max_products, progress)
-    scaling = None if preconditioner is None else _inverse_root(op, preconditioner)
-    lanczos = _Lanczos(products, scaling, k, _SIDES[which], tol, _capacity(op, k, memory_budget), seed)
-    is_complete = lanczos.run(None if start is None else _unit_start(op, start))
-    wanted = lanczos.ritz.taken(slice(k))
-    residuals = lanczos.residuals(wanted)
-    if not is_complete:
-        raise_or_warn(_shortfall(residuals, tol, products.done), on_unconverged)
-    known = lanczos.basis.known
-    vectors = op.unflatten(wanted.coordinates.to(known) @ known) if eigenvectors else None
-    return EigenResult(wanted.values.clone(), vectors, residuals, products.done)
+    check_stopping(tol, on_unconverged)
+
+    def compute(matrix: SymmetricOperator) -> EigenResult:
+        real, half = real_form(matrix), asked_for_half(matrix)
+        _check_options(real, k, which, tol, max_products)
+        products = Products(real, max_products, progress)
+        scaling = None if preconditioner is None else _inverse_root(real, for_both_parts(matrix, preconditioner))
+        goal = tol / 2 if half else tol  # the rest is for rounding
+        lanczos = _Lanczos(products, scaling, k, _SIDES[which], goal, _capacity(real, k, memory_budget), seed)
+        is_complete = lanczos.run(None if start is None else _unit_start(real, start))
+        wanted, known = lanczos.ritz.taken(slice(k)), lanczos.basis.known
+        residuals = lanczos.residuals(wanted)
+        vectors = wanted.coordinates.to(known) @ known if eigenvectors or half else known[:0]
+        if half:  # the recurrence knows nothing of such rounding
+            products.go_on_with(real_form(for_measuring(matrix)), k)
+            residuals = lanczos.measured(vectors, wanted.values)
+        if not is_complete:
+            raise_or_warn(_shortfall(residuals, tol, products.done), on_unconverged)
+        elif half and (worst := float(residuals.max())) > tol:
+            raise_or_warn(stopped_by_rounding("eigen", worst, tol, products.done, half), on_unconverged)
+        named = real.unflatten(vectors) if eigenvectors else None
+        return EigenResult(wanted.values.clone(), named, residuals, products.done)
+
+    return in_enough_precision(op, compute, tol)
 
 
 class _Lanczos:
@@ -99,6 +124,12 @@ class _Lanczos:
         rounding = torch.finfo(self._op.dtype).eps * self._matrix_norm
         lengths: Tensor = pairs.couplings.norm(dim=1).clamp(min=rounding)
         return lengths / self._scales(pairs.values)
+
+    def measured(self, vectors: Tensor, values: Tensor) -> Tensor:
+        """The residuals of these pairs, by products of their own."""
+        pairs = zip(vectors, values.tolist(), strict=True)
+        lengths = values.new_tensor([norm(self._multiply(v).sub_(v, alpha=value)) for v, value in pairs])
+        return lengths / self._scales(values)
 
     def _converge(self, lead: Tensor | None) -> bool:
         while self._products.left:
@@ -148,7 +179,7 @@ class _Lanczos:
         return values.abs() if len(self._sides) == 2 else self._sides[0] * values
 
     def _scales(self, values: Tensor) -> Tensor:
-        rounding = _ROUNDING_IN_EPS * torch.finfo(self._op.dtype).eps * self._matrix_norm
+        rounding = ROUNDING_IN_EPS * torch.finfo(self._op.dtype).eps * self._matrix_norm
         return values.abs().clamp(min=max(rounding, sys.float_info.min) / self._tol)
 
     def _multiply(self, vector: Tensor) -> Tensor:
@@ -157,13 +188,11 @@ class _Lanczos:
         return self._products((self._scaling * vector)[None])[0].mul_(self._scaling)
 
 
-def _check_options(
-    op: SymmetricOperator, k: int, which: str, tol: float, max_products: int, on_unconverged: str
-) -> None:
+def _check_options(op: SymmetricOperator, k: int, which: str, tol: float, max_products: int) -> None:
     check_count("k", k)
     if k > op.size:
         raise ModelError(
-            f"k is {k}, but the matrix has only {op.size} eigenvalues, one for each entry of the chosen parameters.",
+            f"k is {k}, but the matrix has only {op.size} eigenvalues, one for each number in the chosen parameters.",
             f"Ask for at most {op.size}, or choose more parameters with params.",
             k=k,
             size=op.size,
@@ -171,11 +200,10 @@ def _check_options(
     if which not in _SIDES:
         raise ModelError(f"which is {which!r}.", f"Give one of {listed(_SIDES)}.", option="which")
     check_count("max_products", max_products, least=k)
-    check_stopping(tol, on_unconverged)
-    if tol < (least := _ROUNDING_IN_EPS * torch.finfo(op.dtype).eps):
+    if tol < (least := ROUNDING_IN_EPS * torch.finfo(op.dtype).eps):
         raise ModelError(
-            f"tol is {tol:g}, but products in {op.dtype} cannot show a residual below {least:.2g}.",
-            f"Raise tol{'' if op.dtype == torch.float64 else ', or use float64'}.",
+            f"tol is {tol:g}, but products in {dtype_name(op.dtype)} cannot show a residual below {least:.2g}.",
+            f"Raise tol{'' if op.dtype == torch.float64 else ', or make dtype float64'}.",
             option="tol",
         )
 

@@ -51,6 +51,10 @@ class Products:
     def left(self) -> int:
         return self.most - self.done
 
+    def go_on_with(self, op: SymmetricOperator, more: int) -> None:
+        """For `more` products of the same matrix in another precision, which come on top of the most."""
+        self.op, self.most = op, max(self.most, self.done + more)
+
     def __call__(self, rows: Tensor) -> Tensor:
         """The products, in a new tensor that the caller may overwrite."""
         images = torch.empty_like(rows)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradserve_curvature._estimators.precision import asked_for_half, in_enough_precision
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator
+from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.sketch import exact_diagonal, planned_products, sketch
 from gradserve_curvature._estimators.vectors import Draws, column_blocks, dot, inner
 
@@ -18,7 +20,7 @@ from gradserve_curvature._estimators.vectors import Draws, column_blocks, dot, i
 class TraceResult:
     trace: float
     std_error: float
-    """Of `trace`; 0 where every column was computed."""
+    """Of `trace`; 0 where every column was computed, in float32 or wider."""
     per_parameter: dict[str, float]
     """Unbiased estimates for each parameter's own block, which sum to `trace`. `std_error` does not bound them."""
     products: int
@@ -28,12 +30,19 @@ def trace(
     op: SymmetricOperator, *, max_products: int = 100, seed: int = 0, progress: Progress | None = None
 ) -> TraceResult:
     """An unbiased estimate, exact when `max_products` reaches the matrix's size or exceeds twice its rank."""
+    return in_enough_precision(op, lambda matrix: _trace(matrix, max_products, seed, progress))
+
+
+def _trace(matrix: SymmetricOperator, max_products: int, seed: int, progress: Progress | None) -> TraceResult:
+    op = real_form(matrix)
     products = Products(op, planned_products(op, max_products), progress)
     if products.most == op.size:
         shares, std_error = exact_diagonal(products).double(), 0.0
     else:
         estimator = _XTrace(products, Draws(op, seed).normal(products.most // 2))
         shares, std_error = estimator.shares(), estimator.std_error()
+    if half := asked_for_half(matrix):  # the forward pass's rounding is in every product, and does not average out
+        std_error = math.hypot(std_error, torch.finfo(half).eps * float(shares.abs().sum()))
     parts = shares.split([parameter.numel() for parameter in op.parameters.values()])
     per_parameter = dict(zip(op.parameters, torch.stack([it.sum() for it in parts]).tolist(), strict=True))
     return TraceResult(math.fsum(per_parameter.values()), std_error, per_parameter, products.done)

@@ -15,7 +15,8 @@ def run(job: Job[DensityRequest]) -> Outcome:
             matrix, steps=request.steps, probes=request.probes, seed=request.seed, progress=products_progress(job)
         )
         tensors = {"grid": found.grid, "density": found.density, "nodes": found.nodes, "weights": found.weights}
-        plot = panels.spectral_density(request.matrix, found.grid, found.density, matrix.size)
+        size = sum(it.numel() * (2 if it.is_complex() else 1) for it in matrix.parameters.values())
+        plot = panels.spectral_density(request.matrix, found.grid, found.density, size)
         return Outcome({"products": found.products}, tensors, plot)
 
     return estimate(job, compute)

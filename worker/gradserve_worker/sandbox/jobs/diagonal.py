@@ -1,5 +1,7 @@
 """The diagonal of a curvature matrix."""
 
+import torch
+
 from gradserve_common.protocol.requests import DiagonalRequest
 from gradserve_curvature import Curvature, diagonal
 from gradserve_worker.sandbox import panels
@@ -12,8 +14,12 @@ def run(job: Job[DiagonalRequest]) -> Outcome:
 
     def compute(matrix: Curvature) -> Outcome:
         found = diagonal(matrix, max_products=request.max_products, seed=request.seed, progress=products_progress(job))
-        traces = {name: part.double().sum().item() for name, part in found.diagonal.items()}
+        traces = {name: _sum_of_parts(part) for name, part in found.diagonal.items()}
         plot = panels.trace_by_layer(request.matrix, traces)
         return Outcome({"products": found.products}, {"diagonal": found.diagonal}, plot)
 
     return estimate(job, compute)
+
+
+def _sum_of_parts(entries: torch.Tensor) -> float:
+    return (torch.view_as_real(entries) if entries.is_complex() else entries).double().sum().item()

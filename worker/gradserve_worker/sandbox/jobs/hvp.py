@@ -1,6 +1,10 @@
 """A curvature matrix, times one vector or several."""
 
+import torch
+
 from gradserve_common.protocol.requests import HvpRequest
+from gradserve_common.wire.torch_internals import pytree
+from gradserve_common.wire.trees import Tree
 from gradserve_curvature import Derivative
 from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
@@ -19,6 +23,14 @@ def run(job: Job[HvpRequest]) -> Outcome:
         )
         vector = read_vector(job, request.vector, "vector", matrix.parameters)
         input_vector = read_vector(job, request.input_vector, "input_vector")
+        if request.dtype is None and request.wrt == "params" and _has_more_digits_than_half(vector):
+            matrix = matrix.widened()
         return matrix.product(vector, input_vector, progress)
 
     return differentiate(job, loss, "hvp", compute)
+
+
+def _has_more_digits_than_half(vector: Tree) -> bool:
+    """Such a vector would be rounded by a model in half precision, and its products would not be linear in it."""
+    parts = (it for it in pytree.tree_leaves(vector) if isinstance(it, torch.Tensor))
+    return all(it.dtype not in (torch.bfloat16, torch.float16) for it in parts)

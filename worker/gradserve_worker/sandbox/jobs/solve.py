@@ -1,5 +1,7 @@
 """The inverse of a damped curvature matrix, times one vector or several."""
 
+from torch import Tensor
+
 from gradserve_common.protocol.requests import SolveRequest
 from gradserve_curvature import Curvature, solve
 from gradserve_worker.sandbox import panels
@@ -12,10 +14,12 @@ def run(job: Job[SolveRequest]) -> Outcome:
     request = job.request
 
     def compute(matrix: Curvature) -> Outcome:
-        vector = matrix.flatten(read_vector(job, request.vector, "vector", matrix.parameters))
+        vector = read_vector(job, request.vector, "vector", matrix.parameters)
         found = solve(matrix, vector, **stopping(job))
         values = {"residual": found.residual, "products": found.products}
         plot = panels.solver_convergence(found.histories, request.tol)
-        return Outcome(values, {"solution": matrix.unflatten(found.solution)}, plot)
+        solution = matrix.unflatten(found.solution) if isinstance(vector, Tensor) else found.solution
+        named = dict(zip(matrix.parameters, solution, strict=True)) if isinstance(solution, list) else solution
+        return Outcome(values, {"solution": named}, plot)
 
     return estimate(job, compute, request.damping)
