@@ -53,9 +53,10 @@ if TYPE_CHECKING:
         TraceResult,
     )
     from gradserve.admin.local import local
+    from gradserve_common.protocol.errors import JobWarning
 
 # Imported when first used, so that the command line starts at once.
-_LAZY = ("_inputs", "_results", "_client", "_async_client", "_plots", "admin.local")
+_LAZY = ("_inputs", "_results", "_client", "_async_client", "_plots", "_warnings", "admin.local")
 
 __all__ = [
     "AsyncClient",
@@ -85,6 +86,7 @@ __all__ = [
     "Job",
     "JobError",
     "JobTimeout",
+    "JobWarning",
     "JvpResult",
     "Layers",
     "ModelError",

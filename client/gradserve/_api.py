@@ -15,6 +15,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from gradserve._meters import is_watched
+from gradserve._warnings import Warnings
 from gradserve.errors import RequestError, Unreachable
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Api:
         self.recently_sent: frozenset[str] = frozenset()  # the digests in the last job, which the next often shares
         self.retry_for = retry_for
         self.progress = progress
+        self.warnings = Warnings()
         self._has_answered = False
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")
 

@@ -1,24 +1,16 @@
 """Writes a result into the caller's model."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from gradserve.errors import RequestError
-from gradserve_common.wire.torch_internals import AnyDropout, buffer_table
+from gradserve_common.wire.torch_internals import buffer_table
 
 WRAPPERS = ("module", "_orig_mod")  # what data parallelism and torch.compile add to names
 ANOTHER_MODEL = "Apply it to the model that the job was given."
-SAME_MASKS = (
-    "This model has dropout in train mode, and its jobs had no seed, so every step draws the same masks. "
-    "Give each step its own, as in client.grad(model, batch, …, seed=step), or seed=0 to keep the masks."
-)
-
-_first_unseeded_job: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 def apply(tensors: Mapping[str, Any], model: nn.Module) -> None:
@@ -38,19 +30,6 @@ def apply(tensors: Mapping[str, Any], model: nn.Module) -> None:
     for name, gradient in copies.items():
         parameters[name].grad = gradient
     write_buffers(model, buffers, next((it.device for it in parameters.values()), torch.device("cpu")))
-
-
-def warn_of_repeated_masks(model: nn.Module, job_id: str) -> None:
-    """A second job with the default seed, applied to one model, is a training loop whose dropout stands still."""
-    layer = next((it for it in model.modules() if it.training and _drops(it)), None)
-    if layer is not None and _first_unseeded_job.setdefault(layer, job_id) != job_id:
-        warnings.warn(SAME_MASKS, stacklevel=3)
-
-
-def _drops(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
-        return layer.dropout > 0
-    return isinstance(layer, AnyDropout) and layer.p > 0
 
 
 def write_buffers(model: nn.Module, buffers: Mapping[str, Tensor], device: torch.device) -> None:

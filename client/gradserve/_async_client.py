@@ -1,7 +1,8 @@
 """The client for asyncio. It is `Client`, with every call awaited."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -9,12 +10,11 @@ import httpx
 
 from gradserve import _flows as flows
 from gradserve._api import CONNECTIONS, Api, Call, Flow
-from gradserve._data import batches
+from gradserve._data import is_at_hand, uploaded
 from gradserve._inputs import FilePath, Uploaded
 from gradserve._kinds import Kinds, fields_of
-from gradserve._order import Order
 from gradserve._results import Result
-from gradserve._running import prepare
+from gradserve._running import Sending
 from gradserve.errors import RequestError
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class AsyncClient(Kinds):
-    """Models and batches are read in a thread, so that the event loop goes on."""
+    """A method copies the model and any tensors when it is called. A loader is read in a thread, once it is awaited."""
 
     def __init__(
         self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60, progress: bool | None = None
@@ -40,17 +40,31 @@ class AsyncClient(Kinds):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def run(self, kind: str, /, *args: Any, **fields: Any) -> Result:
-        return await self._drive(await asyncio.to_thread(prepare, self._api, kind, fields_of(kind, args, fields)))
+    def run(self, kind: str, /, *args: Any, **fields: Any) -> Coroutine[Any, Any, Result]:
+        sending = _copied_now(kind, args, fields, may_spread=True)
 
-    async def submit(self, kind: str, /, *args: Any, **fields: Any) -> "AsyncJob":
-        order = await asyncio.to_thread(Order, kind, fields_of(kind, args, fields))
-        return AsyncJob(self, (await self._drive(flows.submit(self._api, order))).id)
+        async def run() -> Result:
+            return await self._drive((await sending()).run(self._api))
 
-    async def upload(self, data: Any) -> Uploaded:
-        uploaded = Uploaded(await asyncio.to_thread(lambda: tuple(payload for payload, _ in batches(data))))
-        await self._drive(flows.upload(self._api, uploaded.payloads))
-        return uploaded
+        return run()
+
+    def submit(self, kind: str, /, *args: Any, **fields: Any) -> Coroutine[Any, Any, "AsyncJob"]:
+        sending = _copied_now(kind, args, fields, may_spread=False)
+
+        async def submit() -> AsyncJob:
+            return AsyncJob(self, (await self._drive((await sending()).submit(self._api))).id)
+
+        return submit()
+
+    def upload(self, data: Any) -> Coroutine[Any, Any, Uploaded]:
+        copied = uploaded(data) if is_at_hand(data) else None
+
+        async def upload() -> Uploaded:
+            batches = await asyncio.to_thread(uploaded, data) if copied is None else copied
+            await self._drive(flows.upload(self._api, batches.payloads))
+            return batches
+
+        return upload()
 
     def remote(self, model: Any, **fields: Any) -> NoReturn:
         """Only `Client` has it."""
@@ -140,6 +154,18 @@ class AsyncJob:
 
     async def delete(self) -> None:
         await self._drive(flows.delete(self._api, self.id))
+
+
+def _copied_now(
+    kind: str, args: tuple[Any, ...], fields: dict[str, Any], *, may_spread: bool
+) -> Callable[[], Awaitable[Sending]]:
+    """What is wrong with the call is raised when it is awaited, as `gather` and its like expect."""
+    copied: Future[Sending] = Future()
+    try:
+        copied.set_result(Sending(kind, fields_of(kind, args, fields), may_spread=may_spread).copy_tensors())
+    except Exception as error:
+        copied.set_exception(error)
+    return lambda: asyncio.to_thread(copied.result().read_loader)
 
 
 def _only_blocking(method: str, caller: str) -> RequestError:

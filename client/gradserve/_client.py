@@ -8,13 +8,13 @@ import httpx
 
 from gradserve import _flows as flows
 from gradserve._api import CONNECTIONS, Api, Call, Flow
-from gradserve._data import batches
+from gradserve._data import uploaded
 from gradserve._inputs import FilePath, Uploaded
 from gradserve._kinds import Kinds, fields_of
-from gradserve._order import Order
 from gradserve._results import Result
-from gradserve._running import prepare
+from gradserve._running import Sending
 from gradserve._series import run_and_forget, run_in_training
+from gradserve._surroundings import with_surroundings
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 if TYPE_CHECKING:
@@ -49,23 +49,24 @@ class Client(Kinds):
 
     def run(self, kind: str, /, *args: Any, **fields: Any) -> Result:
         """Run a job of any kind, and wait for its result."""
-        return self._drive(prepare(self._api, kind, fields_of(kind, args, fields)))
+        return self._drive(Sending(kind, fields_of(kind, args, fields), may_spread=True).read_loader().run(self._api))
 
     def submit(self, kind: str, /, *args: Any, **fields: Any) -> "Job":
         """Queue a job. The model and the data have been copied when this returns, so training may go on."""
-        return Job(self, self._drive(flows.submit(self._api, Order(kind, fields_of(kind, args, fields)))).id)
+        sending = Sending(kind, fields_of(kind, args, fields), may_spread=False).read_loader()
+        return Job(self, self._drive(sending.submit(self._api)).id)
 
     def upload(self, data: Any) -> Uploaded:
         """Send batches once, to stand for `data` in any number of jobs."""
-        uploaded = Uploaded(tuple(payload for payload, _ in batches(data)))
-        self._drive(flows.upload(self._api, uploaded.payloads))
-        return uploaded
+        batches = uploaded(data)
+        self._drive(flows.upload(self._api, batches.payloads))
+        return batches
 
     def remote(self, model: "nn.Module", **fields: Any) -> "nn.Module":
         """A module that runs `model` on a worker and takes part in local autograd, to the second order.
 
-        It shares the model's parameters and buffers. The fields are `device`, `dtype`, `isolation`, `limits`, `mode`,
-        `seed` and `tags`.
+        It shares the model's parameters and buffers. The fields are `device`, `dtype`, `env`, `isolation`, `limits`,
+        `mode`, `seed` and `tags`.
         """
         from gradserve._remote.module import Remote
 
@@ -80,9 +81,8 @@ class Client(Kinds):
         """
         from gradserve._operator import operator
 
-        return operator(
-            lambda order: self._drive(run_and_forget(self._api, order)), {"model": model, "data": data, **fields}
-        )
+        fields = with_surroundings("hvp", {"model": model, "data": data, **fields})
+        return operator(lambda order: self._drive(run_and_forget(self._api, order)), fields)
 
     def job(self, job_id: str) -> "Job":
         return Job(self, job_id)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from gradserve._data import tensor_file
-from gradserve._payloads import SMALL_BYTES, Payload
+from gradserve._payloads import SMALL_BYTES, Payload, Spool
 from gradserve._shards import cut, is_worth_cutting
 
 MAX_PARTS, MAX_BYTES_IN_PARTS = 64, 4 * 2**20
@@ -22,6 +22,10 @@ class Files:
         files = Files()
         files.payloads, files._places = dict(self.payloads), list(self._places)
         return files
+
+    def copy_tensors(self) -> None:
+        spool = Spool()
+        self.payloads = {digest: spool.copy_of(payload) for digest, payload in self.payloads.items()}
 
     def add(self, payload: Payload, uploaded: bool = False) -> dict[str, Any]:
         file: dict[str, str] = {}

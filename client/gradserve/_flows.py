@@ -4,8 +4,7 @@ import base64
 import mmap
 import os
 import time
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -58,11 +57,13 @@ def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
         yield from send(api, [order.payloads[digest] for digest in missing])
 
 
-def run(api: Api, order: Order) -> Flow[Result]:
+def run(api: Api, order: Order, expected: Container[str] = ()) -> Flow[Result]:
+    """Warnings with the `expected` codes are not passed on."""
     record = yield from _see_through(api, order)
     if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
         yield from upload(api, order.payloads.values())
         record = yield from _see_through(api, order)
+    api.warnings.pass_on(record, but=expected)
     return (yield from result_of(api, record))
 
 
@@ -70,7 +71,7 @@ def _see_through(api: Api, order: Order) -> Flow[JobReply]:
     record = yield from submit(api, order, WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS)
     if record.ended:
         return record
-    warn_while_waiting(record)
+    api.warnings.pass_on(record)
     return (yield from canceling_on_failure(api, [record.id], wait(api, record.id, None, with_result=True)))
 
 
@@ -112,13 +113,15 @@ def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = Fa
             if time.monotonic() >= deadline:
                 notes = "".join(f" {warning}" for warning in record.warnings)
                 raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
-            warn_while_waiting(record)
+            api.warnings.pass_on(record)
             meter.follow([record])
             seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
 
 
 def result(api: Api, job_id: str, timeout: float | None) -> Flow[Result]:
-    return (yield from result_of(api, (yield from wait(api, job_id, timeout, with_result=True))))
+    record = yield from wait(api, job_id, timeout, with_result=True)
+    api.warnings.pass_on(record)
+    return (yield from result_of(api, record))
 
 
 def save(api: Api, job_id: str, path: Path) -> Flow[None]:
@@ -181,8 +184,3 @@ def result_of(api: Api, record: JobReply) -> Flow[Result]:
     else:
         content, record.result = bytearray(base64.b64decode(record.result)), None
     return RESULT_TYPES.get(record.kind, Result)(record, *tensors.decode_with_plot(content))
-
-
-def warn_while_waiting(record: JobRecord) -> None:
-    for warning in record.warnings:
-        warnings.warn(f"Job {record.id}: {warning}", stacklevel=1)

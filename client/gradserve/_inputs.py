@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from gradserve._payloads import Payload
+from gradserve_common.batches.reading import UnclearData, Use
 
 FilePath = str | os.PathLike[str]
 Checkpoint = FilePath | Sequence[FilePath] | Mapping[str, Any]
@@ -67,15 +68,19 @@ class Uploaded:
     """Batches that the service has, for any number of jobs. Index or slice it to use some of them."""
 
     payloads: tuple[Payload, ...]
+    doubts: Mapping[Use, UnclearData] = field(default_factory=dict, compare=False)
+    """For each use of them, why the data might have been meant otherwise."""
+    is_shuffled: bool = False
 
     def __len__(self) -> int:
         return len(self.payloads)
 
     def __getitem__(self, index: int | slice) -> "Uploaded":
-        return Uploaded(self.payloads[index] if isinstance(index, slice) else (self.payloads[index],))
+        chosen = self.payloads[index] if isinstance(index, slice) else (self.payloads[index],)
+        return Uploaded(chosen, is_shuffled=self.is_shuffled)
 
     def __iter__(self) -> Iterator["Uploaded"]:
-        return (Uploaded((payload,)) for payload in self.payloads)
+        return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<Uploaded: {len(self)} batches, {sum(payload.size for payload in self.payloads):,} bytes>"

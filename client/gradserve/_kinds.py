@@ -1,7 +1,7 @@
 """One method for each kind of job, written once for both clients."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
@@ -48,7 +48,7 @@ class Kind(Generic[P, R]):
     @overload
     def __get__(self, client: "Client", owner: type) -> Callable[P, R]: ...
     @overload
-    def __get__(self, client: "AsyncClient", owner: type) -> Callable[P, Awaitable[R]]: ...
+    def __get__(self, client: "AsyncClient", owner: type) -> Callable[P, Coroutine[Any, Any, R]]: ...
     def __get__(self, client: Any, owner: type) -> Any:
         return self._run.__get__(client, owner)
 

@@ -3,19 +3,23 @@
 import copy
 import json
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from gradserve._code import code_and_name
-from gradserve._data import batches
+from gradserve._data import Sent, batches, one_batch
 from gradserve._files import Files
 from gradserve._inputs import Source
 from gradserve._models import describe_model, parameter_patterns
 from gradserve._payloads import Payload
+from gradserve._surroundings import variables
 from gradserve.errors import RequestError
+from gradserve_common.batches.reading import Use
 
 PARAMETER_SHAPED_FIELDS = ("vector", "preconditioner", "start")
-TENSOR_FIELDS = ("input_vector", "replace", "query")
+TENSOR_FIELDS = ("input_vector", "replace")
+NEED_NO_LOSS = ("forward", "jvp", "jacobian", "check")
+ROWS_FOR_EACH_SAMPLE = ("forward", "jvp", "jacobian", "influence", "deq", "invertible", "probe")
 LIST_FIELDS = ("params", "tags", "taps")
 FUNCTION_FIELDS = ("loss", "objective")
 TORCH_LOSSES = {
@@ -41,6 +45,8 @@ class Order:
         job = {"kind": kind} | {name: value for name, value in fields.items() if value is not None}
         if "spread" in job:
             raise RequestError("spread merges several jobs, and submit gives one. Call client.grad or client.hvp.")
+        if "model" in job:
+            job |= variables(job)
         sources = [it for it in job.values() if isinstance(it, Source)]
         functions = self._name_functions(job, sources)
         if "params" in job:
@@ -53,8 +59,10 @@ class Order:
             job[name] = files.tensors(job[name], name)
         for name in job.keys() & LIST_FIELDS:
             job[name] = [job[name]] if isinstance(job[name], str) else job[name]
+        if "query" in job:
+            job["query"] = files.add(*one_batch(job["query"], _use(kind, job), "query"))
         if "data" in job:
-            job["data"] = [files.add(*batch) for batch in batches(job["data"])]
+            job["data"] = [files.add(*batch) for batch in batches_for(kind, job)]
         return job
 
     def fixed(self) -> "Order":
@@ -72,14 +80,29 @@ class Order:
         order._job = self._job | order._described(kind, fields)
         return order
 
-    def with_data(self, data: Sequence[tuple[Payload, bool]], input_vector: Any, first_batch: int) -> "Order":
-        """This job, which has no data yet, for some of the batches."""
+    def with_data(self, data: Sequence[Sent]) -> "Order":
+        """This job, which has no data yet, with these batches."""
         order = copy.copy(self)
         order._files = files = self._files.copy()
-        order._job = self._job | {"data": [files.add(*batch) for batch in data], "first_batch": first_batch}
-        if input_vector is not None:
-            order._job["input_vector"] = files.tensors(input_vector, "input_vector")
+        order._job = self._job | {"data": [files.add(*batch) for batch in data]}
         return order
+
+    def as_share(self, data: Sequence[Sent], input_vector: Any, first_batch: int, first_of_all: Sent | None) -> "Order":
+        """The same for some of the batches."""
+        order = self.with_data(data)
+        order._job["first_batch"] = first_batch
+        if input_vector is not None:
+            order._job["input_vector"] = order._files.tensors(input_vector, "input_vector")
+        is_own_loss = (
+            "objective" in self._job or self._job.get("loss") == "model" or isinstance(self._job.get("loss"), dict)
+        )
+        if is_own_loss and "reduction" not in self._job and first_of_all is not None:
+            order._job["share_of"] = order._files.add(*first_of_all)
+        return order
+
+    def copy_tensors(self) -> None:
+        """From now on the caller may change them."""
+        self._files.copy_tensors()
 
     @property
     def kind(self) -> str:
@@ -112,6 +135,11 @@ class Order:
         for field in job.keys() & FUNCTION_FIELDS:
             function = job[field]
             if isinstance(function, Source):
+                if function.args or function.kwargs or function.checkpoint or function.checkpoint_key:
+                    raise RequestError(
+                        f"{field}: a Source's args, kwargs and checkpoint apply to a model, and would be ignored here. "
+                        "Bind the function's arguments in its file, and name the result."
+                    )
                 code, name_in_code = code_and_name(function, sources)
                 job[field] = {"source": self._files.add(code), "name": name_in_code}
             elif field == "loss" and (name := _torch_loss_name(function)):
@@ -124,6 +152,18 @@ class Order:
                     'give what computes it: loss="cross_entropy", a loss(output, target) or an objective(model, batch).'
                 )
         return functions
+
+
+def batches_for(kind: str, fields: Mapping[str, Any]) -> Iterator[Sent]:
+    """Those of `data`, as this job reads them."""
+    ordered = kind in ROWS_FOR_EACH_SAMPLE or bool(fields.get("per_sample")) or fields.get("wrt") in ("input", "both")
+    return batches(fields["data"], _use(kind, fields), ordered=ordered)
+
+
+def _use(kind: str, fields: Mapping[str, Any]) -> Use:
+    loss, objective = fields.get("loss"), fields.get("objective")
+    lacks_loss = loss is None and objective is None and kind not in NEED_NO_LOSS  # which the service has words for
+    return Use.TARGET if lacks_loss else Use.of(loss, objective)
 
 
 def _torch_loss_name(function: object) -> str | None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +25,9 @@ REMEMBERED_DIGESTS = 50_000
 # Digests by the XXH3 of the same bytes, which is over ten times as fast. Every byte is read for every job: weights
 # change through `.data`, NumPy and fused optimizers with no other sign.
 _digests: dict[bytes, str] = {}
+_copies: "weakref.WeakValueDictionary[str, Payload]" = (
+    weakref.WeakValueDictionary()
+)  # by digest, while a job needs them
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Payload:
     size: int
     read: Callable[[], Pieces]
     name: str | None = None
+    is_live: bool = False  # it is read from the caller's own tensors
 
     def pieces(self) -> Iterator[bytes]:
         left = self.size
@@ -60,7 +65,7 @@ def from_pieces(read: Callable[[], Pieces], name: str | None = None) -> Payload:
             kept += piece
     if size <= SMALL_BYTES:
         return Payload(f"sha256:{hashlib.sha256(kept).hexdigest()}", size, lambda: [bytes(kept)], name)
-    return Payload(_digests.get(fingerprint.digest()) or _learn_digest(read), size, read, name)
+    return Payload(_digests.get(fingerprint.digest()) or _learn_digest(read), size, read, name, is_live=name is None)
 
 
 def _learn_digest(read: Callable[[], Pieces]) -> str:
@@ -111,6 +116,18 @@ class Spool:
             self._file.write(piece)
         end = self._file.tell()
         return Payload(f"sha256:{digest.hexdigest()}", end - start, lambda: self._read(start, end))
+
+    def copy_of(self, payload: Payload) -> Payload:
+        """One that stays as it is now. Calls that are made with the same weights share it."""
+        if not payload.is_live:
+            return payload
+        if (copy := _copies.get(payload.digest)) is None:
+            start = self._file.seek(0, os.SEEK_END)
+            for piece in payload.read():
+                self._file.write(piece)
+            read = partial(self._read, start, start + payload.size)
+            copy = _copies[payload.digest] = Payload(payload.digest, payload.size, read)
+        return copy
 
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         for offset in range(start, end, PIECE_BYTES):

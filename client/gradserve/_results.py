@@ -13,14 +13,11 @@ from gradserve_common.protocol.text import plain
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-UNREACHED = "The loss does not reach"  # how a job's warning of that begins
-
 
 class Result:
     """Each of the job's values and tensors is an attribute. Tensors are on the CPU."""
 
     _plot: str | None = None  # for a result that was pickled without one
-    _is_unseeded = False  # whether its job could draw dropout masks, and from the default seed
 
     def __init__(self, record: JobRecord, tensors: dict[str, Any], plot: str | None = None) -> None:
         self._plot = plot
@@ -29,6 +26,7 @@ class Result:
         self.values = record.values
         self.tensors = tensors
         self.warnings = record.warnings
+        self.warning_codes = record.warning_codes
         self.stats = record.stats
 
     def __getattr__(self, name: str) -> Any:
@@ -71,11 +69,9 @@ class Result:
 
     def apply(self, model: "nn.Module") -> None:
         """Write the gradient into the model's `.grad`, and the buffers into its buffers, each on its own device."""
-        from gradserve._applying import apply, warn_of_repeated_masks
+        from gradserve._applying import apply
 
         apply(self.tensors, model)
-        if self._is_unseeded:
-            warn_of_repeated_masks(model, self.id)
 
     def _returned(self) -> dict[str, Any]:
         return {**vars(self).get("values", {}), **vars(self).get("tensors", {})}

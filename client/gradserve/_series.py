@@ -1,23 +1,22 @@
 """Jobs that follow one another about one model, for a caller who sees none of them."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
 from gradserve import _flows as flows
 from gradserve._api import Api, Flow
 from gradserve._order import Order
-from gradserve._results import UNREACHED, Result
+from gradserve._results import Result
 from gradserve._transfers import expire
 from gradserve.errors import GradserveError
 
 Run = Callable[[Order], Result]
 
 
-def run_and_forget(api: Api, order: Order) -> Flow[Result]:
+def run_and_forget(api: Api, order: Order, expected: Container[str] = ("unreached",)) -> Flow[Result]:
     """A job that failed is kept, for its logs."""
-    result = yield from flows.run(api, order)
+    result = yield from flows.run(api, order, expected)
     with suppress(GradserveError):  # the result is here, and the service forgets every job in time
         yield from flows.delete(api, result.id)
     return result
@@ -30,7 +29,7 @@ def run_in_training(api: Api, order: Order, sent: set[str]) -> Flow[Result]:
     sent.update(order.payloads)
     with suppress(GradserveError):
         yield from expire(api, outdated)
-    return (yield from run_and_forget(api, order))
+    return (yield from run_and_forget(api, order, ("unreached", "dropout")))
 
 
 class Series:
@@ -45,7 +44,4 @@ class Series:
         if self._is_first:
             device = "cpu" if result.stats.device == "cpu" else "cuda"  # another type would draw other dropout masks
             self._order, self._is_first = self._order.extended(kind, {"device": device}).fixed(), False
-        for warning in result.warnings:
-            if not warning.startswith(UNREACHED):
-                warnings.warn(warning, stacklevel=2)
         return result

@@ -27,6 +27,8 @@ def rows(record: JobRecord) -> list[tuple[str, str]]:
     figures["queued {:.3g} s"] = stats.queued_s
     ran = ", ".join(form.format(figure) for form, figure in figures.items() if figure is not None)
     found += [(name, text) for name, text in [("run", ran), ("tags", ", ".join(record.tags))] if text]
+    found += [("seed", str(record.seed))] if record.seed else []
+    found += [("env", ", ".join(record.env))] if record.env else []
     found += [("warning", warning) for warning in record.warnings]
     return [(plain(name), plain(text)) for name, text in found]
 

@@ -2,15 +2,20 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradserve_common.batches import order, reading
+from gradserve_common.batches.reading import UnclearData, Use
 from gradserve_curvature._errors import DataError, listed, warn
+from gradserve_curvature._randomness import torch_generators
 from gradserve_curvature._torch_internals import child_table
 from gradserve_curvature._trees import Tree, describe, leaves, map_leaves
 
@@ -22,17 +27,32 @@ _NARROW_INTEGERS = frozenset({torch.uint8, torch.int8, torch.uint16, torch.int16
 _Kind = inspect.Parameter
 
 
-def batches_in(data: Tree) -> Iterable[Tree]:
-    """`data` is one batch, or any other iterable of them."""
-    if isinstance(data, tuple | list):
-        holds_tensor = any(isinstance(item, Tensor) for item in data)
-        is_one = holds_tensor or len(data) == 2 if isinstance(data, tuple) else holds_tensor and len(data) == 2
-        return [data] if is_one else data
-    if isinstance(data, Tensor | Mapping):
-        return [data]
-    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
-        raise DataError(f"The data is {describe(data)}.", "Give one batch, or an iterable of batches.")
-    return data  # type: ignore[no-any-return]
+def batches_in(data: Tree, use: Use = Use.TARGET) -> Iterable[Tree]:
+    with _refusing_unclear("The data"):
+        return reading.batches_in(data, use)
+
+
+def one_batch(query: Tree, use: Use = Use.TARGET) -> Tree:
+    with _refusing_unclear("The query"):
+        found = list(islice(reading.batches_in(query, use), 2))
+    if len(found) != 1:
+        problem = f"The query is {'several batches' if found else 'empty'}, where one batch is needed."
+        raise DataError(problem, "Join its samples into one batch, or ask about each batch in a call of its own.")
+    return found[0]
+
+
+def in_data_set_order(batches: Iterable[Tree]) -> Iterable[Tree]:
+    with _refusing_unclear("The data"):
+        ordered: Iterable[Tree] = order.in_data_set_order(batches)
+    return ordered
+
+
+@contextmanager
+def _refusing_unclear(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except UnclearData as unclear:
+        raise DataError(f"{subject} is {unclear.found}.", unclear.hint) from None
 
 
 @dataclass
@@ -70,6 +90,19 @@ class BatchReader:
         self, model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, *, free_form: bool
     ) -> None:
         self.model, self.device, self.dtype, self.free_form = model, device, dtype, free_form
+        self.autocast: torch.dtype | None = None
+        self.on_first_draw: Callable[[], None] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds each call of the user's code: the model, a loss or an objective."""
+        report, self.on_first_draw = self.on_first_draw, None
+        before = report and torch_generators(self.device)
+        device_type = "cpu" if self.device is None else self.device.type
+        with nullcontext() if self.autocast is None else torch.autocast(device_type, self.autocast):
+            yield
+        if report and torch_generators(self.device) != before:
+            report()
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -152,7 +185,11 @@ class BatchReader:
         return map_leaves(place, tree)
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-        return tensor.detach().to(self.device or tensor.device, dtype or tensor.dtype, copy=True)
+        """It requires a gradient if the original does, and is a leaf if that is."""
+        copy = tensor.detach().to(self.device or tensor.device, dtype or tensor.dtype, copy=True)
+        if not tensor.requires_grad:
+            return copy
+        return copy.requires_grad_() if tensor.is_leaf else copy.requires_grad_().clone()
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -65,7 +65,16 @@ class Criterion:
             target, weight = self._count_classes(output, target, options)
         else:
             target, weight = self._count_elements(output, target, options)
-        return self.function(output, target, reduction=self.reduction if weight else "sum", **options), weight
+        try:
+            return self.function(output, target, reduction=self.reduction if weight else "sum", **options), weight
+        except (RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "alloc" in str(error).lower():
+                raise
+            raise DataError(
+                f"{self.function.__name__} refuses the output, {describe(output)}, with the target, "
+                f"{describe(target)}. Torch says: {str(error).rstrip('.')}.",
+                "Check that the loss suits the range of the model's output and of the target.",
+            ) from error
 
     def _count_classes(self, output: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Tensor, float]:
         classes, weights = class_count(output), options.get("weight")

@@ -4,18 +4,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from operator import length_hint
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from gradserve_curvature._batches import BatchReader, batches_in
+from gradserve_common.batches.reading import Use
+from gradserve_curvature._batch_weights import Weighing
+from gradserve_curvature._batches import BatchReader, batches_in, in_data_set_order
 from gradserve_curvature._cuts import Cut
 from gradserve_curvature._errors import ModelError
 from gradserve_curvature._kernels import use_exact_kernels
 from gradserve_curvature._loss_choice import choose_loss
 from gradserve_curvature._losses import BatchLoss
-from gradserve_curvature._own_losses import LossFunction
+from gradserve_curvature._own_losses import LossFunction, OwnLoss
 from gradserve_curvature._parameters import select
 from gradserve_curvature._trees import Tree
 
@@ -60,7 +63,8 @@ class DataLoss:
         loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
         objective: In place of `loss`, your own `objective(model, batch)`.
         loss_args: Keyword arguments for one of torch's losses.
-        reduction: How a loss of your own combines over batches: "mean" (the default) or "sum".
+        reduction: How a loss of your own combines over batches: "mean" weighs them by their length, and "sum" adds
+            them up. By default, as one batch of all the samples would.
         output_key: The part of a structured output that the loss reads.
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
         seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
@@ -68,6 +72,10 @@ class DataLoss:
         keep_generators: Put the global random generators back as they were. False saves 0.1 ms a pass.
         through: A module that wraps `model` and is called in its place. Names stay those of `model`.
         device, dtype: Where batches go, and what their floats become. By default, those of the model's weights.
+        autocast: Run the model and the loss under `torch.autocast` with this dtype.
+        share_of: If `data` is a share of a larger data set, the first batch of that. The shares' results then merge
+            by their `loss_weight` for a loss of your own too.
+        on_first_draw: Called if the model draws random numbers in its first batch, as dropout does.
     """
 
     def __init__(
@@ -89,6 +97,9 @@ class DataLoss:
         through: nn.Module | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
+        share_of: Tree = None,
+        on_first_draw: Callable[[], None] | None = None,
     ) -> None:
         if wrt not in ("params", "input", "both"):
             raise ModelError(f"wrt is {wrt!r}.", "Use 'params', 'input' or 'both'.")
@@ -99,7 +110,10 @@ class DataLoss:
             raise ModelError(f"pieces is {self.pieces.count!r}.", "Give a whole number, 1 or more.")
         # By the derivative's order and the batch's number, so that only the first pass pays for the trials.
         self.proven_cuts: dict[tuple[int, int], tuple[list[tuple[str, torch.Size]], Cut | None]] = {}
-        self.model, self.batches = model, batches_in(data)
+        self.use = Use.of(loss, objective)
+        self.model, self.batches = model, batches_in(data, self.use)
+        if wrt != "params":  # the result has a row for each sample
+            self.batches = in_data_set_order(self.batches)
         self.wrt, self.seed, self.first_batch, self.keep_generators = wrt, seed, first_batch, keep_generators
         self.parameters = {} if wrt == "input" else select(model, params)
         weights = chain(model.parameters(), model.buffers())
@@ -108,6 +122,9 @@ class DataLoss:
         self.dtype = dtype or (None if weight is None else weight.dtype)
         called = model if through is None else through
         self._reader = BatchReader(called, self.device, self.dtype, free_form=objective is not None)
+        self._reader.autocast = self.autocast = autocast
+        self._reader.on_first_draw = on_first_draw
+        self._weighing, self._is_share = Weighing(share_of), share_of is not None
         self._choice = (loss, objective, loss_args or {}, reduction, output_key)
         self.forks_output = False
         self.batch_loss()  # so that a wrong option is refused now
@@ -129,4 +146,10 @@ class DataLoss:
         """The loss of one batch at a time, for one pass over the data."""
         chosen = choose_loss(self._reader, *self._choice)
         chosen.forks_output = self.forks_output
+        if isinstance(chosen, OwnLoss):
+            chosen.weighing, chosen.is_alone = self._weighing, self._is_one_batch
         return chosen
+
+    def _is_one_batch(self) -> bool:
+        # Not `len`, which a DataLoader over a stream refuses.
+        return not self._is_share and length_hint(self.batches, 2) <= 1 and not isinstance(self.batches, Iterator)

@@ -31,6 +31,9 @@ class DataError(CurvatureError, ValueError):
 
     code = "invalid_data"
 
+    def advise(self, hint: str) -> None:
+        self.hint, self.__notes__ = hint, [hint]
+
     def in_batch(self, index: int) -> None:
         self.message = f"Batch {index}: {self.message}"
         self.args = (self.message,)

@@ -1,6 +1,7 @@
 """A NaN or an infinity is an error, which says where it arose."""
 
 import cmath
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from gradserve_curvature._errors import NonFiniteError, listed
 from gradserve_curvature._sums import read_together
 from gradserve_curvature._trees import Tree, leaves
+
+_LOOK_THERE = "Look there for log, sqrt or a division at 0, and for overflow, which a wider dtype may cure."
+_MASKED = "If that is a mask, look for a label that it rules out, a row that it empties, or a product of it with 0."
 
 
 def have_a_finite_sum(tensors: Iterable[Tensor | None]) -> bool:
@@ -40,36 +44,54 @@ def explain_loss(value: float, index: int, sent: Tree, model: nn.Module, rerun: 
 
 
 def explain(problem: str, index: int, sent: Tree, model: nn.Module, rerun: Callable[[], object]) -> NonFiniteError:
-    """Find the first NaN: in the batch, in the weights, or, by running the batch again, in a layer's output."""
-    for path, tensor in leaves(sent):
-        if not is_finite(tensor):
-            message = f"{problem}: the batch's {f'entry {path!r}' if path else 'input'} holds NaN or infinity."
-            return NonFiniteError(message, "Clean or drop those samples.", batch=index, key=path)
-    for name, parameter in model.named_parameters():
-        if not is_finite(parameter):
-            message = f"{problem}: the parameter {name!r} holds NaN or infinity."
-            return NonFiniteError(message, "Use weights from before training diverged.", batch=index, parameter=name)
-    layers: list[str] = []
+    """Find the first NaN: in the batch, in the weights, or, by running the batch again, in a layer's output.
+
+    A mask is -inf on purpose, so that is blamed only where nothing else is.
+    """
+    outputs = _faults_of_layers(model, rerun)
+    for is_sound, fault in ((is_finite_or_masked, "NaN or infinity"), (is_finite, "-inf")):
+        for path, tensor in leaves(sent):
+            if not is_sound(tensor):
+                message = f"{problem}: the batch's {f'entry {path!r}' if path else 'input'} holds {fault}."
+                return NonFiniteError(message, "Clean or drop those samples.", batch=index, key=path)
+        for name, parameter in model.named_parameters():
+            if not is_sound(parameter):
+                message = f"{problem}: the parameter {name!r} holds {fault}."
+                hint = (
+                    "Check that tensor in the weights that you sent. If it is finite there, it does not fit this dtype."
+                )
+                return NonFiniteError(message, hint, batch=index, parameter=name)
+        if is_sound in outputs:
+            name = outputs[is_sound]
+            layer = f"{name or 'the model'} ({type(model.get_submodule(name)).__name__})"
+            message = f"{problem}: the first output with {fault} is that of {layer}."
+            return NonFiniteError(message, _LOOK_THERE if fault != "-inf" else _MASKED, batch=index, layer=name)
+    return NonFiniteError(
+        f"{problem}, though the model's output is finite: it arises in the loss.", _LOOK_THERE, batch=index
+    )
+
+
+def _faults_of_layers(model: nn.Module, rerun: Callable[[], object]) -> dict[Callable[[Tensor], bool], str]:
+    """For each test, the first layer whose output fails it."""
+    first: dict[Callable[[Tensor], bool], str] = {}
 
     def watch(name: str, _module: nn.Module, _args: Tree, output: Tree) -> None:
-        if not layers and not all(is_finite(tensor) for _, tensor in leaves(output)):
-            layers.append(name)
+        for is_sound in (is_finite_or_masked, is_finite):
+            if is_sound not in first and not all(is_sound(tensor) for _, tensor in leaves(output)):
+                first[is_sound] = name
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         rerun()
-    hint = "Look there for log, sqrt or a division at 0, and for overflow, which a wider dtype may cure."
-    if not layers:
-        return NonFiniteError(
-            f"{problem}, though the model's output is finite: it arises in the loss.", hint, batch=index
-        )
-    layer = f"{layers[0] or 'the model'} ({type(model.get_submodule(layers[0])).__name__})"
-    return NonFiniteError(
-        f"{problem}: the first output with NaN or infinity is that of {layer}.", hint, batch=index, layer=layers[0]
-    )
+    return first
 
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(tensor.detach().to_dense().isfinite().all())
+
+
+def is_finite_or_masked(tensor: Tensor) -> bool:
+    """-inf is the logarithm of a probability of 0, and an answer."""
+    return bool((tensor.detach().to_dense() < math.inf).all()) if tensor.is_floating_point() else is_finite(tensor)

@@ -1,7 +1,7 @@
 """Copies of a model's outputs, by which a loss has partial derivatives even if one output is computed from another."""
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from types import ModuleType
 
 from torch import Tensor, nn
@@ -12,9 +12,21 @@ from gradserve_curvature._trees import Tree
 def forked(output: Tree) -> tuple[Tree, list[Tensor]]:
     """The output in its own types, for the loss to read or change; and the tensors to differentiate the loss by."""
     forks: list[Tensor] = []
+
+    def fork(tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        forks.append(tensor.clone())
+        return forks[-1].clone()
+
+    return with_tensors(fork, output), forks
+
+
+def with_tensors(change: Callable[[Tensor], Tensor], output: Tree) -> Tree:
+    """A twin of any object, in its own types, in which each tensor has been changed once."""
     seen: dict[int, Tree] = {}
 
-    def fork(item: Tree) -> Tree:
+    def twin_of(item: Tree) -> Tree:
         if id(item) not in seen:
             seen[id(item)] = item  # in case it holds itself
             seen[id(item)] = rebuilt(item)
@@ -22,12 +34,9 @@ def forked(output: Tree) -> tuple[Tree, list[Tensor]]:
 
     def rebuilt(item: Tree) -> Tree:
         if isinstance(item, Tensor):
-            if not item.requires_grad:
-                return item
-            forks.append(item.clone())
-            return forks[-1].clone()
+            return change(item)
         if isinstance(item, tuple | list):
-            items = [fork(it) for it in item]
+            items = [twin_of(it) for it in item]
             return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
         if isinstance(item, nn.Module | ModuleType) or callable(item):
             return item
@@ -42,6 +51,6 @@ def forked(output: Tree) -> tuple[Tree, list[Tensor]]:
         return twin
 
     def changed(values: MutableMapping[str, Tree]) -> dict[str, Tree]:
-        return {key: fork(value) for key, value in values.items() if fork(value) is not value}
+        return {key: twin_of(value) for key, value in values.items() if twin_of(value) is not value}
 
-    return fork(output), forks
+    return twin_of(output)

@@ -15,7 +15,8 @@ from gradserve_curvature._trees import Tree, describe, leaves
 
 def call(reader: BatchReader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     try:
-        return reader.model(*args, **kwargs)
+        with reader.running():
+            return reader.model(*args, **kwargs)
     except (TypeError, RuntimeError, IndexError, ValueError, AssertionError, AttributeError) as error:
         misfit = _wrong_arguments(reader, args, kwargs) if isinstance(error, TypeError) else None
         misfit = misfit or _rejected_by_first_layer(reader.model, (args, kwargs), error)

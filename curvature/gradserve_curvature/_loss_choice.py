@@ -7,7 +7,8 @@ from gradserve_curvature._batches import BatchReader
 from gradserve_curvature._criteria import BY_NAME, recognise
 from gradserve_curvature._errors import ModelError, listed
 from gradserve_curvature._losses import BatchLoss, CriterionLoss, OutputProduct, OutputSum
-from gradserve_curvature._own_losses import FunctionLoss, LossFunction, ModelLoss, ObjectiveLoss
+from gradserve_curvature._model_loss import ModelLoss
+from gradserve_curvature._own_losses import FunctionLoss, LossFunction, ObjectiveLoss
 
 NAMES = (*BY_NAME, "sum", "vjp", "model")
 

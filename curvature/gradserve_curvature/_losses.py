@@ -10,6 +10,7 @@ from gradserve_curvature._batches import Batch, BatchReader
 from gradserve_curvature._criteria import Criterion
 from gradserve_curvature._errors import DataError, ModelError, warn
 from gradserve_curvature._forward import call, entry, part_of
+from gradserve_curvature._labels import shifts_labels
 from gradserve_curvature._sums import widened
 from gradserve_curvature._targets import check_same_shape
 from gradserve_curvature._trees import Tree, describe, leaves
@@ -25,11 +26,15 @@ class Term(NamedTuple):
 
 
 class BatchLoss(ABC):
-    is_mean = False
     forks_output = False  # a loss of the user's reads copies of the outputs, which `Term.output` then lists
 
     def __init__(self, reader: BatchReader, output_key: str | None = None) -> None:
         self.reader, self.output_key = reader, output_key
+
+    @property
+    def is_mean(self) -> bool:
+        """Of a loss of the user's, this may be known only after the first batch."""
+        return False
 
     def read(self, sent: Tree) -> Batch:
         batch = self.reader.read(sent, None)  # the target keeps its digits until the loss's dtype is known
@@ -51,7 +56,11 @@ class BatchLoss(ABC):
 class CriterionLoss(BatchLoss):
     def __init__(self, reader: BatchReader, output_key: str | None, criterion: Criterion) -> None:
         super().__init__(reader, output_key)
-        self.criterion, self.is_mean = criterion, criterion.reduction != "sum"
+        self.criterion = criterion
+
+    @property
+    def is_mean(self) -> bool:
+        return self.criterion.reduction != "sum"
 
     def __call__(self, batch: Batch) -> Term:
         if not isinstance(batch.target, Tensor):
@@ -63,8 +72,22 @@ class CriterionLoss(BatchLoss):
                 "Set output_key to the part that the loss should read: a key, an attribute, or a position such as '0'.",
             )
         output = widened(output)
-        value, weight = self.criterion(output, batch.target)
+        try:
+            value, weight = self.criterion(output, batch.target.detach())
+        except DataError as error:
+            if error.details.get("classes_last"):
+                error.advise(self._for_classes_last())
+            raise
         return Term(value, weight or 1.0, weight, output) if self.is_mean else Term(value, output=output)
+
+    def _for_classes_last(self) -> str:
+        if shifts_labels(self.reader.model) is not None:
+            return "For a language model, send labels and use loss='model': the model then scores them as in training."
+        return (
+            "Torch reads the classes from axis 1, and here they seem to be last. If each position predicts the next "
+            "token, give a loss that shifts the labels: cross_entropy(output[:, :-1].movedim(-1, 1), target[:, 1:]). "
+            "If the labels are already those of each position, give cross_entropy(output.movedim(-1, 1), target)."
+        )
 
 
 class OutputSum(BatchLoss):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, fields, is_dataclass
 import torch
 from torch import Tensor, nn
 
-from gradserve_curvature._batches import Batch
+from gradserve_curvature._batches import Batch, in_data_set_order
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
-from gradserve_curvature._finite import explain, is_finite
+from gradserve_curvature._finite import explain, is_finite_or_masked
 from gradserve_curvature._forward import call
 from gradserve_curvature._inputs import track_input
 from gradserve_curvature._randomness import reseed
@@ -53,6 +53,7 @@ class DataOutput:
         keep_generators: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
     ) -> None:
         has_parameters = params is not None or any(it.requires_grad for it in model.parameters())
         # Never evaluated: it settles the parameters, the device and how a batch is read, as it does for a gradient.
@@ -67,7 +68,9 @@ class DataOutput:
             keep_generators=keep_generators,
             device=device,
             dtype=dtype,
+            autocast=autocast,
         )
+        self.setting.batches = in_data_set_order(self.setting.batches)
         self.model, self.parameters, self.track_input = model, self.setting.parameters, track_input
 
 
@@ -117,11 +120,9 @@ class OutputSweep:
                 f"The model's output is {describe(returned)}, with no tensor.",
                 "Return tensors from forward, alone or in tuples and mappings.",
             )
-        if faulty := [name for name, it in labelled("output", parts).items() if not is_finite(it)]:
+        if faulty := [name for name, it in labelled("output", parts).items() if not is_finite_or_masked(it)]:
             given = self._reader.read(sent, None).input
-            raise explain(
-                f"Batch {index} gives NaN or infinity in {listed(faulty)}", index, given, self._of.model, rerun
-            )
+            raise explain(f"Batch {index} gives NaN or +inf in {listed(faulty)}", index, given, self._of.model, rerun)
         tracked = [it for it in parts.values() if it.requires_grad]
         root = sum((it.flatten()[:0].sum().real.cpu() for it in tracked), torch.zeros((), device="cpu"))
         return Step(root, [*self._of.parameters.values(), *inputs.values()], inputs, rerun, 1.0, batch, output)

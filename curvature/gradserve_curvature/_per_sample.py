@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradserve_curvature._batches import Batch
+from gradserve_curvature._batches import Batch, in_data_set_order
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import UnsplittableError
 from gradserve_curvature._graphs import (
@@ -41,6 +41,7 @@ def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Deriv
     if of.pieces.count > 1 and isinstance(of.batch_loss(), OwnLoss):
         raise UnsplittableError("each sample's loss is your own, and is checked against that of its whole batch")
     remembering = _Remembering(of)
+    remembering.batches = in_data_set_order(of.batches)
     rule = _PerSample(LossBySample(of), remembering.outputs)
     result = sweep(remembering, rule).run(progress)
     params = {name: _joined(stacks) for name, stacks in rule.params.items()}
@@ -67,7 +68,11 @@ class _Remembering(LossBySample):
 class _RememberedLoss(BatchLoss):
     def __init__(self, loss: BatchLoss, outputs: list[Tree]) -> None:
         super().__init__(loss.reader, loss.output_key)
-        self.is_mean, self._loss, self._outputs = loss.is_mean, loss, outputs
+        self._loss, self._outputs = loss, outputs
+
+    @property
+    def is_mean(self) -> bool:
+        return self._loss.is_mean
 
     def read(self, sent: Tree) -> Batch:
         return self._loss.read(sent)

@@ -1,22 +1,28 @@
 """A pass over the data that holds the graph of only a piece of a batch at a time, and gives the same answer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import torch
+from torch import Tensor
+
+from gradserve_curvature._batch_weights import length_of
+from gradserve_curvature._batches import Batch
 from gradserve_curvature._cuts import Cut, count_samples
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._errors import UnsplittableError
-from gradserve_curvature._own_losses import ModelLoss, OwnLoss
+from gradserve_curvature._forks import with_tensors
+from gradserve_curvature._loss_trial import Basis, Trial
+from gradserve_curvature._model_loss import ModelLoss
+from gradserve_curvature._own_losses import FunctionLoss, ObjectiveLoss
 from gradserve_curvature._randomness import reseed
+from gradserve_curvature._reductions import reductions_in, selects_entries
 from gradserve_curvature._side_effects import no_draws, no_traces, refuse_known_layers
-from gradserve_curvature._split_trial import Share, Tolerance, find_cut
-from gradserve_curvature._sweep import Around, Rule, Sweep
+from gradserve_curvature._split_trial import Share, Tolerance, find_cut, may_come_from_cutting
+from gradserve_curvature._sweep import Around, Rule, Step, Sweep
 from gradserve_curvature._trees import Tree, leaves
-
-# A loss may pair only some samples, such as those of one class. Smaller pieces could hide that in both cuts.
-FEWEST_FOR_OWN_LOSS = 8
 
 
 def sweep(of: DataLoss, rule: Rule, around_forward: Around | None = None) -> Sweep:
@@ -43,12 +49,14 @@ class PiecewiseSweep(Sweep):
         of, count = self._of, self._of.pieces.count
         self._refuse_own_loss(sent)
         dtypes = [it.dtype for it in of.model.parameters()]
-        tolerance = Tolerance.of([of.dtype, *dtypes] if of.dtype else [it.dtype for _, it in leaves(sent)])
+        tolerance = Tolerance.of([of.dtype, of.autocast, *dtypes] if of.dtype else [it.dtype for _, it in leaves(sent)])
         with no_traces(of.model):
             cut = find_cut(sent, count, partial(self._try, sent), tolerance)
         if cut is None:
             self._add_pieces(sent, None)
             return None
+        if isinstance(self._batch_loss, FunctionLoss):
+            self._prove_on_joined_outputs(self._batch_loss, sent, cut, tolerance)
         # The trial saw only a few samples. A second cut tries them all, at about the real size, for a forward pass.
         dealt = [self._loss_of(cut.take(sent, chosen)) for chosen in cut.dealt(count + 1)]
         if not tolerance.same_loss(self._add_pieces(sent, cut), dealt):
@@ -56,16 +64,46 @@ class PiecewiseSweep(Sweep):
         return cut
 
     def _refuse_own_loss(self, sent: Tree) -> None:
-        if not isinstance(self._batch_loss, OwnLoss):
-            return
-        labelled = isinstance(sent, Mapping) and "labels" in sent and "target" not in sent
-        is_counted = isinstance(self._batch_loss, ModelLoss) and labelled and "batch_weight" not in sent
-        if self._batch_loss.is_mean and not is_counted:
+        loss = self._batch_loss
+        if isinstance(loss, ObjectiveLoss):
+            raise UnsplittableError("an objective may compare any of a batch's samples, and cannot be given them apart")
+        if isinstance(loss, FunctionLoss) and loss.reduction != "sum":
             raise UnsplittableError("the loss is a mean of your own, so what a piece weighs in it is unknown")
-        if count_samples(sent) // self._of.pieces.count < FEWEST_FOR_OWN_LOSS:
-            raise UnsplittableError(
-                f"pieces of under {FEWEST_FOR_OWN_LOSS} samples cannot show whether a loss of your own mixes samples"
-            )
+        if isinstance(loss, ModelLoss):
+            batch = loss.read(sent)
+            if loss.labels_scored(batch) is None or batch.weight is not None:
+                raise UnsplittableError("the model computes its own loss, and what a piece weighs in that is unknown")
+
+    def _prove_on_joined_outputs(self, loss: FunctionLoss, sent: Tree, cut: Cut, tolerance: Tolerance) -> None:
+        """A loss may mix samples only in a large batch, as one of the 2,048 hardest does. So it gets the whole."""
+        pieces = cut.pieces(self._of.pieces.count)
+        apart = []
+        for chosen in pieces:
+            with self._drawing_nothing():
+                batch = self._start(cut.take(sent, chosen))[0]
+                output = with_tensors(lambda it: it.detach().requires_grad_(it.requires_grad), loss.output_of(batch))
+            apart.append(loss.on_rows(output, batch.target, len(chosen)))
+        joined = apart[0]
+        try:
+            joined.rows = [torch.cat(column) for column in zip(*(it.rows for it in apart), strict=True)]
+            del apart
+            with loss.leaving_no_trace():
+                adds_up = Trial(joined, None, tolerance, [len(chosen) for chosen in pieces]).fits(Basis.SUM)
+        except Exception as error:
+            if not may_come_from_cutting(error):
+                raise
+            adds_up = False
+        if not adds_up:
+            raise UnsplittableError("the loss of a batch's outputs together is not the sum of its pieces' losses")
+
+    def _step(self, sent: Tree, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
+        step, loss, weight = super()._step(sent, batch, inputs)
+        if isinstance(self._batch_loss, ModelLoss):
+            terms = reductions_in(step.loss, length_of(batch))
+            is_plain = all(term.count == weight or (term.is_sum and term.is_certain) for term in terms)
+            if not is_plain or selects_entries(step.loss):
+                raise UnsplittableError("the model's own loss is not just that of each of its labels")
+        return step, loss, weight
 
     def _add_pieces(self, sent: Tree, cut: Cut | None) -> list[tuple[float, float]]:
         if cut is None:

@@ -28,6 +28,14 @@ def reseed(device: torch.device | None, seed: int, index: int) -> None:
         numpy_random.seed(mixed % 2**32)
 
 
+def torch_generators(device: torch.device | None) -> list[list[int]]:
+    """Their states, to compare."""
+    states = [torch.get_rng_state()]
+    if device is not None and device.type in ("cuda", "mps"):
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return [state.tolist() for state in states]
+
+
 @contextmanager
 def generators_kept(device: torch.device | None) -> Iterator[None]:
     rewind = generator_rewind(device)

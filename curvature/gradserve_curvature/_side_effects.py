@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import UnsplittableError
+from gradserve_curvature._randomness import torch_generators
 from gradserve_curvature._torch_internals import AnyBatchNorm, AnyDropout
 
 
@@ -42,12 +43,9 @@ def no_traces(model: nn.Module) -> Iterator[None]:
 
 
 def _generators(device: torch.device | None) -> list[object]:
-    states = [torch.get_rng_state()]
-    if device is not None and device.type in ("cuda", "mps"):
-        states.append(torch.get_device_module(device).get_rng_state(device))
     numpy_random = sys.modules.get("numpy.random")
     numpy_state = numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
-    return [*(state.tolist() for state in states), random.getstate(), numpy_state]
+    return [*torch_generators(device), random.getstate(), numpy_state]
 
 
 def _state(model: nn.Module) -> dict[tuple[str, str], object]:

@@ -5,23 +5,24 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gradserve_curvature._batch_weights import IGNORED_LABEL
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._cuts import Cut, possible_cuts
 from gradserve_curvature._data_loss import DataLoss
+from gradserve_curvature._labels import IGNORED_LABEL
 from gradserve_curvature._losses import Term
-from gradserve_curvature._own_losses import ModelLoss
+from gradserve_curvature._model_loss import ModelLoss
+from gradserve_curvature._own_losses import OwnLoss
 from gradserve_curvature._side_effects import no_draws, refuse_known_layers
-from gradserve_curvature._split_trial import Tolerance, _may_come_from_cutting
+from gradserve_curvature._split_trial import Tolerance, may_come_from_cutting
 from gradserve_curvature._sweep import Step
 from gradserve_curvature._trees import Tree, map_leaves
 
-may_come_from_running_alone = _may_come_from_cutting
+may_come_from_running_alone = may_come_from_cutting
 
 
 def tolerance_of(of: DataLoss) -> Tolerance:
-    return Tolerance.of([of.dtype, *(it.dtype for it in of.parameters.values())])
+    return Tolerance.of([of.dtype, of.autocast, *(it.dtype for it in of.parameters.values())])
 
 
 def cuts_into_samples(step: Step, count: int) -> Iterator[Cut]:
@@ -48,9 +49,11 @@ def _loss_of(of: DataLoss, step: Step, sent: Tree) -> Term:
     batch = loss.read(sent)
     if of.wrt != "params":  # reading has cut the input off from the batch's
         batch.input = map_leaves(lambda _, it: it.clone(), _input_in(sent, step.batch))
-    # Whether a model shifts its labels is inferred from them, and the whole batch is the better evidence.
-    is_unshifted = isinstance(loss, ModelLoss) and loss.is_mean and _labels_in(step.batch) == step.scale
-    batch.weight = _labels_in(batch) if is_unshifted else None
+    batch.weight = None
+    if isinstance(loss, OwnLoss):
+        loss.is_alone, loss.is_one_sample = lambda: True, True
+    if isinstance(loss, ModelLoss) and loss.reduction == "mean" and _labels_in(step.batch) == step.scale:
+        batch.weight = _labels_in(batch)  # the whole batch is the better evidence of whether labels are shifted
     with ScratchBuffers(of.model.modules()):
         return loss(batch)
 

@@ -68,7 +68,7 @@ def find_cut(sent: Tree, pieces: int, run: Run, tolerance: Tolerance) -> Cut | N
                 return cut
             reasons.append(MIXES)
         except Exception as error:
-            if not _may_come_from_cutting(error):
+            if not may_come_from_cutting(error):
                 raise
             said = str(error).partition("\n")[0][:300].rstrip(".")
             reasons.append(f"a part of a batch does not run on its own ({type(error).__name__}: {said})")
@@ -158,7 +158,7 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(widened(tensor.detach())))
 
 
-def _may_come_from_cutting(error: Exception) -> bool:
+def may_come_from_cutting(error: Exception) -> bool:
     """Any other error is one that the whole batch has too, or a lack of memory."""
     if isinstance(error, UnsplittableError | NotDifferentiableError | MemoryError | torch.AcceleratorError):
         return False

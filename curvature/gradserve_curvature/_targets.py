@@ -28,13 +28,11 @@ def check_class_labels(output: Tensor, target: Tensor, ignore_index: int | None)
     expected = output.shape[:1] + output.shape[2:] if output.ndim > 1 else torch.Size()
     target = _as_labels(target, output.shape, expected)
     if target.shape != expected:
-        hint = "Give one label for each sample, and put the output's classes on axis 1."
-        if output.ndim > 2 and target.shape == output.shape[:-1]:
-            hint = "Torch reads the classes from axis 1, and here they seem to be last: return output.movedim(-1, 1)."
         raise DataError(
             f"An output of shape {tuple(output.shape)} needs class labels of shape {tuple(expected)}, "
             f"but the target is {describe(target)}.",
-            hint,
+            "Give one label for each sample, and put the output's classes on axis 1.",
+            classes_last=output.ndim > 2 and target.shape == output.shape[:-1],
             expected=list(expected),
             found=list(target.shape),
         )

@@ -1,7 +1,6 @@
 """`result.apply`, against a backward pass in this process."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -47,27 +46,6 @@ def test_the_model_gets_copies(client, model, batch):
         result.apply(model)
     model.zero_grad(set_to_none=False)
     assert result.grad["0.weight"].any()
-
-
-@pytest.mark.parametrize(
-    ("p", "fields", "warns"),
-    [
-        (0.5, {}, True),
-        (0.5, {"spread": 2}, True),
-        (0.5, {"seed": 0}, False),
-        (0.5, {"mode": "eval"}, False),
-        (0, {}, False),
-    ],
-)
-def test_a_loop_whose_dropout_masks_never_change_is_warned(client, batch, p, fields, warns):
-    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(p))
-    first, second = (client.grad(model, [batch] * 3, loss="mse", **fields) for _ in range(2))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        first.apply(model)
-        first.apply(model)
-        assert not caught
-        second.apply(model)
-    assert [(it.filename, "seed=step" in str(it.message)) for it in caught] == [(__file__, True)] * warns
 
 
 def test_a_forward_job_has_buffers_only(client, model, batch):

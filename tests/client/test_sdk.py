@@ -142,7 +142,7 @@ def test_the_async_client(client, model):
         ({"model": "absent.pt"}, "model: there is no file or folder absent.pt"),
         ({"data": iter(())}, "data: there are no batches"),
         ({"data": TensorDataset(X)}, "DataLoader"),
-        ({"data": b"a file's content"}, "data: expected a batch"),
+        ({"data": b"a file's content"}, "data: this is a value of type bytes. Give one batch"),
         ({"data": [{"input": object()}]}, r"data\[0\]: input is a object"),
         ({"data": "absent.npz"}, "Cannot read absent.npz"),
         ({"seed": object()}, "seed: "),

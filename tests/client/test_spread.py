@@ -50,7 +50,7 @@ def test_the_gradient_is_that_of_one_batch_of_all_the_samples(client, sizes, spr
 def test_each_batch_keeps_its_dropout_mask(client, fields):
     model, data = network(nn.Dropout()), client.upload(batches())
     result = client.grad(model, data, loss="cross_entropy", spread=3, **fields)
-    assert_same(result, client.grad(model, data, loss="cross_entropy", **fields))
+    assert_same(result, client.grad(model, data, loss="cross_entropy", **fields | {"seed": result.record.seed}))
     assert len(set(result.jobs)) == 3
 
 

@@ -114,12 +114,6 @@ def test_batch_weight_weighs_a_loss_of_ones_own():
         gradient(DataLoss(model, data, lambda out, target: out.mean()))
 
 
-def test_a_length_that_may_be_the_wrong_weight_warns():
-    data = split([2, 2], randn(4, 4), torch.tensor([0, -100, 1, 2]))
-    with pytest.warns(UserWarning, match="batch_weight"):
-        gradient(DataLoss(mlp(), data, lambda out, target: F.cross_entropy(out, target)))
-
-
 class TinyForMaskedLM(nn.Module):
     shift = 0
 

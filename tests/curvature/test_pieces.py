@@ -155,6 +155,25 @@ def test_a_loss_of_your_own_splits_only_if_it_adds_up():
             gradient(DataLoss(model, batch, loss, reduction=reduction, pieces=2))
 
 
+def test_a_loss_that_mixes_samples_only_in_a_large_batch_is_not_split():
+    model, batch = Around(nn.Identity()).double(), (torch.randn(64, 4).double(), torch.randint(3, (64,)))
+
+    def hardest(output, target):
+        return F.cross_entropy(output, target, reduction="none").topk(min(len(output), 40)).values.sum()
+
+    class Mining(Around):
+        def forward(self, x, labels):
+            return hardest(super().forward(x), labels)
+
+    for sent, options, reason in [
+        (model, {"loss": hardest}, "outputs together"),
+        (model, {"objective": lambda net, batch: hardest(net(batch[0]), batch[1])}, "objective"),
+        (Mining(nn.Identity()).double(), {"loss": "model"}, "each of its labels"),
+    ]:
+        with pytest.raises(UnsplittableError, match=reason):
+            gradient(DataLoss(sent, batch, reduction="sum", pieces=2, **options))
+
+
 class Scored(nn.Linear):
     """Returns its own loss: a mean over the scored labels, or over all positions."""
 
@@ -165,7 +184,7 @@ class Scored(nn.Linear):
         return total / (labels.numel() if self.over_all else (labels >= 0).sum())
 
 
-def test_a_models_own_loss_splits_if_it_is_a_mean_over_its_labels():
+def test_a_models_own_loss_splits_if_it_is_a_mean_of_its_labels_losses():
     model, batch = Scored(4, 3).double(), {"features": torch.randn(32, 5, 4).double()}
     batch["labels"] = torch.randint(3, (32, 5))
     batch["labels"][1, 2:] = -100  # in a sample that the trial does not take
@@ -173,8 +192,8 @@ def test_a_models_own_loss_splits_if_it_is_a_mean_over_its_labels():
     assert_near(found.params.values(), torch.autograd.grad(model(**batch), model.parameters()))
     assert found.loss_weight == 157
     model.over_all = True
-    with pytest.raises(UnsplittableError):
-        gradient(DataLoss(model, batch, "model", pieces=2))
+    found = gradient(DataLoss(model, batch, "model", pieces=2))
+    assert_near(found.params.values(), torch.autograd.grad(model(**batch), model.parameters()))
 
 
 def test_half_precision_splits():

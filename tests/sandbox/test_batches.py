@@ -110,7 +110,7 @@ def test_batches_in_one_file_are_counted_as_if_each_had_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ([(X, Y), (X, Y)], "may be two batches"),
+        ((X, Y, Y), "one batch or several"),
         ([(X[0], 1), (X[0, :2], 0)], "samples that cannot be stacked"),
         (DataLoader(TensorDataset(X, Y)), r"pickled torch\.utils\.data\.dataloader\.DataLoader"),
         ({"x": np.array([[1], [1, 2]], dtype=object), "y": Y}, "array of dtype object"),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradserve._results import UNREACHED, Result
+from gradserve._results import Result
 from gradserve._spread.shares import Spread
 from gradserve.errors import RequestError
 from gradserve_common.plots.gradient_flow import TITLE, gradient_flow
@@ -71,12 +71,20 @@ class Merger:
         values = records[0].values | {"loss_weight": self._weight, "jobs": [record.id for record in records]}
         values["loss"] = sum(self._factors[record.id] * record.values["loss"] for record in records)
         values["reports"] = reduce(worse, (record.values["reports"] for record in records))
-        said = dict.fromkeys(warning for record in records for warning in record.warnings)
+        said = {text: code for it in records for text, code in zip(it.warnings, it.warning_codes, strict=True)}
+        if any("unreached_parameters" in record.values for record in records):
+            # What one job's batches do not reach, another's may.
+            each = [record.values.get("unreached_parameters", ()) for record in records]
+            names = values["unreached_parameters"] = [name for name in each[0] if all(name in it for it in each)]
+            said = {text: code for text, code in said.items() if code != "unreached"}
+            if names:
+                shown = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+                said[f"The loss does not reach {shown}: the result holds zeros there."] = "unreached"
         batches = sum(record.progress.done for record in records)
         changes = {
             "values": values,
-            # What one job's batches do not reach, another's may.
-            "warnings": [it for it in said if not it.startswith(UNREACHED) or all(it in r.warnings for r in records)],
+            "warnings": list(said),
+            "warning_codes": list(said.values()),
             "tensors": {name: _described(tensor) for name, tensor in flatten(tensors)[0].items()},
             "progress": Progress(done=batches, total=batches, unit="batches"),
             "stats": Stats(**reduce(worse, (record.stats.model_dump() for record in records))),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradserve import _flows as flows
 from gradserve._api import Api, Flow
+from gradserve._data import Sent
 from gradserve._meters import job_meter
 from gradserve._results import Result
 from gradserve._spread.merging import Merger
@@ -12,8 +13,8 @@ from gradserve.errors import InvalidData, JobError
 from gradserve_common.protocol.records import JobReply
 
 
-def run(api: Api, spread: Spread) -> Flow[Result]:
-    shares = spread.shares(spread.jobs)
+def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
+    shares = spread.shares(batches, spread.jobs)
     while True:
         ids: list[str] = []
         try:
@@ -22,7 +23,7 @@ def run(api: Api, spread: Spread) -> Flow[Result]:
         except JobError as error:
             # A share whose labels are all ignored has no mean, though the whole may. Longer shares take it in.
             if isinstance(error, InvalidData) and error.details.get("loss_weight") == 0 and len(shares) > 1:
-                shares = spread.shares(len(shares) // 2)
+                shares = spread.shares(batches, len(shares) // 2)
                 continue
             _place(error, shares[ids.index(str(error.job_id))])
             raise
@@ -32,6 +33,8 @@ def run(api: Api, spread: Spread) -> Flow[Result]:
     result = merger.result()
     if any(it.progress.done != len(share.batches) for it, share in zip(records[:-1], shares, strict=False)):
         result.warnings.append("A file holds several batches, so random draws differ from those of a single job.")
+        result.warning_codes.append("other_draws")
+    api.warnings.pass_on(result.record)
     return result
 
 
@@ -52,9 +55,11 @@ def _wait_for_all(api: Api, ids: Sequence[str]) -> Flow[list[JobReply]]:
             for job_id in waiting:
                 seconds = flows.WATCHED_SECONDS if job_id == waiting[0] else 0
                 record = records[job_id] = yield from flows.glance(api, job_id, seconds, with_result=True)
+                if record.error is not None:
+                    api.warnings.pass_on(record)
                 flows.raise_unless_succeeded(record)
                 if not record.ended:
-                    flows.warn_while_waiting(record)
+                    api.warnings.pass_on(record)
             meter.follow(list(records.values()))
     return list(records.values())
 

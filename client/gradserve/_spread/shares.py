@@ -1,7 +1,7 @@
 """Shares a job's batches, and its input vector, among several jobs."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from numbers import Real
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradserve._data import batches
+from gradserve._data import Sent
 from gradserve._inputs import Uploaded
 from gradserve._order import Order
 from gradserve._payloads import Payload
@@ -39,7 +39,6 @@ class Spread:
             raise RequestError(f"spread: expected a number of jobs, 1 or more, not {self.jobs!r}.")
         if kind == "grad" and (names := _running_statistics(fields.get("model"), fields.get("mode"))):
             raise changes_buffers(names)
-        self._batches = list(batches(fields.pop("data")))
         self._first_batch = fields.pop("first_batch", None) or 0
         if not isinstance(self._first_batch, int):
             raise RequestError(f"first_batch: expected a whole number, not {self._first_batch!r}.")
@@ -48,24 +47,25 @@ class Spread:
         if kind == "hvp" and isinstance(fields.get("damping"), Real) and fields["damping"]:
             self.damping = float(fields.pop("damping"))
             fields["vector"] = self.vector = _at_hand(fields.get("vector"), "with damping, the vector")
-        self._common = Order(kind, fields)
+        self.common = Order(kind, fields)
 
-    def shares(self, jobs: int) -> list[Share]:
-        count = len(self._batches)
+    def shares(self, batches: Sequence[Sent], jobs: int) -> list[Share]:
+        count = len(batches)
         jobs = min(jobs, count)
         runs = [range(*ends) for ends in pairwise(count * job // jobs for job in range(jobs + 1))]
+        first = batches[0] if jobs > 1 else None
         return [
-            Share(self._common.with_data(self._batches[run.start : run.stop], rows, self._first_batch + run.start), run)
-            for run, rows in zip(runs, self._input_vectors(runs), strict=True)
+            Share(self.common.as_share(batches[run.start : run.stop], rows, self._first_batch + run.start, first), run)
+            for run, rows in zip(runs, self._input_vectors(batches, runs), strict=True)
         ]
 
-    def _input_vectors(self, runs: list[range]) -> Iterator[Tree]:
+    def _input_vectors(self, batches: Sequence[Sent], runs: list[range]) -> Iterator[Tree]:
         """The worker checks each against its batches, so that a wrong count of rows cannot pass."""
         if self.input_vector is None:
             yield from (None for _ in runs)
             return
         parts, layout = flatten(self.input_vector)
-        shapes = [_input_shape(payload) for payload, _ in self._batches]
+        shapes = [_input_shape(payload) for payload, _ in batches]
         starts = list(accumulate((shape[0] for shape in shapes), initial=0))
         axis = int(any(part.ndim > len(shapes[0]) for part in list(parts.values())[:1]))  # 1 if several are stacked
         for name, part in parts.items():
@@ -103,7 +103,8 @@ def _at_hand(value: Any, what: str) -> Tree:
     if isinstance(value, str | os.PathLike | Uploaded):
         raise RequestError(f"spread: {what} must be tensors, not a file. Load it first.")
     try:
-        return rebuild(*flatten(list(value) if isinstance(value, Iterator) else value))
+        parts, layout = flatten(list(value) if isinstance(value, Iterator) else value)
+        return rebuild({name: part.detach().clone() for name, part in parts.items()}, layout)  # it is used later
     except Unsendable as error:
         raise RequestError(f"{what}: {error}") from None
 

@@ -45,6 +45,7 @@ def run(
     dtype: Annotated[str | None, Option(help="float32, float64 or bfloat16.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu or cuda.")] = None,
     seed: int | None = None,
+    env: Annotated[list[str] | None, Option(metavar="NAME", help="An environment variable to send.")] = None,
     tag: Annotated[list[str] | None, Option(help="To find the job by.")] = None,
     other: Annotated[
         list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any other field, such as limits.run_s=60.")
@@ -79,7 +80,7 @@ def run(
     }
     fields.update(vector=vector, input_vector=input_vector, wrt=wrt, params=params, taps=tap, replace=replace)
     fields.update(matrix=matrix, damping=damping, k=k, preconditioner=preconditioner, start=start, query=query)
-    fields.update(mode=mode, dtype=dtype, device=device, seed=seed)
+    fields.update(mode=mode, dtype=dtype, device=device, seed=seed, env=env)
     for assignment in other or ():
         _assign(fields, assignment)
 

@@ -25,9 +25,16 @@ FORMATS = _by_tag(Model, "format")
 
 def parse_request(text: str | bytes) -> Request:
     try:
-        return JOB_REQUEST.validate_json(text)
+        request = JOB_REQUEST.validate_json(text)
     except ValidationError as error:
         raise invalid_request(error.errors(include_url=False)) from None
+    if ignored := request.ignored_fields():
+        faults = [
+            {"loc": [field], "type": "ignored", "msg": f"it would be ignored, since {why}"}
+            for field, why in ignored.items()
+        ]
+        raise invalid_request(faults)
+    return request
 
 
 def refuse_repeated_keys(text: str) -> None:

@@ -39,6 +39,8 @@ class JobRecord(BaseModel):
     status: Status = "queued"
     attempts: int = 0
     tags: list[str] = Field(default_factory=list)
+    seed: int | None = Field(default=None, description="Of the job's random numbers, whether given or drawn.")
+    env: list[str] = Field(default_factory=list, description="The names of the environment variables that it was sent.")
     created_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None

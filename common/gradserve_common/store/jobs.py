@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -11,7 +12,7 @@ from itertools import chain
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord
-from gradserve_common.protocol.requests import Request
+from gradserve_common.protocol.requests import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
 from gradserve_common.store.blobs import Blobs, Incoming
 from gradserve_common.store.buckets.bucket import Bucket, log_key, result_key
 from gradserve_common.store.database import Database, DatabaseDown
@@ -32,6 +33,11 @@ class Jobs:
     ) -> JobRecord:
         """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key."""
         started, text = time.monotonic(), request.model_dump_json(exclude_defaults=True)
+        # Of the request as it was sent, so that sending it again with its key is the same job.
+        fingerprint = _hash(text if len(text) <= MAX_REQUEST_IN_REDIS else f"sha256:{_digest(text)}")
+        if isinstance(request, FreshNoise) and request.lacks_seed:
+            request = request.model_copy(update={"drawn_seed": secrets.randbelow(DRAWN_SEEDS)})
+            text = request.model_dump_json(exclude_defaults=True)
         sizes: dict[str, int | str] = {str(file.blob): "" for file in files_in(request)}
         await self._blobs.write_all(tenant, parts)
         sizes |= {part.digest: part.size for part in parts}
@@ -39,10 +45,12 @@ class Jobs:
             text, size = await self._store_request(tenant, text)
             sizes[text] = size
         job_id = job_id or new_job_id()
-        head = json.dumps({"id": job_id, "kind": request.kind, "tags": request.tags}, ensure_ascii=False)
+        variables = sorted(request.env or ()) if isinstance(request, ModelRequest) else []
+        known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}
+        head = json.dumps(known, ensure_ascii=False)
         verdict, answer = await self._database.run(
             "submit",
-            *(VERSION, tenant, job_id, head, text, request.device, once and _hash(once), _hash(text), self._max_queued),
+            *(VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint, self._max_queued),
             *(time.monotonic() - started, self._blobs.quota, *chain.from_iterable(sizes.items())),
         )
         await self._blobs.heed(verdict, tenant, (digest for digest, size in sizes.items() if size != ""))
@@ -103,7 +111,11 @@ def new_job_id() -> str:
 
 
 def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return _digest(text)[:32]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _found(job_id: str, view: list[object] | None) -> JobRecord:

@@ -15,17 +15,20 @@ from gradserve_common.protocol.tensorfile import CODES, ITEM_SIZES, Entry, Tenso
 from gradserve_common.wire.trees import Tree, Unsendable, flatten, nest, rebuild
 
 VERSION_KEY, LAYOUT_KEY = "gradserve.version", "gradserve.layout"
+GRADIENTS_KEY = "gradserve.requires_grad"  # of a batch: whether each tensor that requires one is a leaf
 VERSION = "1"
 MAP_FROM_BYTES = 256 * 1024  # below this, reading is faster than mapping
 
 
-def encode(tree: Tree, plot: str | None = None) -> Iterator[bytes | memoryview]:
+def encode(tree: Tree, plot: str | None = None, *, as_batch: bool = False) -> Iterator[bytes | memoryview]:
     """The file, piece by piece. A piece may share a tensor's memory, and lasts until the next is asked for."""
     tensors, layout = flatten(tree)
     described = {name: (_dtype_name(name, tensor), tensor.shape) for name, tensor in tensors.items()}
     # Widest first, so that every tensor is aligned to its own item size.
     described = dict(sorted(described.items(), key=lambda item: -ITEM_SIZES[item[1][0]]))
     metadata = {VERSION_KEY: VERSION, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))}
+    if as_batch and (tracked := {name: it.is_leaf for name, it in tensors.items() if it.requires_grad}):
+        metadata[GRADIENTS_KEY] = json.dumps(tracked)
     yield write_header(described, metadata if plot is None else metadata | {PLOT_KEY: plot})
     for name in described:
         tensor = _dense_on_cpu(name, tensors[name])
@@ -52,6 +55,10 @@ def decode_with_plot(data: bytearray | mmap.mmap) -> tuple[Tree, str | None]:
     if version != VERSION:
         raise TensorFileError(f"its layout has version {version}, from a newer gradserve")
     try:
+        for name, is_leaf in json.loads(header.metadata.get(GRADIENTS_KEY, "{}")).items():
+            tensors[name] = (
+                tensors[name].requires_grad_() if is_leaf else tensors[name].requires_grad_().view_as(tensors[name])
+            )
         layout = header.metadata.get(LAYOUT_KEY)
         tree = nest(tensors) if layout is None else rebuild(tensors, json.loads(layout))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -22,6 +22,7 @@ from gradserve_worker.sandbox.device import seed
 from gradserve_worker.sandbox.job import Host, Job, Outcome
 from gradserve_worker.sandbox.panels import deq_convergence
 from gradserve_worker.sandbox.sendable import printable
+from gradserve_worker.sandbox.variables import variables_of
 
 MAX_WARNINGS, MAX_WARNING_CHARACTERS = 50, 2000
 OUR_WARNINGS = (JobWarning, CurvatureWarning, ConvergenceWarning)
@@ -34,7 +35,8 @@ def run_job(text: str, device: torch.device, host: Host, result: BinaryIO, run: 
     seed(device, request.seed)
     kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
     limits = (run.pieces, (run.device_memory_mib or run.memory_mib) * 2**20) if run else ()
-    outcome: Outcome = kind.run(Job(request, device, host, *limits))
+    with variables_of(request):
+        outcome: Outcome = kind.run(Job(request, device, host, *limits))
     solves = deq_convergence(reports) if (reports := outcome.values.get("reports")) else []
     tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves))
     return outcome

@@ -43,6 +43,18 @@ LEAVE_THE_CPU = (
     'The job ran on a GPU, and this code expects the CPU. Send it with device="cpu", or let it follow its input: make '
     "tensors and generators with device=x.device, and call .cpu() before .numpy() and on a packed sequence's lengths."
 )
+OTHER_DTYPE = re.compile(r"have the same dtype|expected scalar type|[Ff]ound dtype|not implemented for '\w+'")
+FOLLOW_THE_DTYPE = (
+    "A job gives a batch's floats the model's dtype, and leaves its integers as they are. Make other tensors with "
+    'dtype=x.dtype, and try dtype="float32" if torch lacks an operation in half precision.'
+)
+NOT_TRACKED = re.compile(r"differentiated Tensors? (does not require grad|appears to not have been used)")
+TRACK_THE_INPUT = (
+    "To differentiate with respect to an input, call x.requires_grad_() before the model reads it. NumPy's files, "
+    "safetensors and JSON do not keep requires_grad."
+)
+# Where an error is the model's though no frame is: these call torch's operators on its behalf.
+RUNS_THE_MODEL = re.compile(r"/_(forward|own_losses|graphs|torch_internals)\.py$|/_(rules|exact)/")
 
 
 def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit, device: torch.device) -> ErrorInfo:
@@ -126,12 +138,19 @@ def _hint(error: BaseException, *, on_gpu: bool) -> str:
         return notes
     if isinstance(error, NameError) and _frames(error)[0].path == "<string>":
         return f"The name is in a string given to eval or exec. {NAME_IT}"
-    hint = "Run the model and its loss on one batch in your own process"
+    if isinstance(error, FileNotFoundError):
+        return (
+            "A job has none of your machine's files. Read it at home, and keep its content in the model or the batch."
+        )
+    if OTHER_DTYPE.search(text_of(error)):
+        return FOLLOW_THE_DTYPE
+    if NOT_TRACKED.search(text_of(error)):
+        return TRACK_THE_INPUT
     cures = ['send the job with device="cpu", since it ran on a GPU'] if on_gpu else []
     if versions := other_versions():
         cures.append("use the same versions on both sides")
-    if not cures:
-        return f"{hint}: they should raise the same."
+    cures.append("compare the job's mode and dtype, and how its data is cut into batches, with yours")
+    hint = "Run the model and its loss on one batch in your own process"
     return f"{hint}. If they work there, {', or '.join(cures)}. {versions or ''}".rstrip()
 
 
@@ -159,7 +178,8 @@ def _frames(error: BaseException) -> list[Frame]:
 
 
 def _is_ours(error: BaseException) -> bool:
+    path = _frames(error)[0].path
     # torch's operators and a call with the wrong arguments raise these in our frames, for the model's faults.
     if isinstance(error, RuntimeError | TypeError | ValueError | IndexError):
-        return False
-    return OUR_CODE.search(_frames(error)[0].path) is not None
+        return "/gradserve_curvature/" in path and not RUNS_THE_MODEL.search(path)
+    return OUR_CODE.search(path) is not None

@@ -4,7 +4,16 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from gradserve_common.protocol.requests.base import Limits, LossArgs, LossRequest, ModelRequest, Request, WrtRequest
+from gradserve_common.protocol.requests.base import (
+    DRAWN_SEEDS,
+    FreshNoise,
+    Limits,
+    LossArgs,
+    LossRequest,
+    ModelRequest,
+    Request,
+    WrtRequest,
+)
 from gradserve_common.protocol.requests.check import CheckRequest
 from gradserve_common.protocol.requests.gradients import (
     DeqRequest,
@@ -27,6 +36,7 @@ from gradserve_common.protocol.requests.matrices import (
 from gradserve_common.protocol.requests.outputs import ForwardRequest, JacobianRequest, JvpRequest
 
 __all__ = [
+    "DRAWN_SEEDS",
     "JOB_REQUEST",
     "CheckRequest",
     "DensityRequest",
@@ -34,6 +44,7 @@ __all__ = [
     "DiagonalRequest",
     "EigenRequest",
     "ForwardRequest",
+    "FreshNoise",
     "GradRequest",
     "HvpRequest",
     "InfluenceRequest",

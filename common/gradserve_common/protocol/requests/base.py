@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
+from gradserve_common.protocol.environment import NAME_PATTERN, is_sandboxes_own
 from gradserve_common.protocol.files import Strict, Tensors
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
 
@@ -17,7 +18,11 @@ Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
 Tolerance = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+VariableName = Annotated[str, Field(pattern=NAME_PATTERN)]
+VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=2**16)]
 
+DRAWN_SEEDS = 2**53  # every reader of JSON keeps these exact
 LOSS_ARGS = {
     "cross_entropy": {"ignore_index", "weight", "label_smoothing"},
     "nll": {"ignore_index", "weight"},
@@ -47,7 +52,7 @@ class Request(Strict):
     data: Annotated[list[Tensors], Field(min_length=1)]
     dtype: Literal["float32", "float64", "bfloat16"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     first_batch: Annotated[int, Field(ge=0, lt=2**31)] = 0
     limits: Limits = Field(default_factory=Limits)
     isolation: Literal["warm", "fresh"] = "warm"
@@ -59,6 +64,15 @@ class Request(Strict):
         """The digests of the files that hold the user's code."""
         return iter(())
 
+    def ignored_fields(self) -> dict[str, str]:
+        """Those that would have no effect, each with why. They are refused in a new job; a stored one still runs."""
+        return {}
+
+    @property
+    def noise_seed(self) -> int:
+        """Of what the passes over the data draw. Weights with no checkpoint come from `seed`."""
+        return self.seed
+
 
 class ModelRequest(Request):
     """The fields of every kind that has a model."""
@@ -66,9 +80,44 @@ class ModelRequest(Request):
     model: Model
     params: Annotated[list[Pattern], Field(min_length=1)] | None = None
     mode: Literal["train", "eval"] | None = None
+    autocast: Literal["bfloat16", "float16"] | None = None
+    env: Annotated[dict[VariableName, VariableValue], Field(max_length=200)] | None = None
+    unsent_env: Annotated[
+        str, Field(max_length=2**16, description="Written by the SDK: digests of the names of the variables at home.")
+    ] = ""
+
+    @field_validator("env")
+    @classmethod
+    def _leaves_the_sandbox_alone(cls, env: dict[str, str] | None) -> dict[str, str] | None:
+        if own := [name for name in env or () if is_sandboxes_own(name)]:
+            raise ValueError(f"{own[0]} is the sandbox's own, and cannot be set. Leave it out")
+        return env
 
     def code(self) -> Iterator[str]:
         return (str(file.blob) for file in code_in(self.model))
+
+
+class FreshNoise(ModelRequest):
+    """The kinds of a training step, which with no `seed` draw other random numbers in every job."""
+
+    drawn_seed: Annotated[
+        Seed | None,
+        Field(description="What stands for `seed` in dropout and other noise. Drawn for you if neither is given."),
+    ] = None
+
+    @property
+    def noise_seed(self) -> int:
+        return self.seed if self.drawn_seed is None else self.drawn_seed
+
+    @property
+    def lacks_seed(self) -> bool:
+        return self.drawn_seed is None and "seed" not in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _has_one_seed(self) -> Self:
+        if self.drawn_seed is not None and "seed" in self.model_fields_set:
+            raise ValueError("give seed or drawn_seed, not both")
+        return self
 
 
 class LossRequest(ModelRequest):
@@ -115,6 +164,10 @@ class WrtRequest(LossRequest):
     """The fields of the kinds that differentiate by the parameters, the input or both."""
 
     wrt: Wrt = "params"
+    share_of: Annotated[
+        Tensors | None,
+        Field(description="If `data` is a share of a data set, its first batch, by which your own loss is weighed."),
+    ] = None
 
     @model_validator(mode="after")
     def _params_apply(self) -> Self:

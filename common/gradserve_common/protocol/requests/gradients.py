@@ -5,17 +5,25 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from gradserve_common.protocol.files import Tensors
-from gradserve_common.protocol.requests.base import Count, LossRequest, Pattern, Request, Tolerance, WrtRequest
+from gradserve_common.protocol.requests.base import (
+    Count,
+    FreshNoise,
+    LossRequest,
+    Pattern,
+    Request,
+    Tolerance,
+    WrtRequest,
+)
 
 
-class GradRequest(WrtRequest):
+class GradRequest(WrtRequest, FreshNoise):
     """The gradient of the loss."""
 
     kind: Literal["grad"]
     per_sample: bool = False
 
 
-class DeqRequest(LossRequest):
+class DeqRequest(LossRequest, FreshNoise):
     """The fixed point of the model, a cell `f(z, x)`, and the gradient through it."""
 
     kind: Literal["deq"]
@@ -27,7 +35,7 @@ class DeqRequest(LossRequest):
     backward_max_iter: Count | None = None
 
 
-class InvertibleRequest(LossRequest):
+class InvertibleRequest(LossRequest, FreshNoise):
     """The gradient through a model that has an inverse, with its activations rebuilt instead of stored."""
 
     kind: Literal["invertible"]
@@ -50,7 +58,7 @@ class Interp1dRequest(Request):
     extrapolate: Literal["linear", "clamp", "raise"] = "linear"
 
 
-class ProbeRequest(LossRequest):
+class ProbeRequest(LossRequest, FreshNoise):
     """The gradient at the outputs of chosen modules, which may be replaced on its way back."""
 
     kind: Literal["probe"]

@@ -5,16 +5,19 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from gradserve_common.protocol.files import Shards, Tensors
-from gradserve_common.protocol.requests.base import ModelRequest
+from gradserve_common.protocol.requests.base import FreshNoise, ModelRequest
 
 
-class ForwardRequest(ModelRequest):
+class ForwardRequest(FreshNoise):
     """The model's output."""
 
     kind: Literal["forward"]
 
+    def ignored_fields(self) -> dict[str, str]:
+        return {"params": "a forward job takes no derivative"} if self.params else {}
 
-class JvpRequest(ModelRequest):
+
+class JvpRequest(FreshNoise):
     """The output, and its derivative along a vector."""
 
     kind: Literal["jvp"]
@@ -27,8 +30,15 @@ class JvpRequest(ModelRequest):
             raise ValueError("give vector for the parameters, input_vector for the input, or both")
         return self
 
+    def ignored_fields(self) -> dict[str, str]:
+        return {"params": "with no vector, no parameter moves"} if self.params and self.vector is None else {}
+
 
 class JacobianRequest(ModelRequest):
     """The derivative of each sample's output by its input."""
 
     kind: Literal["jacobian"]
+
+    def ignored_fields(self) -> dict[str, str]:
+        why = "a Jacobian is with respect to the input. For the parameters, use jvp, or grad with per_sample"
+        return {"params": why} if self.params else {}

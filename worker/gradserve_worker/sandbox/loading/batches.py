@@ -3,19 +3,20 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
+from gradserve_common.batches.reading import UnclearData, Use, batches_in
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import Tensors
-from gradserve_common.protocol.models import Function
 from gradserve_common.protocol.requests import ModelRequest, Request
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import CurvatureError
 from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.files.inline import read_inline
 from gradserve_worker.sandbox.loading.files.kinds import start_of
 from gradserve_worker.sandbox.loading.files.pickles import Stub
 from gradserve_worker.sandbox.loading.files.reading import opened, parse, read_tensors
@@ -58,20 +59,37 @@ class Batches:
             raise JobFailure("invalid_data", message, "Join them into one batch.", file=what)
         return batches[0]
 
+    def first(self, file: Tensors) -> Tree:
+        return self._read_all(file, "the first batch")[0]
+
     def _read_all(self, file: Tensors, what: str) -> list[Tree]:
-        if file.inline is not None:
-            batch = read_tensors(self.job, file, what=what, code="invalid_data")
-            return [_with_float_inputs(batch) if self.inline_inputs_are_floats else batch]
+        request = self.job.request
+        use = Use.of(getattr(request, "loss", None), getattr(request, "objective", None))
+        try:
+            batches = self._saved(file, what, use) if file.inline is None else self._inline(file, what, use)
+        except UnclearData as unclear:
+            raise JobFailure(
+                "invalid_data", f"{what.capitalize()} is {unclear.found}.", unclear.hint, file=what
+            ) from None
+        if not batches:
+            raise JobFailure("invalid_data", f"{what.capitalize()} is an empty list.", "Send a batch.", file=what)
+        return batches
+
+    def _saved(self, file: Tensors, what: str, use: Use) -> list[Tree]:
         with opened(self.job, file, what=what, code="invalid_data") as stream:
             if looks_like_safetensors(start_of(stream)):  # as the SDK sends a batch, in exactly its own shape
-                return [parse(stream, self.job.host.scratch)]
-            saved = parse(stream, self.job.host.scratch)
+                return [parse(stream, self.job.host.scratch, as_batch=True)]
+            saved = parse(stream, self.job.host.scratch, as_batch=True)
         _refuse_objects(saved, what)
-        request = self.job.request
-        if not isinstance(request, ModelRequest) or getattr(request, "objective", None) is not None:
-            return [saved]
-        has_own_loss = isinstance(getattr(request, "loss", None), Function)
-        return batches_in_file(saved, what, target_may_nest=has_own_loss)
+        return batches_in_file(saved, what, use) if isinstance(self.job.request, ModelRequest) else [saved]
+
+    def _inline(self, file: Tensors, what: str, use: Use) -> list[Tree]:
+        content = read_tensors(self.job, file, what=what, code="invalid_data")
+        # JSON writes a pair of equal shapes as it writes a tensor of two rows.
+        if isinstance(content, torch.Tensor) and content.ndim > 1 and len(content) == 2 and use is not Use.INPUT:
+            content = [read_inline(item) for item in cast(list[Any], file.inline)]
+        batches = list(batches_in(content, use))
+        return [_with_float_inputs(it) for it in batches] if self.inline_inputs_are_floats else batches
 
 
 def over_batches(job: Job[Request], compute: Callable[[Batches], T]) -> T:

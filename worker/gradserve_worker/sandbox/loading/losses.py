@@ -1,12 +1,15 @@
 """A request's model and loss, as the arguments that the curvature library takes."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.models import Function
-from gradserve_common.protocol.requests import LossRequest, ModelRequest
+from gradserve_common.protocol.requests import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.model import load_model
 from gradserve_worker.sandbox.splitting import refuse_spent_pieces
 
@@ -26,7 +29,19 @@ def load_loss(job: Job[LossRequest]) -> dict[str, Any]:
         "loss_args": request.loss_args and request.loss_args.model_dump(exclude_none=True),
         "reduction": request.reduction,
         "output_key": request.output_key,
+        "share_of": Batches(job).first(request.share_of)
+        if isinstance(request, WrtRequest) and request.share_of
+        else None,
+        "on_first_draw": partial(_warn_of_noise, request.seed) if isinstance(request, MatrixRequest) else None,
     }
+
+
+def _warn_of_noise(seed: int) -> None:
+    warn(
+        "dropout",
+        f"The model draws random numbers, as dropout does in train mode, so this is the curvature of one draw, from "
+        f'seed {seed}. For the model without dropout, call model.eval() first, or pass mode="eval".',
+    )
 
 
 def pass_options(job: Job[ModelRequest], model: torch.nn.Module) -> dict[str, Any]:
@@ -35,9 +50,10 @@ def pass_options(job: Job[ModelRequest], model: torch.nn.Module) -> dict[str, An
     return {
         "model": model,
         "params": request.params,
-        "seed": request.seed,
+        "seed": request.noise_seed,
         "first_batch": request.first_batch,
         "keep_generators": False,  # the next job seeds them anew
         "device": job.device,
         "dtype": None if request.dtype is None else getattr(torch, request.dtype),
+        "autocast": None if request.autocast is None else getattr(torch, request.autocast),
     }

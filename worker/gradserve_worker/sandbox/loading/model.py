@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.models import (
     Function,
     LayersModel,
@@ -68,8 +68,15 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
         module, packed = _build(job, request.model, code, placement), {}
         # Before the checkpoint, so that float64 weights do not pass through float32.
         mover.move(module, code.namespaces())
-        if isinstance(request.model, SourceModel | LayersModel) and request.model.checkpoint is not None:
-            load_checkpoint(job, module, request.model.checkpoint, request.model.checkpoint_key)
+        if isinstance(request.model, SourceModel | LayersModel):
+            if request.model.checkpoint is not None:
+                load_checkpoint(job, module, request.model.checkpoint, request.model.checkpoint_key)
+            elif next(module.parameters(), None) is not None:
+                warn(
+                    "no_checkpoint",
+                    "The model has no checkpoint, so it has the weights that it was built with, and any random ones "
+                    f"are from seed {request.seed}. For trained weights, give its checkpoint.",
+                )
         _check_values_exist(module)
         mode = request.mode or "eval"
     if mode is not None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from gradserve_common.batches.reading import Use, batches_in
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.wire.trees import Tree
 from gradserve_worker.sandbox.starvation import is_starved
@@ -14,28 +15,15 @@ from gradserve_worker.sandbox.starvation import is_starved
 _TARGET = re.compile(r"y|targets?|labels?", re.IGNORECASE)
 
 
-def batches_in_file(saved: Tree, what: str, *, target_may_nest: bool) -> list[Tree]:
-    if not _is_list_of_batches(saved):
-        return [_with_tensors(saved, what)]
-    if all(map(_is_sample, saved)):
-        return [_stacked(saved, what)]
-    if target_may_nest and len(saved) == 2:
-        raise JobFailure(
-            "invalid_data",
-            f"{what.capitalize()} is a list of two that may be two batches, or one batch's inputs and targets.",
-            "Save one batch as a tuple, (input, target), and two batches as two files.",
-            file=what,
-        )
-    return [_with_tensors(batch, what) for batch in saved]
-
-
-def _is_list_of_batches(saved: Tree) -> bool:
-    """As `list(loader)` gives: mappings with the same keys, or sequences of the same length."""
-    if not isinstance(saved, list) or not saved or not all(map(_holds_tensor, saved)):
-        return False
-    if all(isinstance(item, dict) for item in saved):
-        return all(item.keys() == saved[0].keys() for item in saved)
-    return all(isinstance(item, tuple | list) and len(item) == len(saved[0]) for item in saved)
+def batches_in_file(saved: Tree, what: str, use: Use) -> list[Tree]:
+    """An objective gets each batch as it was saved."""
+    if not isinstance(saved, tuple | list) or not _holds_tensor(saved):
+        batches = [saved]
+    elif isinstance(saved, list) and all(isinstance(it, dict | tuple | list) and _is_sample(it) for it in saved):
+        batches = [_stacked(saved, what)]
+    else:
+        batches = list(batches_in(saved, use))
+    return batches if use is Use.OBJECTIVE else [_with_tensors(batch, what) for batch in batches]
 
 
 def _is_sample(item: Tree) -> bool:

@@ -169,7 +169,7 @@ def _samples(dataset: Stub) -> tuple[torch.Tensor, ...] | None:
 
 def _plain(node: Any) -> Tree:
     if isinstance(node, torch.Tensor):
-        return node.detach() if node.requires_grad else node
+        return node.detach().requires_grad_() if node.requires_grad else node
     if isinstance(node, np.ndarray):
         return from_array(node)
     if isinstance(node, np.generic):
@@ -179,7 +179,7 @@ def _plain(node: Any) -> Tree:
     if isinstance(node, Stub) and isinstance(node.attribute("data"), dict):
         return _plain(node.state["data"])  # a UserDict, such as a tokenizer's output
     if isinstance(node, Stub) and (samples := _samples(node)) is not None:
-        return samples
+        return samples if len(samples) == 2 else [samples]  # one batch, however many tensors it has
     if isinstance(node, dict):
         mapping = copy.copy(node)  # keeps a state_dict's `_metadata`
         for key, value in node.items():

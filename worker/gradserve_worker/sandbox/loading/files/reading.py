@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import numpy as np
+from torch import Tensor
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File, Tensors
@@ -70,8 +71,24 @@ def opened(job: Job[Any], file: File, *, what: str, code: str) -> Iterator[Binar
             raise JobFailure(code, message, FETCH_IT_AGAIN, file=what) from error
 
 
-def parse(stream: BinaryIO, scratch: Path, *, read_only: bool = False, wrappings: int = 0) -> Tree:
-    """The tree in an open file. With `read_only`, the caller promises never to write to its tensors."""
+def parse(stream: BinaryIO, scratch: Path, *, read_only: bool = False, as_batch: bool = False) -> Tree:
+    """The tree in an open file. With `read_only`, the caller promises never to write to its tensors.
+
+    Only in a batch does a tensor keep its `requires_grad`.
+    """
+    tree = _parse(stream, scratch, read_only, wrappings=0)
+    return tree if as_batch else _detached(tree)
+
+
+def _detached(node: Tree) -> Tree:
+    if isinstance(node, dict):  # in place, to keep a state_dict's `_metadata`
+        node.update({key: _detached(item) for key, item in node.items()})
+    elif type(node) in (list, tuple):
+        return type(node)(map(_detached, node))
+    return node.detach() if isinstance(node, Tensor) and node.requires_grad else node
+
+
+def _parse(stream: BinaryIO, scratch: Path, read_only: bool, wrappings: int) -> Tree:
     start = start_of(stream)
     is_large = os.fstat(stream.fileno()).st_size >= tensors.MAP_FROM_BYTES
     mapped = partial(map_file, stream, read_only=read_only) if is_large else None
@@ -97,7 +114,7 @@ def parse(stream: BinaryIO, scratch: Path, *, read_only: bool = False, wrappings
     if is_wrapped(start) and wrappings < MAX_WRAPPINGS:
         with tempfile.TemporaryFile(dir=scratch) as inner:
             unwrap(stream, inner)
-            return parse(inner, scratch, read_only=read_only, wrappings=wrappings + 1)
+            return _parse(inner, scratch, read_only, wrappings + 1)
     raise other_file(start)
 
 
