@@ -52,7 +52,7 @@ class ModelLoss(OwnLoss):
         return self.labels_scored(batch) is None or shifts_labels(self.reader.model) is None
 
     def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
-        output = call(self.reader, *self._arguments(batch))
+        output = call(self.reader, *self.arguments(batch))
         if isinstance(output, Tensor):
             return output, None
         loss = entry(output, "loss")
@@ -68,7 +68,7 @@ class ModelLoss(OwnLoss):
             )
         return loss, None
 
-    def _arguments(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The input, and the target under whichever name `forward` has for it."""
         args, kwargs = batch.arguments()
         if isinstance(batch.sent, Mapping) and "labels" in batch.sent and batch.target_key != "labels":

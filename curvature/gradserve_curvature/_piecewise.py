@@ -14,6 +14,7 @@ from gradserve_curvature._cuts import Cut, count_samples
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._errors import UnsplittableError
 from gradserve_curvature._forks import with_tensors
+from gradserve_curvature._full_size import refuse_if_size_matters
 from gradserve_curvature._loss_trial import Basis, Trial
 from gradserve_curvature._model_loss import ModelLoss
 from gradserve_curvature._own_losses import FunctionLoss, ObjectiveLoss
@@ -55,6 +56,9 @@ class PiecewiseSweep(Sweep):
         if cut is None:
             self._add_pieces(sent, None)
             return None
+        piece = cut.pieces(count)[-1]
+        run_piece, run_whole = (partial(self._run_model, it) for it in (cut.take(sent, piece), sent))
+        refuse_if_size_matters(of.model, run_piece, run_whole, cut.samples / len(piece))
         if isinstance(self._batch_loss, FunctionLoss):
             self._prove_on_joined_outputs(self._batch_loss, sent, cut, tolerance)
         # The trial saw only a few samples. A second cut tries them all, at about the real size, for a forward pass.
@@ -73,6 +77,13 @@ class PiecewiseSweep(Sweep):
             batch = loss.read(sent)
             if loss.labels_scored(batch) is None or batch.weight is not None:
                 raise UnsplittableError("the model computes its own loss, and what a piece weighs in that is unknown")
+
+    def _run_model(self, sent: Tree) -> None:
+        loss = self._batch_loss
+        batch = loss.read(sent)
+        args, kwargs = loss.arguments(batch) if isinstance(loss, ModelLoss) else batch.arguments()
+        with loss.reader.running():
+            loss.reader.model(*args, **kwargs)
 
     def _prove_on_joined_outputs(self, loss: FunctionLoss, sent: Tree, cut: Cut, tolerance: Tolerance) -> None:
         """A loss may mix samples only in a large batch, as one of the 2,048 hardest does. So it gets the whole."""

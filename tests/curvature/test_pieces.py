@@ -130,7 +130,11 @@ class FirstBatchSetsScale(nn.Module):
         (lambda x: x.cumsum(0), "together"),
         (lambda x: x / (x - x.mean(0)).norm(dim=0) * (x - x.mean(0)), "on its own"),
         (lambda x: x + torch.ones(32, 5), "on its own"),
-        (lambda x: x * (2 if len(x) > 12 else 1), "share a piece"),
+        (lambda x: x * (2 if len(x) > 12 else 1), "share a piece|otherwise"),
+        (lambda x: x * (2 if len(x) > 20 else 1), "calls mul otherwise"),
+        (lambda x: x.sin() if len(x) > 20 else x, "calls sin otherwise"),
+        (lambda x: x if len(x) > 20 else x.sin(), "calls sin for a piece"),
+        (lambda x: x * (x >= x.topk(min(len(x), 20), 0).values[-1]), "calls topk otherwise"),
     ],
 )
 def test_what_could_change_the_answer_is_refused(middle, reason, device):
@@ -214,7 +218,7 @@ def test_errors_name_the_batch_and_not_the_piece(sample):
 
 def test_only_the_first_product_pays_for_trials():
     sizes = []
-    model = Around(lambda x: sizes.append(len(x)) or x)
+    model = Around(lambda x: x if x.is_meta else sizes.append(len(x)) or x)
     hessian = Hessian(model, (torch.randn(8, 4), torch.randn(8, 3)), "mse", pieces=2)
     first = hessian @ list(model.parameters())
     assert max(sizes) == 4
