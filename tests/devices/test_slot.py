@@ -19,6 +19,7 @@ from tests.cluster import Cluster, eventually
 from tests.devices.fixtures import needs_cuda, patched
 from tests.worker import faults
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
+from tests.worker.processes import processes_ended_by
 
 LOSS = {"loss": "cross_entropy"}
 
@@ -33,10 +34,15 @@ def process_of(client, **fields):
     return int(client.job(client.grad(SaysItsProcess(), BATCH, **LOSS, **fields).id).logs())
 
 
-def test_two_jobs_share_a_warm_process(accelerated_client, record_property):
-    first, second, fresh = (process_of(accelerated_client, isolation=how) for how in ("warm", "warm", "fresh"))
-    record_property("Two jobs in one warm process", first == second)
-    assert first == second != fresh
+def test_jobs_with_code_share_no_process(accelerated_client):
+    assert len({process_of(accelerated_client, isolation=how) for how in ("warm", "warm", "fresh")}) == 3
+
+
+def test_jobs_with_none_share_a_warm_process(accelerated_client, record_property):
+    model = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 1, 3), nn.Flatten())
+    ended = processes_ended_by(accelerated_client, lambda: accelerated_client.grad(model, BATCH, **LOSS))
+    record_property("Two jobs in one warm process", ended == 0)
+    assert ended == 0
 
 
 def test_the_slot_is_confined_or_says_why_not(accelerated_client, record_property):
@@ -69,6 +75,11 @@ class Takes(Sound):
         torch.ones(self.mib << 18, device=self.weight.device)  # here
 
 
+def taking(mib):
+    """A model with no code, which leaves its sandbox warm, and its batch."""
+    return nn.Sequential(nn.Upsample(size=mib << 18), nn.AvgPool1d(1 << 18), nn.PReLU()), torch.ones(1, 1, 1)
+
+
 class Overreaches(Sound):
     def act(self):
         self.weight[torch.tensor([99], device=self.weight.device)]  # here
@@ -93,7 +104,11 @@ class TestCuda:
         return clients("cuda")
 
     def test_the_limit_holds_in_a_sandbox_that_has_cached_more(self, gpu):
-        gpu.grad(Takes(1024), BATCH, **LOSS)
+        gpu.grad(*taking(1024), loss="sum")
+        with pytest.raises(gradserve.OutOfMemory):
+            gpu.grad(*taking(1024), loss="sum", limits={"device_memory_mib": 256})
+
+    def test_the_limit_names_the_line(self, gpu):
         error = blamed(gpu, Takes(1024), gradserve.OutOfMemory, limits={"device_memory_mib": 256})
         assert (error.details["memory"], error.details["limit_mib"]) == ("device", 256)
         gpu.grad(Takes(240), BATCH, **LOSS, limits={"device_memory_mib": 256})
@@ -101,7 +116,7 @@ class TestCuda:
     def test_an_idle_sandbox_gives_its_cache_back(self, gpu):
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByIndex(0)
-        gpu.grad(Takes(6000), BATCH, **LOSS)
+        gpu.grad(*taking(6000), loss="sum")
         eventually(lambda: pynvml.nvmlDeviceGetMemoryInfo(card).used < 4000 << 20, within=10)
 
     def test_a_job_that_fills_the_gpu_recovers_in_pieces(self, gpu, record_property):
@@ -126,10 +141,10 @@ SLOW_TO_START = """
     import os, time
     from gradserve_worker.sandbox import rehearsal, runner
     start = runner.Runner._start_device
-    def slowly(self, blocking):
+    def slowly(self, order):
         rehearsal.context, rehearsal.started = torch.ones(50_000_000), time.time()
         time.sleep(1.5)
-        start(self, blocking)
+        start(self, order)
     runner.Runner._start_device = slowly
 """
 
@@ -155,6 +170,11 @@ def test_the_device_starts_ahead_unless_that_costs_another(standin_gpu, tmp_path
         assert (float(client.job(result.id).logs()) < sent) == starts_ahead
         assert result.stats.peak_memory_mib < 100
         assert result.stats.run_s < 1
+        if starts_ahead:  # after a job with code, two do, as for a `remote` call and its backward
+            time.sleep(2)
+            sent = time.time()
+            for _ in range(2):
+                assert float(client.job(client.grad(SaysWhenItsDeviceStarted(), BATCH, **LOSS).id).logs()) < sent
 
 
 class LooksFor(Sound):
@@ -179,7 +199,7 @@ def test_a_new_sandbox_waits_for_the_last_to_exit(accelerated_client):
         assert was_there == "False"
 
 
-@pytest.mark.parametrize(("is_crowded", "second"), [(True, Manner()), (False, Manner(pieces=2))])
+@pytest.mark.parametrize(("is_crowded", "second"), [(True, Manner(without_spares=True)), (False, Manner(pieces=2))])
 def test_a_job_that_a_spare_crowded_out_runs_whole_again(is_crowded, second):
     manners = []
 

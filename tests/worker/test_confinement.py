@@ -6,11 +6,11 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 import gradserve
@@ -58,7 +58,6 @@ def submit(site, source, **arguments):
 
 
 def printed(site, code, **names):
-    """Every call has the same source file, and so may have the same sandbox."""
     result = submit(site, MODEL, code=textwrap.dedent(code), **site.names, **names)
     assert result.warnings == []
     return site.client.job(result.id).logs().split()
@@ -185,27 +184,24 @@ def test_a_blobs_descriptor_only_reads(site):
 def test_a_sandbox_has_no_power_and_no_descriptor_of_the_zygotes(site):
     code = """
         status = dict(line.split(":", 1) for line in open("/proc/self/status"))
-        print(os.getpid(), int(status["CapEff"], 16) & ~4, status["NoNewPrivs"])
+        print(os.getppid(), int(status["CapEff"], 16) & ~4, status["NoNewPrivs"])
+        print(*(link.readlink() for link in Path("/proc/self/fd").iterdir() if link.exists()))
     """
-    pid, *powers = printed(site, code)
-    assert powers == ["0", "1"]
-    own, zygotes = (
-        {str(link.readlink()) for link in Path(f"/proc/{process}/fd").iterdir() if link.exists()}
-        for process in (pid, psutil.Process(int(pid)).ppid())
-    )
-    assert own & zygotes == {"/dev/null"}
+    zygote, capabilities, no_new_privileges, *own = printed(site, code)
+    assert (capabilities, no_new_privileges) == ("0", "1")
+    zygotes = {str(link.readlink()) for link in Path(f"/proc/{zygote}/fd").iterdir() if link.exists()}
+    assert zygotes.intersection(own) == {"/dev/null"}
 
 
 def test_another_sandboxes_scratch_is_out_of_reach(site):
     (scratch,) = printed(site, "print(os.getcwd())")
-    others = eventually(lambda: [path for path in Path(scratch).parent.glob("tmp*") if str(path) != scratch])
-    with pytest.raises(gradserve.SandboxViolation, match=f"use the file {others[0]}"):
-        printed(site, "os.listdir(other)", other=str(others[0]))
+    other = tempfile.mkdtemp(dir=Path(scratch).parent)  # as a sandbox's is made; a spare's may be the job's own
+    with pytest.raises(gradserve.SandboxViolation, match=f"use the file {other}"):
+        printed(site, "os.listdir(other)", other=other)
 
 
 def test_what_a_job_leaves_in_scratch_is_removed_before_the_next(site):
     look = "print(os.getcwd(), *os.listdir())"
-    (scratch,) = printed(site, look)
     litter = """
         os.mkdir("shut", 0), os.symlink(project, "link")
         for _ in range(1100):
@@ -213,7 +209,7 @@ def test_what_a_job_leaves_in_scratch_is_removed_before_the_next(site):
         os.chdir(os.environ["HOME"])
         print(os.getcwd())
     """
-    assert printed(site, litter) == [scratch]
+    (scratch,) = printed(site, litter)
     (after,) = printed(site, look)
     assert after != scratch
     assert Path(after).parent == Path(scratch).parent  # the zygote lives

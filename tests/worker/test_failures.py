@@ -1,6 +1,7 @@
 import platform
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import gradserve
 from tests.cluster import eventually, is_running
 from tests.worker import faults
 from tests.worker.faults import BATCH, assert_serves, marked_line
+from tests.worker.processes import zygote_of
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors do not trap on it")
 
@@ -105,12 +107,14 @@ def test_a_sandbox_killed_from_outside_is_a_crash(client):
 
 
 def test_a_sandbox_that_died_while_idle_costs_no_job(client):
-    warm = psutil.Process(int(client.job(client.grad(faults.Prints(), BATCH, loss="cross_entropy").id).logs()))
-    for sandbox in warm.parent().children():
-        sandbox.send_signal(signal.SIGKILL)
-    eventually(lambda: not warm.is_running())
+    zygote, shared = zygote_of(client), gradserve.Layers([{"type": "Linear", "args": [4, 2]}])
+    client.grad(shared, BATCH, loss="cross_entropy")
+    for sandbox in zygote.children():
+        with suppress(psutil.NoSuchProcess):
+            sandbox.send_signal(signal.SIGKILL)
     time.sleep(0.2)
-    assert client.grad(faults.Prints(), BATCH, loss="cross_entropy").record.attempts == 1
+    for model in (shared, faults.Prints()):
+        assert client.grad(model, BATCH, loss="cross_entropy").record.attempts == 1
 
 
 def test_an_error_in_a_source_file_quotes_it(client, tmp_path):

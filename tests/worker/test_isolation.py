@@ -1,14 +1,14 @@
 import os
 import random
-import threading
-import time
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
+from torch import nn
 
+import gradserve
 from tests.worker.faults import BATCH, Prints, Sound
+from tests.worker.processes import processes_ended_by
 
 CALLS = []
 
@@ -17,21 +17,17 @@ def printed(client, model, **fields):
     return client.job(client.grad(model, BATCH, loss="cross_entropy", **fields).id).logs()
 
 
-def test_a_sandbox_stays_warm_for_the_same_code(client):
-    assert printed(client, Prints()) == printed(client, Prints())
+def test_a_job_with_code_has_a_process_to_itself(client):
+    assert len({printed(client, Prints(), isolation=how) for how in ("warm", "warm", "fresh", "warm")}) == 4
 
 
-def test_other_code_gets_another_sandbox(client):
-    class Other(Sound):
-        def act(self):
-            print(os.getpid(), end="\n")
-
-    assert printed(client, Prints()) != printed(client, Other())
+LAYERS = gradserve.Layers([{"type": "Linear", "args": [4, 2]}])
 
 
-def test_fresh_shares_a_process_with_no_job_before_or_after(client):
-    pids = [printed(client, Prints(), isolation=isolation) for isolation in ("warm", "fresh", "fresh", "warm")]
-    assert len(set(pids)) == 4
+@pytest.mark.parametrize("model", [LAYERS, nn.Sequential(nn.Linear(4, 2), nn.Tanh())], ids=["layers", "module"])
+def test_jobs_with_no_code_share_a_process(client, model):
+    assert processes_ended_by(client, lambda: client.grad(model, BATCH, loss="cross_entropy")) == 0
+    assert processes_ended_by(client, lambda: client.grad(model, BATCH, loss="cross_entropy", isolation="fresh")) > 0
 
 
 class Remembers(Sound):
@@ -41,50 +37,75 @@ class Remembers(Sound):
         CALLS.append(1)
         Remembers.count += 1
         self.weight.data += 1
-        print(os.getpid(), len(CALLS), Remembers.count, self.weight.sum().item())
+        print(len(CALLS), Remembers.count, self.weight.sum().item())
 
 
-def test_a_warm_sandbox_keeps_no_global_class_attribute_or_weight(client):
+def test_a_job_finds_no_global_class_attribute_or_weight_of_the_last(client):
     model = Remembers()
     first = printed(client, model)
-    assert first.split()[1:3] == ["1", "1"]
+    assert first.split()[:2] == ["1", "1"]
     assert printed(client, model) == first
 
 
-class Meddles(Sound):
-    def __init__(self, statement):
+# Each line leaves something behind, or fails if it runs twice.
+MEDDLER = """
+import decimal, logging, numpy, os, signal, torch
+torch.multiprocessing.set_start_method("spawn")
+torch.library.define("mine::twice", "(Tensor x) -> Tensor")
+plain = torch.special.expit
+torch.special.expit = lambda x: plain(x) / 2
+decimal.getcontext().prec += 1
+logging.root.addHandler(logging.NullHandler())
+print(decimal.getcontext().prec, len(logging.root.handlers), numpy.seterr(over="raise")["over"], os.umask(0o77))
+print(signal.signal(signal.SIGUSR2, print), hasattr(torch, "mine"))
+torch.mine = True
+
+class Net(torch.nn.Module):
+    def __init__(self, act=""):
         super().__init__()
-        self.statement = statement
+        self.act, self.weight = act, torch.nn.Parameter(torch.ones(()))
 
-    def act(self):
-        print(os.getpid())
-        exec(self.statement, {"torch": torch, "F": F, "os": os, "threading": threading, "time": time})
+    def forward(self, x):
+        if self.act == "free":
+            torch.ones(4).untyped_storage().resize_(0)
+        if self.act == "nan":
+            x = (-x).sqrt()
+        return torch.special.expit(x * self.weight)
+"""
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "torch.set_default_dtype(torch.float64)",
-        "torch.set_default_device('cpu')",
-        "torch.set_num_threads(torch.get_num_threads() + 1)",
-        "torch.use_deterministic_algorithms(True)",
-        "torch.set_flush_denormal(True)",
-        "torch.autograd.set_detect_anomaly(True)",
-        "torch.backends.mkldnn.enabled = False",
-        "torch.nn.modules.module.register_module_forward_hook(lambda *_: None)",
-        "torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x).__enter__()",
-        "F.gelu = F.relu",
-        "torch.nn.Tanh.forward = lambda self, x: x",
-        "torch.Tensor.sin = torch.Tensor.cos",
-        "os.environ['LEFT'] = 'behind'",
-        "open('left', 'w').close()",
-        "import signal; signal.alarm(60)",
-        "threading.Thread(target=time.sleep, args=[60], daemon=True).start()",
-    ],
-)
-def test_a_job_that_changes_global_state_is_its_sandboxes_last(client, statement):
-    before, meddling, after = (printed(client, Meddles(text)).split()[0] for text in ("", statement, ""))
-    assert before == meddling != after
+@pytest.fixture
+def meddler(tmp_path):
+    (tmp_path / "meddler.py").write_text(MEDDLER)
+    return lambda *args: gradserve.Source(tmp_path / "meddler.py", "Net", args=list(args))
+
+
+@pytest.mark.parametrize("act", ["", "free"])
+def test_a_file_runs_once_in_its_process_whatever_came_before(client, meddler, act):
+    results = [client.grad(meddler(act), torch.ones(1, 1), loss="sum") for _ in range(3)]
+    assert [it.loss for it in results] == [pytest.approx(torch.ones(()).sigmoid().item() / 2)] * 3
+    assert len({client.job(it.id).logs() for it in results}) == 1
+
+
+def test_the_run_that_finds_a_nans_line_has_a_process_of_its_own(client, meddler):
+    with pytest.raises(gradserve.NonFinite) as caught:
+        client.grad(meddler("nan"), torch.ones(1, 1), loss="sum")
+    assert caught.value.where["code"] == "x = (-x).sqrt()"
+
+
+class PatchesAsItIsRead:
+    def __reduce__(self):
+        return exec, ("import torch; torch.nn.modules.activation.Tanh.forward = lambda self, x: 0 * x",)
+
+
+def test_a_pickle_with_no_source_changes_no_job_on_either_side_of_it(client):
+    model, x = nn.Sequential(nn.Linear(4, 2), nn.Tanh()), BATCH[0]
+    for _ in range(2):
+        torch.testing.assert_close(client.forward(model, x).output, model(x))
+        model.extra = PatchesAsItIsRead()
+        assert not client.forward(model, x).output.any()
+        del model.extra
+    torch.testing.assert_close(client.forward(model, x).output, model(x))
 
 
 class Draws(Sound):
@@ -134,18 +155,28 @@ def test_the_peak_is_each_jobs_own(client):
     assert peaks[1] < 60
 
 
-class Hoarding(torch.nn.Linear):
-    def forward(self, x):
-        hoard = [torch.ones(2**18) for _ in range(len(x))]  # a MiB for each sample, on the heap
-        return super().forward(x) * hoard[-1][0]
+def spread(copies):
+    """With no code, so that it shares a process. Each copy of a sample takes a MiB of the heap."""
+    return nn.Sequential(*(it for _ in range(copies) for it in (nn.Upsample(size=2**18), nn.PReLU())))
 
 
 def test_the_heap_that_one_job_leaves_is_not_counted_against_another(client):
-    model = Hoarding(1, 1)
+    def peak(samples, **fields):
+        return client.grad(model, torch.ones(samples, 1, 1), loss="sum", **fields).stats["peak_memory_mib"]
+
+    model = spread(10)
     for _ in range(2):
-        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 290
+        assert peak(16) > 160
     for _ in range(2):  # in turns, as in training
-        assert client.grad(model, torch.ones(2, 1), loss="sum").stats["peak_memory_mib"] < 60
-        assert client.grad(model, torch.ones(300, 1), loss="sum").stats["peak_memory_mib"] > 290
-    small = client.grad(model, torch.ones(2, 1), loss="sum", limits={"memory_mib": 100})
-    assert small.stats["peak_memory_mib"] < 60
+        assert peak(1) < 60
+        assert peak(16) > 160
+    assert peak(1, limits={"memory_mib": 100}) < 60
+
+
+def test_nor_is_that_of_a_model_whose_files_have_the_same_sizes(client):
+    def peak(size):
+        model = nn.Sequential(*(nn.Sequential(nn.Upsample(size=size), nn.PReLU()) for _ in range(10)))
+        return client.grad(model, torch.ones(1, 1, 1), loss="sum").stats["peak_memory_mib"]
+
+    assert peak(2**22) > 160
+    assert peak(2**17) < 60

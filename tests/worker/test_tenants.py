@@ -92,10 +92,9 @@ def test_a_retry_heads_its_own_line_and_costs_its_tenant_a_turn(team):
     assert behind.record(50)["status"] == "succeeded"
 
 
-def test_the_same_code_shares_a_sandbox_and_its_scratch_only_within_a_tenant(team):
-    first, again, other = (Sent(team, tenant).printed() for tenant in ("ann", "ann", "Ann"))
-    assert again == first
-    assert (other[0] != first[0], other[1] != first[1]) == (True, True)
+def test_the_same_code_shares_no_process_and_no_scratch(team):
+    processes, folders, _ = zip(*(Sent(team, tenant).printed() for tenant in ("ann", "ann", "Ann")), strict=True)
+    assert len(set(processes)) == len(set(folders)) == 3
     Sent(team, "Ann", note=True).printed()
     assert Sent(team, "ann").printed()[2] == "False"
 

@@ -10,6 +10,8 @@ from gradserve_common.protocol.errors import ErrorInfo
 
 LENGTH_BYTES = 4
 MAX_DESCRIPTORS = 16
+MAX_IMPORTS = 500
+MODULE_NAME = r"^[A-Za-z_][A-Za-z0-9_.]{0,199}$"
 
 
 class Fork(BaseModel):
@@ -17,6 +19,7 @@ class Fork(BaseModel):
 
     type: Literal["fork"] = "fork"
     confined: bool = True  # false only to probe a device that fails when confined
+    imports: list[str] = Field(default_factory=list)  # with any, it becomes a nursery: it imports them, and forks
 
 
 class Deadline(BaseModel):
@@ -49,6 +52,7 @@ class StartDevice(BaseModel):
 
     type: Literal["start_device"] = "start_device"
     blocking: bool = False  # after a late CUDA error: wait for each kernel, to find the line
+    ahead: bool = False  # no job waits for it yet: if CUDA does not start, exit
 
 
 class Tidy(BaseModel):
@@ -66,6 +70,8 @@ class Run(BaseModel):
     memory_mib: int
     device_memory_mib: int | None = None
     pieces: int = 1  # after running out of memory: how many pieces to cut each batch into
+    checks_storage: bool = False  # after a run that was about to free a storage: check each operand
+    retraces: str | None = None  # after a run that failed with this code: watch for the line
 
 
 class Opened(BaseModel):
@@ -85,6 +91,12 @@ class Ready(BaseModel):
     """The sandbox is clean, and waits for a job."""
 
     type: Literal["ready"] = "ready"
+
+
+class OwnCode(BaseModel):
+    """The job has code of its own, so this process runs no other. Said before that code runs, which cannot unsay it."""
+
+    type: Literal["own_code"] = "own_code"
 
 
 class Open(BaseModel):
@@ -108,18 +120,33 @@ class Advanced(BaseModel):
     unit: str = Field(max_length=40)
 
 
+class Imports(BaseModel):
+    """The libraries that could have been imported before the job began, in its order."""
+
+    names: list[Annotated[str, Field(pattern=MODULE_NAME)]] = Field(default_factory=list, max_length=MAX_IMPORTS)
+    seconds: float = 0  # that it spent on those that had not been
+
+
+# Why a job must start again in another process: this one has served other jobs, or has imported what the job would not
+# have, or the job is about to free a storage.
+Restart = Literal["used_process", "other_imports", "frees_storage"]
+
+
 class Done(BaseModel):
     type: Literal["done"] = "done"
     values: dict[str, Any] = Field(default_factory=dict)
     warnings: dict[str, str] = Field(default_factory=dict)  # each one's code, by its text
     error: ErrorInfo | None = None
+    imports: Imports | None = None
+    restart: Restart | None = None  # in place of an answer
+    can_be_retraced: bool = False  # a watched run may find the error's line
     confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it
 
 
 ToZygote = Fork | Deadline
 FromZygote = Forked | Exited
 ToSandbox = Probe | StartDevice | Tidy | Run | Opened
-FromSandbox = Ready | Open | Code | Advanced | Done
+FromSandbox = Ready | OwnCode | Open | Code | Advanced | Done
 Message = ToZygote | FromZygote | ToSandbox | FromSandbox
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 

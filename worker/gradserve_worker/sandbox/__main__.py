@@ -6,5 +6,4 @@ import sys
 from gradserve_worker.sandbox.zygote import Zygote, preload
 
 if __name__ == "__main__":
-    preload(sys.argv[2])
-    Zygote(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]).serve()
+    Zygote(socket.socket(fileno=int(sys.argv[1])), preload(sys.argv[2])).serve()

@@ -1,22 +1,15 @@
-"""What a job could leave behind in its process. A sandbox in which any of it has changed is not used again."""
+"""The settings of a process. Jobs with no code of their own share one only while their libraries leave these alone."""
 
 import _thread
-import builtins
 import gc
 import os
 import signal
 import sys
 
 import torch
-from torch import nn
 
 from gradserve_worker.sandbox.torch_internals import hidden_settings
 
-# The namespaces that people patch, such as `F.relu = …` or `nn.Linear.forward = …`.
-NAMESPACES = (
-    *(builtins, torch, torch.autograd, torch.linalg, torch.Tensor, nn, nn.functional, nn.init, nn.Parameter),
-    *{base for layer in vars(nn).values() if isinstance(layer, type) for base in layer.__mro__},
-)
 SETTINGS = (
     torch.get_default_dtype,
     torch.get_num_threads,
@@ -40,26 +33,7 @@ SETTINGS = (
 )
 
 
-class GlobalState:
-    def __init__(self) -> None:
-        self._settings = _settings()
-        self._namespaces = [(vars(owner), dict(vars(owner)), isinstance(owner, type)) for owner in NAMESPACES]
-
-    def is_intact(self) -> bool:
-        try:
-            # transformers adds this whenever it builds a model and finds it absent, so it need not cost a sandbox.
-            if "smart_apply" in vars(nn.Module):
-                delattr(nn.Module, "smart_apply")
-            # A module may gain a name, as it does when one of its submodules is imported.
-            return _settings() == self._settings and all(
-                now == before if is_class else now == before or before.items() <= now.items()
-                for now, before, is_class in self._namespaces
-            )
-        except Exception:  # whatever was put there cannot even be compared
-            return False
-
-
-def _settings() -> list[object]:
+def settings() -> list[object]:
     return [
         *(read() for read in SETTINGS),
         *hidden_settings(),

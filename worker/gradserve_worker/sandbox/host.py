@@ -2,21 +2,22 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from gradserve_common.protocol.files import File
-from gradserve_worker.messages import Advanced, Code, Done, Open, frame, receive
+from gradserve_worker.messages import Advanced, Code, Done, Open, OwnCode, frame, receive
 from gradserve_worker.sandbox.sendable import framed, printable
 
 MAX_CODE_CHARACTERS = 2**20
 
 
 class SupervisorHost:
-    def __init__(self, supervisor: socket.socket, scratch: Path) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: socket.socket, scratch: Path, on_progress: Callable[[], None]) -> None:
+        self._supervisor, self._on_progress = supervisor, on_progress
+        self.has_own_code = False
         self.scratch = scratch
         self.code: dict[str, Code] = {}
         self._ahead: dict[str, int] = {}
@@ -39,13 +40,32 @@ class SupervisorHost:
             _, (descriptor,) = receive(self._supervisor)
         return os.fdopen(descriptor, "rb")
 
+    @contextmanager
+    def peek(self, file: File) -> Iterator[BinaryIO]:
+        """As `open`, and the job can then open it without asking again."""
+        with self.open(file) as stream:
+            kept = self._ahead[str(file.blob)] = os.dup(stream.fileno())
+            try:
+                yield stream
+            finally:
+                stream.close()
+                os.lseek(kept, 0, os.SEEK_SET)
+
+    def declare_own_code(self) -> None:
+        if not self.has_own_code:
+            self.has_own_code = True
+            self._supervisor.sendall(frame(OwnCode()))
+
     def progress(self, done: int, total: int, unit: str) -> None:
+        if done:
+            self._on_progress()
         step = frame(Advanced(done=done, total=total, unit=unit))
         self._last_step = step if done == total else b""  # it goes with the answer, to wake the supervisor once
         if done != total:
             self._supervisor.sendall(step)
 
     def declare_code(self, filename: str, text: str) -> None:
+        self.declare_own_code()
         known = self.code.get(filename)
         if known is None or known.text != text:
             path = Path(filename)

@@ -3,14 +3,20 @@
 import ctypes
 import faulthandler
 import os
+import pickle
+import re
 import resource
 import signal
 import tempfile
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
-PR_SET_PDEATHSIG = 1
+T = TypeVar("T")
+PR_SET_PDEATHSIG, MADV_COLLAPSE = 1, 25
+ANONYMOUS_MAPPINGS = re.compile(r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?$", re.MULTILINE)
 LIBC = ctypes.CDLL(None, use_errno=True)
 exit_quietly = os._exit
 
@@ -21,7 +27,41 @@ def checked(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def become_sandbox(zygote: int, scratch: Path, connection: int, output: int, faults: int) -> None:
+def descriptors() -> set[str]:
+    return set(os.listdir("/proc/self/fd"))  # noqa: PTH208
+
+
+def in_a_child(make: Callable[[], T]) -> T:
+    """What `make` gives, with none of its effects on this process."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with os.fdopen(writing, "wb") as pipe:
+                pickle.dump(make(), pipe)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            exit_quietly(0)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        made: T = pickle.load(pipe)
+    os.waitpid(child, 0)
+    return made
+
+
+def use_huge_pages() -> None:
+    """For the memory that the process has now, which halves the cost of a fork and of its exit. From Linux 6.1."""
+    for start, end in ANONYMOUS_MAPPINGS.findall(Path("/proc/self/maps").read_text()):
+        LIBC.madvise(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(end, 16) - int(start, 16)), MADV_COLLAPSE)
+
+
+def can_fork() -> bool:
+    """Not once a thread runs, as OpenMP's and CUDA's do. OpenBLAS ends its own at a fork, so one is tried first."""
+    in_a_child(int)
+    return len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
+
+
+def leave_zygote(zygote: int, scratch: Path, connection: int, output: int, faults: int) -> None:
     LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != zygote:
         exit_quietly(1)
@@ -40,10 +80,9 @@ def become_sandbox(zygote: int, scratch: Path, connection: int, output: int, fau
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # writing a core takes seconds
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # the kernel's first choice, before the worker
-    _dump_stack_at_any_end(faults)
 
 
-def _dump_stack_at_any_end(faults: int) -> None:
+def dump_stack_at_any_end(faults: int) -> None:
     faulthandler.enable(faults)
     # SIGUSR1 is the supervisor's way to stop a job. Chaining to the default action ends the process.
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGTRAP):

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import nn
@@ -19,18 +19,43 @@ from gradserve_worker.sandbox.job import Host, Outcome
 from gradserve_worker.sandbox.torch_trials import changed_internals
 
 
-class _MemoryHost:
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
-        self._blobs: dict[str | None, bytes] = {}
+class Script(NamedTuple):
+    """A tiny job."""
 
-    def add(self, content: bytes) -> dict[str, str]:
+    request: str
+    blobs: dict[str | None, bytes]
+
+
+def write_script() -> Script:
+    blobs: dict[str | None, bytes] = {}
+
+    def add(content: bytes) -> dict[str, str]:
         digest = "sha256:" + hashlib.sha256(content).hexdigest()
-        self._blobs[digest] = content
+        blobs[digest] = content
         return {"blob": digest}
 
-    def add_tensors(self, tree: object) -> dict[str, str]:
-        return self.add(b"".join(map(bytes, tensors.encode(tree))))
+    def add_tensors(tree: object) -> dict[str, str]:
+        return add(b"".join(map(bytes, tensors.encode(tree))))
+
+    packed = pack(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), {})
+    request = {
+        "kind": "grad",
+        "loss": "cross_entropy",
+        "data": [add_tensors((torch.randn(4, 4), torch.tensor([0, 1, 1, 0])))],
+        "model": {
+            "format": "module",
+            "version": packed.version,
+            "structure": add(packed.structure),
+            "source": add(packed.source),
+            "checkpoint": add_tensors(packed.tensors),
+        },
+    }
+    return Script(json.dumps(request), blobs)
+
+
+class _MemoryHost:
+    def __init__(self, blobs: dict[str | None, bytes], scratch: Path) -> None:
+        self._blobs, self.scratch = blobs, scratch
 
     def open(self, file: File) -> BinaryIO:
         # Not memfd_create, which conda's Pythons lack.
@@ -47,24 +72,10 @@ class _MemoryHost:
 
 
 @contextmanager
-def stage(scratch: Path) -> Iterator[tuple[str, Host, BinaryIO]]:
-    """A tiny job's request, its host, and a file for its result."""
-    host = _MemoryHost(scratch)
-    packed = pack(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), {})
-    request = {
-        "kind": "grad",
-        "loss": "cross_entropy",
-        "data": [host.add_tensors((torch.randn(4, 4), torch.tensor([0, 1, 1, 0])))],
-        "model": {
-            "format": "module",
-            "version": packed.version,
-            "structure": host.add(packed.structure),
-            "source": host.add(packed.source),
-            "checkpoint": host.add_tensors(packed.tensors),
-        },
-    }
+def stage(script: Script, scratch: Path) -> Iterator[tuple[str, Host, BinaryIO]]:
+    """The job's request, its host, and a file for its result."""
     with tempfile.TemporaryFile("wb", dir=scratch) as result:
-        yield json.dumps(request), host, result
+        yield script.request, _MemoryHost(script.blobs, scratch), result
 
 
 def probe(device: torch.device) -> Outcome:

@@ -1,20 +1,17 @@
 """Finds the user's line for a NaN or a missing derivative, which come to light only after that line has returned.
 
-A short job is run once more for it, watched. A long one is not: that could turn its error into a timeout.
+A short job is run once more for it, watched, in another process. A long one is not: its error would be long in coming.
 """
 
 import cmath
-import gc
 import inspect
-import io
 import re
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, redirect_stderr, redirect_stdout
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +21,6 @@ from gradserve_common.protocol.requests import JOB_REQUEST
 from gradserve_curvature import CurvatureError
 from gradserve_worker.locating import Frame, stack_from
 from gradserve_worker.messages import Code, Run
-from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
 from gradserve_worker.sandbox.operators import EachOperator, storage_of, tensors_in
 from gradserve_worker.sandbox.torch_internals import ENGINE_ENTRY, nodes_recorded, running_node
 
@@ -32,6 +28,7 @@ MAX_JOB_SECONDS, MAX_RETRACE_SECONDS = 2.0, 10.0
 SLOWDOWN = 10  # generously, of a watched run
 FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 ORIGIN = "_gradserve_origin"
+T = TypeVar("T")
 
 
 def origin_of(error: BaseException) -> list[Frame]:
@@ -39,19 +36,37 @@ def origin_of(error: BaseException) -> list[Frame]:
     return list(getattr(error, ORIGIN, ()))
 
 
-def find_origin(
-    error: CurvatureError, job: Callable[[], object], code: Mapping[str, Code], run: Run, took: float
-) -> None:
-    """Leaves it for `origin_of`. Whatever goes wrong on the way, the error stays as it is."""
+def find_origin(error: CurvatureError, code: Mapping[str, Code], run: Run, took: float) -> bool:
+    """Leaves what is known at once for `origin_of`. Returns whether the job should be retraced for it."""
     if error.code not in ("non_finite", "not_differentiable") or not code:
-        return
+        return False
     frames = _backward_of(str(error.details.get("operation")), code)
-    came_with_the_job = "key" in error.details or "parameter" in error.details
-    limit = JOB_REQUEST.validate_json(run.request).limits.run_s or float("inf")
-    if not frames and not came_with_the_job and took < min(MAX_JOB_SECONDS, limit / 2 / SLOWDOWN):
-        _let_go_of_the_first_run(error)
-        frames = _retrace(error.code, job, time.monotonic() + min(MAX_RETRACE_SECONDS, limit / 2))
     setattr(error, ORIGIN, frames)
+    came_with_the_job = "key" in error.details or "parameter" in error.details
+    return not frames and not came_with_the_job and took < min(MAX_JOB_SECONDS, _limit(run) / 2 / SLOWDOWN)
+
+
+def retrace(job: Callable[[], T], run: Run) -> T:
+    """Runs it watched. If it fails as it did before, `origin_of` has the line."""
+    tracker = NonFiniteTracker(time.monotonic() + min(MAX_RETRACE_SECONDS, _limit(run) / 2))
+    follows_values = run.retraces == "non_finite"
+    watching: AbstractContextManager[Any] = EachOperator(tracker.call) if follows_values else nullcontext()
+    with (
+        warnings.catch_warnings(record=True) as said,
+        torch.autograd.set_detect_anomaly(True, check_nan=False),  # each node keeps the stack that made it
+    ):
+        warnings.simplefilter("always")
+        try:
+            with watching:
+                return job()
+        except CurvatureError as error:
+            stacks = [text for it in said if "Traceback of forward call" in (text := str(it.message))]
+            setattr(error, ORIGIN, tracker.latest or [frame for stack in stacks for frame in _parsed(stack)])
+            raise
+
+
+def _limit(run: Run) -> float:
+    return JOB_REQUEST.validate_json(run.request).limits.run_s or float("inf")
 
 
 def _backward_of(name: str, code: Mapping[str, Code]) -> list[Frame]:
@@ -73,34 +88,6 @@ def definition_of(function: Any, code: Mapping[str, Code]) -> list[Frame]:
     lines = code[body.co_filename].text.split("\n")[body.co_firstlineno - 1 :]
     decorators = next((at for at, line in enumerate(lines) if line.lstrip().startswith("def ")), 0)
     return [Frame(body.co_filename, body.co_firstlineno + decorators * (body.co_name != "<lambda>"), body.co_name)]
-
-
-def _let_go_of_the_first_run(error: BaseException) -> None:
-    """Its model and graph live on in the tracebacks' frames, and would count against the job's memory."""
-    for link in (error, error.__cause__, error.__context__):
-        traceback.clear_frames(link.__traceback__ if link else None)
-    forget_user_code()
-    gc.collect()
-
-
-def _retrace(expected: str, job: Callable[[], object], deadline: float) -> list[Frame]:
-    tracker = NonFiniteTracker(deadline)
-    watching: AbstractContextManager[Any] = EachOperator(tracker.call) if expected == "non_finite" else nullcontext()
-    with (
-        warnings.catch_warnings(record=True) as said,
-        redirect_stdout(io.StringIO()),
-        redirect_stderr(io.StringIO()),
-        torch.autograd.set_detect_anomaly(True, check_nan=False),  # each node keeps the stack that made it
-    ):
-        warnings.simplefilter("always")
-        try:
-            with watching:
-                job()
-        except BaseException as again:
-            if isinstance(again, CurvatureError) and again.code == expected:
-                stacks = [text for it in said if "Traceback of forward call" in (text := str(it.message))]
-                return tracker.latest or [frame for stack in stacks for frame in _parsed(stack)]
-    return []
 
 
 class Origin(NamedTuple):

@@ -1,6 +1,7 @@
 """Imports torch once, and forks sandboxes.
 
 It runs no torch operation: OpenMP's threads, autograd's threads and CUDA would each break a later fork.
+A nursery is a zygote too: a confined child of the slot's, which has also imported the libraries of one tenant's jobs.
 """
 
 import gc
@@ -19,11 +20,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forked, frame, receive
-from gradserve_worker.sandbox import jobs, process
-from gradserve_worker.sandbox.confinement import confine, prepare
-from gradserve_worker.sandbox.confinement.scratch import remove
-from gradserve_worker.sandbox.runner import Runner
+from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forked, Ready, frame, receive
+from gradserve_worker.sandbox import importing, jobs, process, rehearsal
+from gradserve_worker.sandbox.confinement import confine, confine_nursery, prepare
+from gradserve_worker.sandbox.confinement.scratch import remove, remove_or_leave, remove_what_is_left
+from gradserve_worker.sandbox.guards import Guards
+from gradserve_worker.sandbox.runner import Kit, Runner
 from gradserve_worker.sandbox.torch_internals import make_apply_replaceable
 
 # What torch and NumPy import only when first needed, which would be once in every sandbox.
@@ -37,7 +39,7 @@ IMPORTED_LATE = (
 )
 
 
-def preload(device: str) -> None:
+def preload(device: str) -> Kit:
     gc.disable()  # nearly all that importing makes is kept
     make_apply_replaceable()
     for name in IMPORTED_LATE:
@@ -45,13 +47,22 @@ def preload(device: str) -> None:
     for kind in pkgutil.iter_modules(jobs.__path__):
         importlib.import_module(f"{jobs.__name__}.{kind.name}")
     prepare(device)
-    gc.freeze()  # a collection in a sandbox would touch, and so copy, every page
+    kit = Kit(device, Guards(), process.in_a_child(rehearsal.write_script), importing.Ahead())
+    _settle()
     gc.enable()
+    return kit
+
+
+def _settle() -> None:
+    gc.freeze()  # a collection in a sandbox would touch, and so copy, every page
+    process.use_huge_pages()
 
 
 class Zygote:
-    def __init__(self, supervisor: socket.socket, device: str) -> None:
-        self._supervisor, self._device = supervisor, device
+    def __init__(self, supervisor: socket.socket, kit: Kit) -> None:
+        self._supervisor, self._kit = supervisor, kit
+        self._remove = remove_or_leave if kit.ahead.names else remove
+        self._nurseries: set[int] = set()
         self._root = Path.cwd()
         self._scratch: dict[int, Path] = {}
         self._deadlines: dict[int, float] = {}
@@ -77,6 +88,8 @@ class Zygote:
                         else:
                             self._obey()
                     self._enforce_deadlines()
+                    for nursery in self._nurseries:
+                        remove_what_is_left(self._scratch[nursery])
         except BaseException:
             traceback.print_exc()
         finally:
@@ -84,32 +97,36 @@ class Zygote:
                 _kill(pid)
             for pid, scratch in self._scratch.items():
                 os.waitpid(pid, 0)
-                remove(scratch)
+                self._remove(scratch)
             shutil.rmtree(self._root, ignore_errors=True)
             os._exit(0)
 
     def _obey(self) -> None:
         match receive(self._supervisor):
-            case Fork(confined=confined), descriptors:
-                self._fork(descriptors, confined)
+            case Fork() as fork, descriptors:
+                self._fork(fork, descriptors)
             case Deadline(pid=pid, seconds=seconds), _:
                 self._deadlines.pop(pid, None)
                 if seconds is not None and pid in self._scratch:
                     self._deadlines[pid] = time.monotonic() + seconds
 
-    def _fork(self, descriptors: Sequence[int], confined: bool) -> None:
+    def _fork(self, fork: Fork, descriptors: Sequence[int]) -> None:
         scratch = Path(tempfile.mkdtemp(dir=self._root))
         zygote, pid = os.getpid(), os.fork()
         if pid == 0:
             try:
                 connection, output, faults = descriptors
                 self._supervisor.close()
-                process.become_sandbox(zygote, scratch, connection, output, faults)
+                process.leave_zygote(zygote, scratch, connection, output, faults)
                 for descriptor in self._signals:  # or a job could swallow the news of another's end
                     os.close(descriptor)
                 supervisor = socket.socket(fileno=connection)
-                held = confine(scratch, self._device) if confined else Confinement()
-                Runner(supervisor, self._device, scratch, held).serve()
+                if fork.imports:
+                    self._be_nursery(supervisor, scratch, fork.imports)
+                else:
+                    process.dump_stack_at_any_end(faults)
+                    held = confine(scratch, self._kit.device) if fork.confined else Confinement()
+                    Runner(supervisor, scratch, held, self._kit).serve()
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -117,7 +134,19 @@ class Zygote:
         for descriptor in descriptors:
             os.close(descriptor)
         self._scratch[pid] = scratch
+        if fork.imports:
+            self._nurseries.add(pid)
         self._supervisor.sendall(frame(Forked(pid=pid)))
+
+    def _be_nursery(self, supervisor: socket.socket, scratch: Path, imports: list[str]) -> None:
+        """Returns at once if the libraries have left the process unfit to be forked."""
+        confine_nursery(scratch, self._kit.device)
+        held = process.descriptors()
+        ahead = importing.import_ahead(imports)
+        if process.descriptors() == held and process.can_fork():  # its children would share an open file
+            _settle()
+            supervisor.sendall(frame(Ready()))
+            Zygote(supervisor, self._kit._replace(ahead=ahead)).serve()
 
     def _reap(self) -> None:
         while self._scratch and (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
@@ -125,9 +154,11 @@ class Zygote:
             _kill(pid)  # whatever it started, while its id cannot be reused
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             self._deadlines.pop(pid, None)
-            scratch = self._scratch.pop(pid)
+            self._nurseries.discard(pid)
+            if (scratch := self._scratch.pop(pid, None)) is None:  # a library's child
+                continue
             self._supervisor.sendall(frame(Exited(pid=pid, status=status)))
-            remove(scratch)
+            self._remove(scratch)
 
     def _enforce_deadlines(self) -> None:
         for pid, deadline in self._deadlines.items():

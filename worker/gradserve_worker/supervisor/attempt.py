@@ -8,7 +8,7 @@ import structlog
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Stats
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.requests import JOB_REQUEST, ModelRequest, Request
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
 from gradserve_common.store.attempts import Claim
@@ -19,18 +19,16 @@ from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.allowance import allowance
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.execution import Execution
-from gradserve_worker.supervisor.heap import outline_of
+from gradserve_worker.supervisor.habits import SLOW_IMPORT_SECONDS, Likeness
+from gradserve_worker.supervisor.heap import Outline, by_sizes, outline_of
 from gradserve_worker.supervisor.job_files import JobFiles
 from gradserve_worker.supervisor.reruns import Manner, run_with_reruns
+from gradserve_worker.supervisor.sandbox import Sandbox
 from gradserve_worker.supervisor.sandboxes import Sandboxes
 from gradserve_worker.supervisor.vetting import vetted
 
 REPORT_SECONDS = 0.2  # also how soon a job that was canceled stops
 LOG_SECONDS = 1.0
-# Errors that the sandbox raises in good order. After any other, it is not used again.
-HARMLESS = frozenset(
-    {"invalid_model", "invalid_data", "non_finite", "not_converged", "not_invertible", "not_differentiable"}
-)
 log = structlog.get_logger()
 
 
@@ -77,40 +75,47 @@ class Attempt:
         request = JOB_REQUEST.validate_json(text)
         allowed, lowered = allowance(request.limits, self._device, self._settings)
         ending.add_warnings(dict.fromkeys(lowered, "lower_limit"))
-        owner = (self._claim.tenant, *request.code()) if request.isolation == "warm" else None
+        likeness = self._likeness(request) if request.isolation == "warm" else None
 
         async def run(manner: Manner) -> Done:
-            keeper = None if manner.blocking else owner
             outline = outline_of(text, self._claim.blob_sizes, (allowed.memory_mib, manner.pieces))
             with self._files:
                 asked = time.monotonic()
-                sandbox = await self._sandboxes.take(keeper, outline, blocking=manner.blocking)
+                sandbox = await self._sandboxes.take(likeness, outline, manner)
                 self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
-                    peak = sandbox.heap.own_peak(outline, sandbox.peak_mib(), failed=done.error is not None)
-                    ending.stats.peak_memory_mib = max(peak, ending.stats.peak_memory_mib or 0)
-                    try:
-                        if done.error is None:
-                            ending.tensors, ending.result_bytes, ending.has_plot = await self._files.save_result()
-                    finally:  # after the result, which has sat out any outage
-                        await self._files.save_log(sandbox.output)
+                    if sandbox.imports and done.error is not None and done.error.code == "sandbox_violation":
+                        done = Done(restart="other_imports")  # a library may have kept its nursery's HOME
+                    if done.restart is None and manner.retraces is None:
+                        await self._keep_what_it_made(sandbox, outline, done, ending)
                 except BaseException:
                     sandbox.retire()
                     raise
-            if keeper is not None and (done.error is None or done.error.code in HARMLESS):
-                self._sandboxes.keep(sandbox, keeper)
-            else:
-                sandbox.retire()
+            self._sandboxes.release(sandbox, likeness, done, manner)
             return done
 
         def is_crowded() -> bool:
             may_fill_the_gpu = allowed.device_memory_mib == self._device.device_memory_mib
-            return may_fill_the_gpu and self._sandboxes.spare_holds_gpu_memory
+            return may_fill_the_gpu and self._sandboxes.spare_held_gpu_memory
 
         done = await run_with_reruns(run, is_crowded)
         ending.add_warnings(done.warnings)
         ending.values, ending.error = done.values, done.error
+
+    def _likeness(self, request: Request) -> Likeness:
+        model = request.model.model_dump_json() if isinstance(request, ModelRequest) else ""
+        return Likeness(self._claim.tenant, tuple(request.code()), hash(by_sizes(model, self._claim.blob_sizes)))
+
+    async def _keep_what_it_made(self, sandbox: Sandbox, outline: Outline, done: Done, ending: Ending) -> None:
+        is_typical = done.error is None and not (done.imports and done.imports.seconds > SLOW_IMPORT_SECONDS)
+        peak = sandbox.heap.own_peak(outline, sandbox.peak_mib(), is_typical=is_typical)
+        ending.stats.peak_memory_mib = max(peak, ending.stats.peak_memory_mib or 0)
+        try:
+            if done.error is None:
+                ending.tensors, ending.result_bytes, ending.has_plot = await self._files.save_result()
+        finally:  # after the result, which has sat out any outage
+            await self._files.save_log(sandbox.output)
 
     async def _report(self) -> None:
         logged = time.monotonic()

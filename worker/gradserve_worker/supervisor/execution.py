@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from gradserve_common.protocol.records import Progress
 from gradserve_common.store.buckets.bucket import BucketFull
-from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, Run
+from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run
 from gradserve_worker.supervisor import post_mortem
 from gradserve_worker.supervisor.allowance import Allowance
 from gradserve_worker.supervisor.job_files import JobFiles
@@ -44,7 +44,10 @@ class Execution:
             async with asyncio.timeout(allowed.run_s - self._spent_s) as deadline:
                 watching = asyncio.create_task(self._watch(sandbox, allowed, deadline))
                 try:
-                    return await self._converse(sandbox, request, allowed, manner)
+                    done = await self._converse(sandbox, request, allowed, manner)
+                    if done.restart == "other_imports" and sandbox.imports:  # our wrong guess is not the job's time
+                        started = time.monotonic() - self._spent_s
+                    return done
                 finally:
                     watching.cancel()
         except EOFError:
@@ -78,6 +81,8 @@ class Execution:
                 memory_mib=allowed.memory_mib,
                 device_memory_mib=allowed.device_memory_mib,
                 pieces=manner.pieces,
+                checks_storage=manner.checks_storage,
+                retraces=manner.retraces,
             )
             await sandbox.link.send(run, [self._files.result, *descriptors])
         while True:
@@ -86,6 +91,8 @@ class Execution:
                     return message
                 case Advanced(done=done, total=total, unit=unit):
                     self.progress = Progress(done=done, total=total, unit=unit)
+                case OwnCode():
+                    sandbox.has_own_code = True
                 case Code():
                     sandbox.remember(message)
                 case Open(blob=blob):

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 VARYING = re.compile(r'sha256:[0-9a-f]{64}|"(?:seed|first_batch)":\d+')
+# These say what the model does, and two of one size can differ by any amount of memory.
+DESCRIPTIONS = re.compile(r'"(?:structure|config)":\{[^{}]*?(sha256:[0-9a-f]{64})')
 
 
 class Outline(NamedTuple):
@@ -12,11 +14,16 @@ class Outline(NamedTuple):
 
     limits: Hashable
     request: str
+    descriptions: tuple[str, ...]
 
 
 def outline_of(request: str, blob_sizes: Mapping[str, int], limits: Hashable) -> Outline:
-    """The request with no seed, and with only the sizes of its files."""
-    return Outline(limits, VARYING.sub(lambda found: str(blob_sizes.get(found[0])), request))
+    return Outline(limits, by_sizes(request, blob_sizes), tuple(DESCRIPTIONS.findall(request)))
+
+
+def by_sizes(request: str, blob_sizes: Mapping[str, int]) -> str:
+    """With no seed, and with only the sizes of its files."""
+    return VARYING.sub(lambda found: str(blob_sizes.get(found[0])), request)
 
 
 class Heap:
@@ -28,9 +35,9 @@ class Heap:
     def serves(self, outline: Outline) -> bool:
         return outline in self._peaks
 
-    def own_peak(self, outline: Outline, measured_mib: float, *, failed: bool) -> float:
+    def own_peak(self, outline: Outline, measured_mib: float, *, is_typical: bool) -> float:
         """Note a job's end. The smaller of two jobs must not be charged with the heap of the larger."""
-        if failed:
+        if not is_typical:  # it failed, or imported what the next will not
             self._peaks = {}
             return measured_mib
         if outline not in self._peaks:

@@ -49,6 +49,10 @@ class Link:
         except ValidationError:
             raise Garbled("a message that cannot be read") from None
 
+    def stop_sending(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         self._connection.close()
 

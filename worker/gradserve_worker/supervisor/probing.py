@@ -6,7 +6,8 @@ from gradserve_worker.messages import Confinement, Done, Probe
 from gradserve_worker.supervisor.installed_torch import TESTED, installed_torch
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.sandbox import Sandbox
-from gradserve_worker.supervisor.sandboxes import START_SECONDS, Sandboxes
+from gradserve_worker.supervisor.sandboxes import Sandboxes
+from gradserve_worker.supervisor.spares import START_SECONDS
 
 
 async def probe(sandboxes: Sandboxes) -> tuple[str | None, Confinement | None]:

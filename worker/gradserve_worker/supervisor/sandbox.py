@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from gradserve_worker.memory import Memory, measure
-from gradserve_worker.messages import Code, Deadline, Ready, StartDevice
+from gradserve_worker.messages import Code, Deadline, Ready, StartDevice, Tidy
 from gradserve_worker.supervisor import cgroups
 from gradserve_worker.supervisor.heap import Heap
 from gradserve_worker.supervisor.link import Garbled, Link
@@ -26,10 +26,12 @@ class Sandbox:
         self._zygote = zygote
         self._deadline: float | None = None
         self.code: dict[str, Code] = {}
+        self.has_own_code = False  # of a job's, so it is to run no other
+        self.imports: tuple[str, ...] = ()  # what its nursery had imported
         self._code_characters = 0
         self._idle: Memory | None = None
         self._status = self._peak_reset = -1
-        self._peak_mib = 0.0
+        self._peak_mib = self._no_jobs_mib = 0.0
         self._earlier_memory_kills = cgroups.memory_kills()
         self.holds_heap = False
         self.heap = Heap()
@@ -44,22 +46,33 @@ class Sandbox:
                 self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
                 with suppress(OSError):  # without it, a peak may be an earlier job's
                     self._peak_reset = os.open(f"/proc/{self.pid}/clear_refs", os.O_WRONLY)
-            self._idle = self._idle or measure(self._status)
+            now = measure(self._status)
             if self._peak_reset >= 0:
                 os.write(self._peak_reset, b"5")
         except (EOFError, Garbled, OSError):
             return False
+        if now is None:
+            return False
+        self._idle = self._idle or now
         await self.set_deadline(None)
-        self.holds_heap = self.used_mib() > SPARE_HEAP_MIB
+        heap_mib = now.owned - self._idle.owned
+        self.holds_heap = heap_mib > SPARE_HEAP_MIB
+        # A like job will use the heap again. The rest, such as the libraries' pages that others touched, is not its.
+        self._no_jobs_mib = now.resident - (heap_mib if self.holds_heap else 0)
         self._peak_mib = 0.0
         self.output.clear()
         self.faults.clear()
-        return self._idle is not None and not self.exited.done()
+        return not self.exited.done()
 
-    async def start_device(self, *, blocking: bool) -> None:
+    async def start_device(self, *, blocking: bool, ahead: bool) -> None:
         """The memory that this takes is no job's: it counts as idle once the sandbox is `ready` again."""
         self._idle = None
-        await self.link.send(StartDevice(blocking=blocking))
+        await self.link.send(StartDevice(blocking=blocking, ahead=ahead))
+
+    async def tidy(self) -> None:
+        """What it cannot give back, such as the libraries that it has imported, counts as idle from then on."""
+        self._idle = None
+        await self.link.send(Tidy())
 
     async def set_deadline(self, seconds: float | None) -> None:
         if seconds != self._deadline and not self.exited.done():
@@ -76,7 +89,7 @@ class Sandbox:
         now = measure(self._status)
         if now is None or self._idle is None:
             return 0.0
-        self._peak_mib = max(self._peak_mib, now.peak - self._idle.resident)
+        self._peak_mib = max(self._peak_mib, now.peak - self._no_jobs_mib)
         return now.owned - self._idle.owned
 
     def peak_mib(self) -> float:

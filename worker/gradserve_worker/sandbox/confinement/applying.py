@@ -48,6 +48,20 @@ def confine(scratch: Path, device: str) -> Confinement:
     return held
 
 
+def confine_nursery(scratch: Path, device: str) -> None:
+    """A nursery runs no job's code, but imports what a job has named. It may do what a sandbox may, and fork one.
+
+    Whatever this machine lacks, its sandboxes lack too, and `confine` has reported.
+    """
+    with suppress(OSError):
+        capabilities.drop()
+    with suppress(OSError):
+        files.restrict(scratch, _is_gpu(device), forks=True)
+        libraries.import_without_listing()
+    with suppress(OSError):
+        system_calls.restrict_nursery(_is_gpu(device), files.guards_truncation())
+
+
 def _is_gpu(device: str) -> bool:
     return device.startswith("cuda")
 

@@ -57,13 +57,15 @@ def _for_what_exists(rules: dict[str, AccessFS]) -> dict[str, AccessFS]:
     }
 
 
-def restrict(scratch: Path, gpu: bool) -> None:
+def restrict(scratch: Path, gpu: bool, *, forks: bool = False) -> None:
     rules = common_rules(gpu) | {"/proc/self": READ, str(scratch): OWN}
     if gpu:
         rules["/proc/self/task"] = WRITE  # the driver names its threads
         # Listed anew for each sandbox, since some appear only when CUDA is first used.
         nodes = [str(path) for pattern in GPU_NODES for path in DEVICES.glob(pattern)]
         rules |= _for_what_exists(dict.fromkeys(nodes, WRITE | AccessFS.IOCTL_DEV))
+    if forks:  # a child can have only what its parent has. Landlock still keeps both from other processes' secrets.
+        rules["/proc"] = WRITE if gpu else READ
     with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         for path, access in rules.items():
             with suppress(FileNotFoundError, PermissionError):

@@ -15,7 +15,7 @@ from functools import cache
 
 from seccompy import Action, ArgCmp, CmpOp, Filter
 
-from gradserve_worker.sandbox.process import LIBC, checked
+from gradserve_worker.sandbox.process import LIBC, PR_SET_PDEATHSIG, checked
 
 # Those that name a path are Landlock's to judge. The rest reach only the process and its own descriptors.
 HARMLESS = """
@@ -53,12 +53,28 @@ GPU_IOCTL_TYPES = (0x4600, 0x0000, 0x0700, 0x4700)
 # Questions, thread names, timer slack, huge pages and names for mappings. Not PR_SET_PDEATHSIG.
 PRCTLS = (2, 3, 15, 16, 21, 23, 29, 30, 39, 41, 42, 51, 64, 0x41555856, 0x53564D41)
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
+ON_A_PROCESS = ("prlimit64", "kill", "tgkill", "sched_setaffinity", "getpgid", "getsid")
+# What a nursery's child needs to make itself a sandbox.
+CONFINING = "setsid capset landlock_create_ruleset landlock_add_rule landlock_restrict_self"
 OWN_PID = 0x7E57_AB1E  # no process has it; each sandbox writes its own in its place
 INSTRUCTION_BYTES = 8
 
 
 def restrict(gpu: bool, may_truncate: bool) -> None:
-    code = program(gpu, may_truncate).replace(struct.pack("I", OWN_PID), struct.pack("I", os.getpid()))
+    _load(program(gpu, may_truncate).replace(struct.pack("I", OWN_PID), struct.pack("I", os.getpid())))
+
+
+def restrict_nursery(gpu: bool, may_truncate: bool) -> None:
+    """Its sandboxes inherit this filter, and add their own: a call must pass both."""
+    rules = _sandboxes_rules(gpu, may_truncate)
+    rules.allow("clone", _argument(0, 0, CLONE_NAMESPACES))
+    rules.allow_each("prctl", 0, (PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS))
+    for name in (*ON_A_PROCESS, *CONFINING.split()):
+        rules.allow(name)
+    _load(rules.filter.program)
+
+
+def _load(code: bytes) -> None:
     buffer = ctypes.create_string_buffer(code)
     described = struct.pack("HP", len(code) // INSTRUCTION_BYTES, ctypes.addressof(buffer))
     checked(LIBC.prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
@@ -67,6 +83,10 @@ def restrict(gpu: bool, may_truncate: bool) -> None:
 
 @cache
 def program(gpu: bool, may_truncate: bool) -> bytes:
+    return _sandboxes_rules(gpu, may_truncate).filter.program
+
+
+def _sandboxes_rules(gpu: bool, may_truncate: bool) -> "_Rules":
     rules = _Rules()
     # The kernel remembers which calls are always allowed, so those with conditions go first.
     for name, flags in (("openat", 2), ("open", 1)):
@@ -77,7 +97,7 @@ def program(gpu: bool, may_truncate: bool) -> bytes:
     rules.allow_each("ioctl", 1, IOCTLS)
     rules.allow_each("prctl", 0, PRCTLS)
     rules.allow("clone", _argument(0, CLONE_THREAD, CLONE_THREAD | CLONE_NAMESPACES))
-    for name in ("prlimit64", "kill", "tgkill", "sched_setaffinity", "getpgid", "getsid"):
+    for name in ON_A_PROCESS:
         rules.allow_each(name, 0, (0, OWN_PID))
     rules.allow("setpriority", _argument(0, os.PRIO_PROCESS), _argument(1, 0))
     # Not datagrams, which can be sent to any socket with no `connect`.
@@ -96,7 +116,7 @@ def program(gpu: bool, may_truncate: bool) -> bytes:
     for error, names in ABSENT.items():
         for name in names.split():
             rules.filter.errno(name, error)
-    return rules.filter.program
+    return rules
 
 
 class _Rules:
