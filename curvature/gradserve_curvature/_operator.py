@@ -5,7 +5,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import reduce
 from typing import Any, ClassVar, Self
 
@@ -13,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._custom_functions import FunctionAudit
+from gradserve_curvature._damping import damped
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._estimators.real_form import real_form
-from gradserve_curvature._finite import check_finite, have_a_finite_sum
+from gradserve_curvature._finite import have_a_finite_sum
 from gradserve_curvature._kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._own_losses import LossFunction
 from gradserve_curvature._parameters import split_flat, split_vector
@@ -25,9 +25,8 @@ from gradserve_curvature._product import LinearMap, Product
 from gradserve_curvature._rounding import RoundingWatch
 from gradserve_curvature._rules import second_order_rules
 from gradserve_curvature._snapshot import weights_of
-from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step
-from gradserve_curvature._trees import Tree, leaves, map_leaves
+from gradserve_curvature._trees import Tree
 from gradserve_curvature._widening import Widening, dtype_name, is_narrower
 
 
@@ -312,7 +311,7 @@ class Curvature(ABC):
             rule.input_vector.check_used_up()
         self.products += rule.stack or 1
         self.loss, self.loss_weight = result.loss, result.loss_weight
-        return self._damped(result, rule) if self.damping else result
+        return damped(result, rule, self.damping) if self.damping else result
 
     def _claim_data(self) -> None:
         if not self.can_read_again:
@@ -336,17 +335,3 @@ class Curvature(ABC):
                 "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
             )
         self.of.forks_output = True
-
-    def _damped(self, result: Derivative, rule: Product) -> Derivative:
-        def damp(product: Tensor, vector: Tensor) -> Tensor:
-            return torch.add(widened(product), vector.to(product.device), alpha=self.damping).to(product.dtype)
-
-        if rule.vector is not None:
-            pairs = zip(result.params.items(), rule.vector, strict=True)
-            result = replace(result, params={name: damp(product, part) for (name, product), part in pairs})
-        if rule.input_vector is not None:
-            parts = rule.input_vector.parts
-            result = replace(result, input=map_leaves(lambda path, it: damp(it, parts[path]), result.input))
-        damped = {**result.params, **dict(leaves(result.input, "input"))}
-        check_finite("The damped product", damped, list(damped.values()))
-        return result

@@ -173,6 +173,12 @@ class Scaled(Function):
         return g * ctx.slope, None
 
 
+def envelope(x):
+    """x²/2 as the maximum over z of xz - z²/2."""
+    z = x.detach()  # envelope
+    return x * z - z**2 / 2
+
+
 def clamped(layer, x):
     layer.weight.data.clamp_(-0.1, 0.1)
     return layer(x)
@@ -302,6 +308,7 @@ FAULTY = {
     "float32_sign": lambda: in_float32(-1),
     "float32_factor": lambda: in_float32(1.2),
     "by_keyword": lambda: Step(lambda x: Scaled.apply(x, by=2.0)),
+    "envelope": lambda: Step(envelope),
     "jittery": lambda: Step(Jittery.apply),
     "jittery_operations": lambda: Step(lambda x: x + 1e-2 * (1e13 * x).floor().sin()),
     "clamped": lambda: Around(nn.Linear(WIDTH, WIDTH), clamped),

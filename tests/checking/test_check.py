@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 SOURCE = Path(checked_models.__file__).read_text()
 CODES = {
     "wrong_backward": ["slightly_off", "off_in_reversible", "off_in_checkpoint", "second_input", "float32_sign"],
-    "no_second_derivative": ["once", "numpy_backward", "intermediate", "margin", "by_keyword"],
+    "no_second_derivative": ["once", "numpy_backward", "intermediate", "margin", "by_keyword", "envelope"],
     "straight_through": ["sign", "rounding", "hard", "reversal", "binary_weight", "gumbel"],
     "gradient_cut": ["detach", "partial", "data", "item", "tensor", "numpy", "no_grad", "written", "sample"],
     "hook_changes_gradient": ["hook", "module_hook"],

@@ -131,6 +131,12 @@ class TestSolve:
         with pytest.raises(ConvergenceError, match="float32"):
             solve(with_spectrum(decaying(50), torch.float32), normal(50), tol=1e-9)
 
+    def test_inexact_products_are_not_taken_for_a_singular_matrix(self):
+        op = with_spectrum(1 + decaying(50))
+        op.apply = lambda rows: (rows @ op.exact).bfloat16().double()
+        with pytest.raises(ConvergenceError, match="too inexact"):
+            solve(op, normal(50))
+
     def test_too_few_products(self):
         op, b = with_spectrum(decaying(50, 2)), normal(50)
         with pytest.raises(ConvergenceError) as caught:

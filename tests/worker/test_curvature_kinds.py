@@ -202,3 +202,42 @@ def test_from_the_command_line(client, tmp_path, arguments, name, expected):
     words = f"run {arguments} --model m.py:line --loss mse --data b.npz --url {client.url} --out out".split()
     subprocess.run([sys.executable, "-m", "gradserve", *words], cwd=tmp_path, check=True)
     assert_close(load_file(tmp_path / "out")[name].float(), torch.tensor(expected))
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 3).bfloat16(), nn.Linear(3, 4)
+
+    def forward(self, x):
+        return self.head(self.body(x.bfloat16()).tanh().float())
+
+
+def test_a_model_in_mixed_precision(client):
+    torch.manual_seed(0)
+    model = Mixed()
+    exact = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 4)).double()
+    nn.utils.vector_to_parameters(flat(dict(model.named_parameters())).double(), exact.parameters())
+    dense = Dense(exact, exact)
+    top = client.eigen(model, dense.data, **LOSS)
+    vector, value = flat(top.eigenvectors, 1)[0].double(), top.eigenvalues[0]
+    assert (dense.matrices["hessian"] @ vector - value * vector).norm() < 1.1e-4 * value
+    assert top.loss == pytest.approx(F.cross_entropy(exact(dense.x), dense.y).item(), rel=1e-6)
+    scores = dense.per_sample @ torch.linalg.solve(dense.matrices["ggn"] + dense.identity, dense.query_gradient)
+    found = client.influence(model, dense.data, query=dense.query, damping=1, **LOSS)
+    assert_close(found.scores.double(), scores, rtol=0, atol=1e-3)
+    with pytest.raises(gradserve.GradserveError, match="rounding of products in bfloat16"):
+        client.eigen(exact, dense.data, dtype="bfloat16", **LOSS)
+
+
+def test_real_and_complex_parameters(client):
+    def objective(model, x):
+        return model["real"].square().sum() + (2 * model["both"].real ** 2 + 3 * model["both"].imag ** 2).sum()
+
+    model = nn.ParameterDict({"real": torch.ones(1), "both": torch.ones(2, dtype=torch.cfloat)})
+    job = {"model": model, "data": torch.zeros(1), "objective": objective}
+    assert client.trace(**job).per_parameter == {"real": 2, "both": 20}
+    assert client.diagonal(**job).diagonal["both"].tolist() == [4 + 6j] * 2
+    assert client.density(**job).nodes.max() == pytest.approx(6, rel=1e-5)
+    solved = client.solve(**job, vector={"real": torch.ones(1), "both": torch.full((2,), 4 + 3j)}).solution
+    assert_close(solved, {"real": torch.tensor([0.5]), "both": torch.full((2,), 1 + 0.5j)})

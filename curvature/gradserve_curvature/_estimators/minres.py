@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
     history: list[float]
     rounding: float
     """ε‖M‖‖x‖/‖b‖: about the least residual that a product can show."""
+    is_solvable: bool
+    """The last recurrence met its goal, as it cannot where the matrix is singular."""
 
 
 class Minres:
@@ -31,6 +33,7 @@ class Minres:
         self._left = max_products
         self._matrix_norm = 0.0
         self._history: list[float] = []
+        self._met_goal = False
 
     def solve(self, b: Tensor, tol: float) -> _Iteration[Outcome]:
         """The recurrence's residual drifts from the true one, so measure that, and solve again for what remains."""
@@ -53,7 +56,7 @@ class Minres:
                     break
             stalled = r_norm > progress_mark and self._left > 1
         rounding = torch.finfo(b.dtype).eps * self._matrix_norm * norm(x)
-        return Outcome(x, r_norm / (b_norm or 1.0), stalled, self._history, rounding / (b_norm or 1.0))
+        return Outcome(x, r_norm / (b_norm or 1.0), stalled, self._history, rounding / (b_norm or 1.0), self._met_goal)
 
     def _corrections(self, r: Tensor, r_norm: float, goal: float, b_norm: float) -> _Iteration[tuple[Tensor, Tensor]]:
         """Minimise φ = ‖r − Mx‖ over a growing Krylov space, until φ meets the goal or drowns in rounding.
@@ -93,6 +96,7 @@ class Minres:
             if phi <= max(goal, rounding * norm(x)):
                 break
             v, v_before, beta, epsilon = w.div_(beta_next), v, beta_next, epsilon_next
+        self._met_goal = phi <= goal
         return x, least_squares
 
 

@@ -103,7 +103,10 @@ def _shortfall(
     if outcome.stalled and residual <= min(30 * outcome.rounding, math.sqrt(torch.finfo(dtype).eps)):
         return stopped_by_rounding(subject, residual, tol, products.done, dtype)
     reached = f"a relative residual of {residual:.3g} after {products.done} products, above tol={tol:g}"
-    if outcome.stalled:
+    if outcome.stalled and outcome.is_solvable:
+        message = f"{subject} stalled at {reached}: the products are too inexact to show less."
+        hint = "Tighten the tolerance of any solver in the model, such as a DEQ's; or raise tol, or the damping."
+    elif outcome.stalled:
         message = f"{subject} stalled at {reached}: the matrix is singular, as far as {dtype_name(dtype)} can tell."
         hint = f"Add damping, or more of it{'' if dtype == torch.float64 else '; or make dtype float64'}."
     else:

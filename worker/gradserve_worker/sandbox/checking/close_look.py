@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from gradserve_worker.sandbox.checking.comparison import Comparison
 from gradserve_worker.sandbox.checking.findings import Findings, Site, listed
 from gradserve_worker.sandbox.checking.functions import check_function
+from gradserve_worker.sandbox.checking.lost_curvature import check_cuts_twice
 from gradserve_worker.sandbox.checking.precision import in_float64, settle
 from gradserve_worker.sandbox.checking.search import search
 from gradserve_worker.sandbox.checking.subject import Subject
@@ -64,6 +65,8 @@ def look_closely(subject: Subject, reached: Set[str], findings: Findings, on_ste
                     parameters=comparison.overwritten,
                 )
             search(comparison, trace, wrong, reached, findings)
+            if trace.cuts and not findings.as_list():
+                check_cuts_twice(comparison, trace, findings)
             if comparison.has_dropped_nans and not findings.has("non_finite"):
                 findings.add_unchecked(
                     "Part of the gradient was not checked: it is NaN in float64, or a small step from these weights.",

@@ -79,6 +79,15 @@ class Comparison:
 
         return confirmed(trial)
 
+    def gradients_near(self, held: Set[object], step: float) -> Gradients:
+        """A step along one fixed direction, with these cuts giving the values that they have at the point."""
+        first = Trace(self.subject.model, self._code, held)
+        with first.installed():
+            self._forward(first, {}, 0.0)
+        trace = Trace(self.subject.model, self._code, held, first)
+        with trace.installed():
+            return self._gradients(self._forward(trace, self._directions(first, 0), step))
+
     def _directions(self, trace: Trace, attempt: int) -> dict[str, Tensor]:
         noise, directions = Noise(self.subject.seed + 3 + attempt), {}
         for name, variable in self.subject.variables.items():

@@ -48,7 +48,7 @@ def search(comparison: Comparison, trace: Trace, known: Set[object], reached: Se
             if not comparison.has_dropped_nans and not known & trace.hidden:  # else they account for it
                 _blame_a_layer(comparison, {*guilty, *suspects}, verdict, findings)
             return
-        found = _needed(suspects, lambda out: compare(out).outcome != "wrong")
+        found = needed(suspects, lambda out: compare(out).outcome != "wrong")
         for key in found:
             own = compare(set(found) - {key}) if len(found) > 1 else verdict
             if key in trace.cuts:
@@ -59,7 +59,7 @@ def search(comparison: Comparison, trace: Trace, known: Set[object], reached: Se
         guilty += found
 
 
-def _needed(suspects: list[object], is_right: Callable[[Set[object]], bool]) -> list[object]:
+def needed(suspects: list[object], is_right: Callable[[Set[object]], bool]) -> list[object]:
     """Those that must stay out. The gradient is right with all of them out, and wrong with none."""
     out = set(suspects)
 
