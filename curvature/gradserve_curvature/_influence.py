@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradserve_curvature._batches import batches_in
+from gradserve_curvature._batches import in_data_set_order, one_batch
 from gradserve_curvature._data_loss import DataLoss
 from gradserve_curvature._errors import CurvatureError, ModelError, NonFiniteError
 from gradserve_curvature._estimators.convergence import check_stopping
@@ -28,7 +28,7 @@ from gradserve_curvature._trees import Tree
 @dataclass(frozen=True)
 class InfluenceResult:
     scores: Tensor
-    """One for each sample, in order, on the CPU. Training more on a sample with a positive score helps the query."""
+    """In the data set's order, on the CPU. Training more on a sample with a positive score helps the query."""
     residual: float
     """Of the solve, relative to the query's gradient."""
     products: int
@@ -51,6 +51,7 @@ def influence(
     """
     if matrix.of.wrt != "params":
         raise ModelError(f"Influence acts through the parameters, but wrt is {matrix.of.wrt!r}.", "Use wrt='params'.")
+    query, ordered = one_batch(query, matrix.of.use), in_data_set_order(matrix.of.batches)
     check_stopping(tol, on_unconverged)
     check_count("max_products", max_products)
 
@@ -62,6 +63,7 @@ def influence(
         solved = solve_as_it_is(matrix, wanted, tol, max_products, on_unconverged, progress)
         with matrix.in_own_precision():
             of = LossBySample(matrix.of)
+            of.batches = ordered
             rule = _Scores(of, matrix, solved.solution)
             sweep(of, rule).run(matrix.on_batch)
         return InfluenceResult(torch.cat(rule.scores), solved.residual, solved.products, solved.histories[0])
@@ -71,9 +73,8 @@ def influence(
 
 def _gradient_of_query(of: DataLoss, query: Tree) -> dict[str, Tensor]:
     asked = copy.copy(of)
-    asked.proven_cuts = {}
+    asked.batches, asked.proven_cuts = [query], {}
     try:
-        asked.batches = batches_in(query)
         return gradient(asked).params
     except CurvatureError as error:
         error.message = f"In the query: {error.message.removeprefix('Batch 0: ')}"

@@ -126,15 +126,18 @@ class Curvature(ABC):
         if self._wide is not None and self._wide.dtype.to_real() == dtype:
             self._wide.damping, self._wide.on_batch = self.damping, self.on_batch
             return self._wide
-        if not always and not any(is_narrower(it.dtype, dtype) for it in weights_of(self.of)):
+        if not always and not any(
+            is_narrower(it.dtype, dtype) for it in (*weights_of(self.of), *self.parameters.values())
+        ):
             return self
         self.release()  # the two share one budget
         wide = copy.copy(self)
-        wide._widening, wide._narrow = Widening(dtype, self.device), weakref.ref(self)
+        chosen = self._present() if self._widening is None else self._widening.chosen
+        wide._widening, wide._narrow = Widening(dtype, self.device, chosen), weakref.ref(self)
         wide._rounding, wide.of = RoundingWatch(wide._widening), copy.copy(self.of)
-        wide.of.dtype, wide.of.proven_cuts = dtype, {}
+        wide.of.dtype, wide.of.autocast, wide.of.proven_cuts = dtype, None, {}
         with wide._widening.weights(self.of.modules):
-            wide.of.parameters = {name: wide._widening.copy_of(it) for name, it in self._present().items()}
+            wide.of.parameters = {name: wide._widening.copy_of(it) for name, it in chosen.items()}
         keeps = keeps_graphs and self._kept is not None
         wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
         self._wide = wide if keeps else None
@@ -225,9 +228,11 @@ class Curvature(ABC):
         """
         from scipy.sparse.linalg import LinearOperator
 
+        from gradserve_curvature._estimators.precision import in_enough_precision  # which imports this module
+
         def times(columns: Any) -> Any:
             rows = torch.tensor(columns.reshape(size, -1).T.copy())
-            return real_form(self if self.asked_dtype else self.widened()).apply(rows).cpu().numpy().T
+            return in_enough_precision(self, lambda matrix: real_form(matrix).apply(rows)).cpu().numpy().T
 
         self._require_only_parameters()
         size, dtype = real_form(self).size, dtype_name(self.dtype.to_real())

@@ -1,5 +1,6 @@
 """Runs a model in a wider dtype than its own, on copies of its weights, so that the caller's are never touched."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -10,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from gradserve_curvature._graphs import nodes_behind
+from gradserve_curvature._reachable import MISSING
 from gradserve_curvature._sweep import Around
 from gradserve_curvature._torch_internals import buffer_table, in_func_transform, incoming_gradients, parameter_table
 
@@ -41,13 +43,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Widening(TorchFunctionMode):
     """Within `weights()` the modules hold the copies. As a mode it widens the rest: casts, constants and autocast."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, chosen: dict[str, Tensor]) -> None:
         super().__init__()
-        self.dtype, self._device_type = dtype, device.type
+        self.dtype, self._device_type, self.chosen = dtype, device.type, chosen
         self._wider = {
             it: dtype.to_complex() if it.is_complex else dtype for it in _REAL_PARTS if is_narrower(it, dtype)
         }
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holding the original keeps its id its own
+        self._left: list[tuple[dict[str, Any], str, object, object]] = []  # (table, name, the caller's value, ours)
 
     @contextmanager
     def weights(self, roots: list[nn.Module]) -> Iterator[None]:
@@ -56,14 +59,42 @@ class Widening(TorchFunctionMode):
         tables = [table for module in modules for table in (parameter_table(module), buffer_table(module))]
         slots = [(table, name, it) for table in tables for name, it in table.items() if self._is_narrow(it)]
         with torch.inference_mode(False):
-            self._copies = {id(it): (it, self._fresh_copy(it)) for _, _, it in slots}
+            narrow = {
+                id(it): it for it in (*(it for _, _, it in slots), *filter(self._is_narrow, self.chosen.values()))
+            }
+            self._copies = {key: (it, self._fresh_copy(it)) for key, it in narrow.items()}
         with ExitStack() as undo:
             for table, name, original in slots:
                 undo.callback(table.__setitem__, name, original)
                 table[name] = self.copy_of(original)
             if torch.amp.is_autocast_available(self._device_type):
                 undo.enter_context(torch.autocast(self._device_type, enabled=False))
+            if "torch._dynamo" in sys.modules:  # compiled code would be compiled again, and this mode with it
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(self._own_attributes([vars(module) for module in modules]))
             yield
+
+    @contextmanager
+    def _own_attributes(self, tables: list[dict[str, Any]]) -> Iterator[None]:
+        """What the forward pass sets, such as a cache, is in the wider dtype, and of no use to the caller's model."""
+        sent = [table.copy() for table in tables]
+        for table, name, callers, ours in self._left:
+            if table.get(name, MISSING) is callers:
+                table[name] = ours
+        try:
+            yield
+        finally:
+            self._left = [
+                (table, name, before.get(name, MISSING), now)
+                for table, before in zip(tables, sent, strict=True)
+                for name, now in table.items()
+                if now is not before.get(name, MISSING)
+            ]
+            for table, name, callers, _ in self._left:
+                if callers is MISSING:
+                    del table[name]
+                else:
+                    table[name] = callers
 
     def within(self, around: Around | None) -> Around:
         """The innermost mode is asked first, and a rule must be given the copies too."""

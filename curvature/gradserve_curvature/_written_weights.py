@@ -31,7 +31,8 @@ class _Slot(NamedTuple):
 
     @property
     def is_replaced(self) -> bool:
-        return parameter_table(self.module).get(self.name) is not self.parameter
+        table = parameter_table(self.module)  # TorchScript's is not a dict
+        return self.name not in table or table[self.name] is not self.parameter
 
 
 class WrittenWeights:

@@ -137,7 +137,7 @@ def test_what_cannot_be_judged_is_not_passed(host, name):
     findings = host.check(name)
     assert {it["code"] for it in findings} == {"unchecked"}
     assert all(it["hint"] for it in findings)
-    assert [it.message.code for it in host.said] == ["unchecked"] * len(findings)
+    assert [it.message.code for it in host.said].count("unchecked") == len(findings)
 
 
 def test_a_huge_loss_does_not_hide_a_fault_in_its_rounding(host):

@@ -73,3 +73,13 @@ def test_dropout_keeps_its_masks_in_the_matrix_and_the_scores():
     g = stacked(per_sample_gradient(DataLoss(model, data, "mse", seed=4)).params)
     found = influence(Fisher(model, data, "mse", empirical=True, damping=0.5, seed=4), data[0], tol=1e-12)
     assert_close(found.scores, scores(g, g.T @ g / 5, 0.5, g[:3].mean(0)))
+
+
+def test_scores_are_in_the_data_sets_order_and_the_query_is_one_batch():
+    torch.manual_seed(0)
+    model, x, y = torch.nn.Linear(4, 3).double(), torch.randn(10, 4).double(), torch.randn(10, 3).double()
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffle=True)
+    shuffled, whole = (GGN(model, data, "mse", damping=1.0) for data in (loader, (x, y)))
+    torch.testing.assert_close(*(influence(it, (x[:2], y[:2]), tol=1e-10).scores for it in (shuffled, whole)))
+    with pytest.raises(DataError, match="several batches"):
+        influence(whole, [(x, y), (x, y)])

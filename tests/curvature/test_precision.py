@@ -126,6 +126,31 @@ def test_the_matrix_goes_on_following_its_model_and_counting():
     assert_near(eigen(hessian).eigenvalues, eigen(Hessian(model, data, LOSS)).eigenvalues)
 
 
+def test_a_cache_in_float32_does_not_stay_in_the_callers_model():
+    def caching(net, x):
+        if not hasattr(net, "identity"):
+            net.identity = torch.eye(4, dtype=x.dtype, device=x.device)
+        return plain(net, x @ net.identity)
+
+    model, data, dense, _ = problem(lambda: Net(caching, torch.bfloat16, torch.bfloat16))
+    hessian, run = Hessian(model, data, LOSS), []
+    hessian.on_batch = run.append
+    assert true_residual(dense, eigen(hessian)) < 1.1e-4
+    assert (run, model(data[0][0].bfloat16()).dtype) == ([1, 2], torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_is_widened_too():
+    model, data, dense, _ = problem(MODELS["bfloat16"])
+    model.first = torch.jit.script(model.first)
+    assert true_residual(dense, eigen(Hessian(model, data, LOSS))) < 1.1e-4
+
+
+def test_the_option_of_autocast_gives_way_to_tol():
+    model, data, dense, _ = problem(lambda: Net(plain, torch.float32, torch.float32))
+    assert true_residual(dense, eigen(Hessian(model, data, LOSS, autocast=torch.bfloat16))) < 1.1e-4
+
+
 def test_a_graph_that_an_earlier_product_kept_is_not_trusted():
     model, data, dense, _ = problem(MODELS["autocast"])
     hessian = Hessian(model, data, LOSS)

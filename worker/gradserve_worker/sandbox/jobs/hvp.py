@@ -23,7 +23,7 @@ def run(job: Job[HvpRequest]) -> Outcome:
         )
         vector = read_vector(job, request.vector, "vector", matrix.parameters)
         input_vector = read_vector(job, request.input_vector, "input_vector")
-        if request.dtype is None and request.wrt == "params" and _has_more_digits_than_half(vector):
+        if not (request.dtype or request.autocast) and request.wrt == "params" and _has_more_digits_than_half(vector):
             matrix = matrix.widened()
         return matrix.product(vector, input_vector, progress)
 
