@@ -13,7 +13,7 @@ endif
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint docs bench chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
+.PHONY: demo test lint docs bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -36,6 +36,10 @@ docs: $(READY)
 bench: $(READY)
 	$(RUN) -m pip install --quiet --no-deps --requirement benchmarks/peers.txt
 	$(RUN) -m benchmarks
+
+# SWEEP is a list of operators and options: `make sweep SWEEP="sinc nn.LayerNorm --seed 1"`.
+sweep: $(READY)
+	OMP_NUM_THREADS=1 $(RUN) -m tests.sweep $(SWEEP)
 
 chaos: $(READY)
 	$(RUN) -m tests.chaos

@@ -37,7 +37,7 @@ def figures(device: str) -> Iterator[Figure]:
         }
         mean = statistics.geometric_mean(gains.values())
         measured = "pays" if mean > 1 + NOISE else "costs" if mean < 1 - NOISE else "is even"
-        chosen = "always on" if rule in table.FOR_CORRECTNESS else "on" if table.is_on(rule, device) else "off"
+        chosen = "on" if table.is_on(rule, device) else "off"
         detail = ", ".join(f"{name} {value:.2f}" for name, value in gains.items())
         yield Figure(f"The rule {rule} is {chosen}, and {measured}", mean, detail)
 

@@ -1,37 +1,56 @@
 """Autograd differentiates a custom backward only as far as it sees it, and takes the rest for a constant.
 
-So each custom `autograd.Function` that a product passes through is tried on its own, once, and refused if its
-second derivative would be wrong. A class that sets `twice_differentiable = True` is taken at its word.
+So each custom `autograd.Function` that is differentiated twice, by us or with the user's own code, is tried on its
+own, once, and refused if its second derivative would be wrong. Where it cannot be, the whole batch is tried.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._backward_trial import Call, Untried, find_fault
-from gradserve_curvature._errors import NotDifferentiableError, warn
-from gradserve_curvature._graphs import custom_nodes
-from gradserve_curvature._sweep import Step
+from gradserve_curvature._errors import NotDifferentiableError
+from gradserve_curvature._exact import mend, needs_audit, take_inner_derivatives
 from gradserve_curvature._torch_internals import function_of, node_class_of
+from gradserve_curvature._whole_trial import WholeTrial
+
+if TYPE_CHECKING:
+    from gradserve_curvature._sweep import Step
 
 Gradients = Sequence[Tensor | None]
+Checks = Sequence[Callable[[WholeTrial], float]]
+
+_HOW_TO_WRITE = (
+    "Write its backward with torch operations on the incoming gradient and on inputs or outputs kept with "
+    "save_for_backward, without once_differentiable; or replace the Function with plain torch operations."
+)
 
 
 class FunctionAudit:
     def __init__(self) -> None:
-        self._passed: set[tuple[type, bool]] = set()
+        self._passed: set[tuple[type | str, bool]] = set()
+
+    def check_inner(self, step: "Step", order: int = 1) -> None:
+        """The Functions that the forward pass has itself differentiated through, before `step.loss` is in turn."""
+        seen = take_inner_derivatives()
+        checks = [WholeTrial.of_gradient, *([WholeTrial.of_product] if order > 1 else [])]
+        self._try(seen.differentiated_again(step.loss, step.variables), step, checks)
+        if names := sorted(name for name in seen.unfollowed if (name, False) not in self._passed):
+            _try_whole(" or ".join(names), "it runs in forward mode or in torch.func", step, checks)
+            self._passed |= {(name, False) for name in names}
 
     @contextmanager
-    def watching(self, step: Step, *, only_linear: bool = False) -> Iterator[None]:
+    def watching(self, step: "Step", *, only_linear: bool = False) -> Iterator[None]:
         """Surrounds the first backward pass. Functions that it does not run have no bearing on the product.
 
         With `only_linear`, autograd need only see how a backward depends on the incoming gradient, as for J·v.
         """
-        nodes = [it for it in custom_nodes(step.loss) if not getattr(function_of(it), "twice_differentiable", False)]
+        self.check_inner(step, order=1 if only_linear else 2)
+        nodes = list(filter(needs_audit, mend([step.loss], order=2)))
         running: list[type] = []
         ran: dict[type, None] = {}
 
@@ -58,25 +77,52 @@ class FunctionAudit:
                 if running and "Tensor that requires grad" in str(error):
                     raise _refusal(running[-1], "its backward leaves autograd for NumPy") from error
                 raise
-        if untried := [function for function in ran if (function, only_linear) not in self._passed]:
-            self._try(untried, step.rerun, only_linear)
+        # A backward may start a pass of its own, as an implicit layer's does.
+        functions = [*ran, *take_inner_derivatives().functions]
+        checks = [WholeTrial.of_transpose if only_linear else WholeTrial.of_product]
+        # Those who take J·v of a model's output compare it with the backward pass themselves.
+        self._try(dict.fromkeys(functions, only_linear), step, checks if step.moved else [])
 
-    def _try(self, functions: list[type], rerun: Callable[[], object], only_linear: bool) -> None:
-        calls: dict[type, dict[str, Call]] = {function: {} for function in functions}
+    def _try(self, only_linear: Mapping[type, bool], step: "Step", checks: Checks) -> None:
+        calls: dict[type, dict[str, Call]] = {key[0]: {} for key in only_linear.items() if key not in self._passed}
+        if not calls:
+            return
         with ExitStack() as recording:
-            for function in functions:
+            for function in calls:
                 recording.enter_context(_recorded(function, calls[function]))
-            rerun()
-        for function in functions:
+            step.rerun()
+        for function in calls:
             try:
                 if not calls[function]:
                     raise Untried("it did not run a second time")
                 for call in calls[function].values():
-                    if fault := find_fault(function, call, only_linear):
+                    if fault := find_fault(function, call, only_linear[function]):
                         raise _refusal(function, fault)
             except Untried as reason:
-                warn("unchecked", f"The second derivative of {function.__name__} could not be checked: {reason}.")
-            self._passed.add((function, only_linear))
+                _try_whole(function.__name__, str(reason), step, checks)
+            self._passed.add((function, only_linear[function]))
+        take_inner_derivatives()  # the trials' own
+
+
+def _try_whole(name: str, reason: str, step: "Step", checks: Checks) -> None:
+    for check in checks:
+        if step.moved is None:
+            raise NotDifferentiableError(
+                f"The model differentiates through {name}, whose second derivative cannot be checked: {reason}.",
+                "Replace the Function with plain torch operations, or set twice_differentiable = True on its class "
+                "once torch.autograd.gradgradcheck passes.",
+                operation=name,
+            )
+        if error := check(WholeTrial(step.moved, step.variables)):
+            raise NotDifferentiableError(
+                f"With {name} differentiated twice, the result is {error:.1%} off finite differences. "
+                f"The Function could not be checked alone: {reason}.",
+                f"{_HOW_TO_WRITE} If it is written so, use float64, in which differences can pass kinks such as "
+                "ReLU's, or set twice_differentiable = True on its class.",
+                operation=name,
+                error=error,
+            )
+    take_inner_derivatives()
 
 
 @contextmanager
@@ -115,7 +161,6 @@ def _recorded(function: Any, calls: dict[str, Call]) -> Iterator[None]:
 def _refusal(function: type, fault: str) -> NotDifferentiableError:
     return NotDifferentiableError(
         f"{function.__name__} has no true second derivative: {fault}.",
-        "Write its backward with torch operations on the incoming gradient and on inputs or outputs kept with "
-        "save_for_backward, without once_differentiable; or replace the Function with plain torch operations.",
+        _HOW_TO_WRITE,
         operation=function.__name__,
     )

@@ -7,11 +7,8 @@ from torch import Tensor
 
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, UnsplittableError
-from gradserve_curvature._graphs import (
-    custom_nodes,
-    differentiate,
-    through_grad_fields,
-)
+from gradserve_curvature._exact import mend
+from gradserve_curvature._graphs import differentiate, through_grad_fields
 from gradserve_curvature._piecewise import sweep
 from gradserve_curvature._sweep import Step, Sweep
 
@@ -36,7 +33,7 @@ class _Gradient:
         self._model = of.model
 
     def __call__(self, step: Step) -> list[Tensor | None]:
-        if custom_nodes(step.loss):
+        if mend([step.loss], order=1):
             return through_grad_fields(step.loss, step.variables, self._model.parameters(), retain_graph=False)
         return differentiate([step.loss], step.variables)
 

@@ -1,61 +1,57 @@
 """Looking into autograd's graph, and running it."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
 from gradserve_curvature._errors import NotDifferentiableError
+from gradserve_curvature._exact import is_custom, mend, mend_once, unwatched_grad
+from gradserve_curvature._exact import nodes_behind as nodes_behind
 from gradserve_curvature._torch_internals import function_of, is_zeros_shorthand
 
 _NO_DERIVATIVE = re.compile(r"derivative for '?([^']+?)'? is not implemented")
+_ILL_DEFINED = re.compile(r"(\w+)_backward: .* ill-defined")
+_WRITES_IN_PLACE = re.compile(r"(\w+)\(\): functions with out=")
+_NO_FORWARD_MODE = re.compile(r"forward AD with (\S+) that does not support it")
 _NO_SECOND_DERIVATIVE = re.compile(r"double backward|differentiate twice", re.IGNORECASE)
-
-
-def nodes_behind(tensors: Iterable[Tensor], short_of: Iterable[Tensor] = ()) -> Iterator[Any]:
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None, *(tensor.grad_fn for tensor in short_of)}
-    while waiting:
-        node = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            waiting += [following for following, _ in node.next_functions]
 
 
 def custom_nodes(loss: Tensor) -> list[Any]:
     """The nodes whose backward is written in Python, but for those that only carry a module's hooks."""
-    return [
-        node
-        for node in nodes_behind([loss])
-        if isinstance(node, BackwardCFunction) and type(node).__name__ != "BackwardHookFunctionBackward"
-    ]
+    return list(filter(is_custom, nodes_behind([loss])))
 
 
 def differentiate(
     outputs: Sequence[Tensor], by: Sequence[Tensor], cotangents: Sequence[Tensor] | None = None, **options: bool
 ) -> list[Tensor | None]:
     """Dense vector-Jacobian products, with None for whatever the outputs do not depend on."""
-    if not any(output.requires_grad for output in outputs):
-        return [None] * len(by)
-    try:
-        return dense(torch.autograd.grad(outputs, by, cotangents, allow_unused=True, **options))
-    except RuntimeError as error:
-        refuse_if_underivable(error)
-        raise
+    mend_once(outputs, order=2 if options.get("create_graph") else 1)
+    return _run(outputs, by, cotangents, options)
 
 
 def pull_back(
     outputs: Sequence[Tensor | None], by: Sequence[Tensor], cotangents: Sequence[Tensor | None], **options: bool
 ) -> list[Tensor | None]:
-    """As `differentiate`, where None stands for zeros and an output that has no graph is a constant."""
+    """As `differentiate`, on a graph that is mended. None stands for zeros, and an output with no graph is constant."""
     pairs = zip(outputs, cotangents, strict=True)
     live = [(y, u) for y, u in pairs if y is not None and y.requires_grad and u is not None]
-    return differentiate([y for y, _ in live], by, [u for _, u in live], **options)
+    return _run([y for y, _ in live], by, [u for _, u in live], options)
+
+
+def _run(
+    outputs: Sequence[Tensor], by: Sequence[Tensor], cotangents: Sequence[Tensor] | None, options: dict[str, bool]
+) -> list[Tensor | None]:
+    if not any(output.requires_grad for output in outputs):
+        return [None] * len(by)
+    try:
+        return dense(unwatched_grad(outputs, by, cotangents, allow_unused=True, **options))
+    except RuntimeError as error:
+        refuse_if_underivable(error)
+        raise
 
 
 def through_grad_fields(
@@ -81,7 +77,7 @@ def repeatable_vjp(
     root: Tensor, outputs: Sequence[Tensor], by: Sequence[Tensor], model: nn.Module
 ) -> Callable[[Sequence[Tensor | None]], list[Tensor | None]]:
     """u ↦ Jᵀu, on a graph that is kept. `root` leads to the graphs of all the outputs."""
-    if not any(function_of(node).__name__ == "CheckpointFunction" for node in custom_nodes(root)):
+    if not any(function_of(node).__name__ == "CheckpointFunction" for node in mend([root], order=1)):
         return partial(pull_back, outputs, by, retain_graph=True)
 
     def through_reentrant_checkpoints(u: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -103,6 +99,8 @@ def _with_memory(gradient: Tensor) -> Tensor:
 
 def refuse_if_underivable(error: RuntimeError) -> None:
     """Torch reports a missing derivative in words only."""
+    if isinstance(error, NotDifferentiableError):
+        return
     hint = "Write that step with other torch operations, or leave the parameters before it out of `params`."
     if missing := _NO_DERIVATIVE.search(str(error)):
         raise NotDifferentiableError(
@@ -110,3 +108,21 @@ def refuse_if_underivable(error: RuntimeError) -> None:
         ) from error
     if _NO_SECOND_DERIVATIVE.search(str(error)):
         raise NotDifferentiableError(f"An operation has no second derivative: {error}", hint) from error
+    if missing := _NO_FORWARD_MODE.search(str(error)):
+        raise NotDifferentiableError(
+            f"Torch has no forward-mode derivative for {missing[1]}.",
+            "Take that derivative in reverse mode, with torch.autograd.grad or torch.func.vjp.",
+            operation=missing[1],
+        ) from error
+    if written := _WRITES_IN_PLACE.match(str(error)):
+        raise NotDifferentiableError(
+            f"Torch has no derivative for {written[1]} with out=, which the model or a custom backward calls.",
+            "Leave out= out, or replace the layer with plain torch operations.",
+            operation=written[1],
+        ) from error
+    if ill_defined := _ILL_DEFINED.match(str(error)):
+        raise NotDifferentiableError(
+            f"{ill_defined[1]} has no derivative here. Torch says: {error}",
+            "Make the loss independent of each vector's phase, and keep the eigenvalues or singular values apart.",
+            operation=ill_defined[1],
+        ) from error

@@ -9,7 +9,6 @@ from gradserve_curvature._graphs import differentiate, pull_back
 from gradserve_curvature._operator import Curvature
 from gradserve_curvature._product import LinearMap, zeros_if_reached
 from gradserve_curvature._sweep import Step
-from gradserve_curvature._weight_norm import refuse_fused_weight_norm
 
 
 class Hessian(Curvature):
@@ -18,7 +17,6 @@ class Hessian(Curvature):
     title = "The Hessian-vector product"
 
     def linearise(self, step: Step) -> LinearMap:
-        refuse_fused_weight_norm(step.loss)
         return hessian_by(step.variables, step, self.audit, retain_graph=step.retain_graph)
 
 

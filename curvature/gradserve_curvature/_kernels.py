@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradserve_curvature._exact import use_exact_derivatives
 from gradserve_curvature._precision import use_full_precision
-from gradserve_curvature._weight_norm import unfuse_weight_norm
 
 
 def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: torch.device | None, order: int) -> None:
@@ -17,13 +17,13 @@ def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: tor
     backends: Any = torch.backends
     on_cpu = device is None or device.type == "cpu"
     use_full_precision(undo, on_cpu=on_cpu)
+    if modules := list(modules):  # with none, only graphs that are already mended run
+        use_exact_derivatives(undo, modules)
     for module in modules:
         if isinstance(module, nn.RNNBase) and not on_cpu:
             _bypass_cudnn(undo, module)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             _set(undo, module, "sparse", False)  # the same gradient, dense, and differentiable again
-        if order > 1:
-            unfuse_weight_norm(undo, module)
     if backends.mha.get_fastpath_enabled():  # it zeroes padded positions, and only where no gradient is wanted
         backends.mha.set_fastpath_enabled(False)
         undo.callback(backends.mha.set_fastpath_enabled, True)

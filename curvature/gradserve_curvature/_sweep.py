@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,14 +11,18 @@ from torch import Tensor, nn
 
 from gradserve_curvature._batches import Batch
 from gradserve_curvature._buffers import ScratchBuffers
+from gradserve_curvature._custom_functions import FunctionAudit
 from gradserve_curvature._data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._errors import DataError, listed, warn
+from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._finite import check_finite, explain_loss
+from gradserve_curvature._graphs import refuse_if_underivable
 from gradserve_curvature._inputs import JoinedInputs, track_input
 from gradserve_curvature._kernels import use_exact_kernels
 from gradserve_curvature._randomness import generators_kept, keep_loader_generators, reseed
 from gradserve_curvature._sums import WeightedSums
-from gradserve_curvature._trees import Tree
+from gradserve_curvature._trees import Tree, map_leaves
+from gradserve_curvature._whole_trial import Moved
 
 Around = Callable[[], AbstractContextManager[object]]
 
@@ -37,6 +41,7 @@ class Step:
     recurring: frozenset[str] = frozenset()  # the inputs that the next piece of this batch has too
     is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
     retain_graph: bool = True  # False if only one vector is multiplied, which may free the graph as it goes
+    moved: Moved | None = None  # computes the loss again beside this point
 
 
 class Rule(Protocol):
@@ -66,6 +71,7 @@ class Sweep:
         self._inputs = JoinedInputs()
         self._loss = self._weight = 0.0
         self._done = 0
+        self._audit = FunctionAudit()
 
     def run(self, progress: Progress | None) -> Derivative:
         with ExitStack() as undo:
@@ -110,6 +116,17 @@ class Sweep:
             with ScratchBuffers(self._modules):
                 return of.batch_loss()(self._start(sent)[0])
 
+        @contextmanager
+        def moved(shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+            with ScratchBuffers(self._modules), ExitStack() as back:
+                batch, inputs = self._start(sent)
+                _move_input(batch, inputs, shifts[len(of.parameters) :])
+                for parameter, shift in zip(of.parameters.values(), shifts, strict=False):
+                    back.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = parameter.data + shift
+                yield of.batch_loss()(batch).value, [*of.parameters.values(), *inputs.values()]
+
+        take_inner_derivatives()  # those of the last batch's backward pass
         if self._around_forward is None:
             term = self._batch_loss(batch)
         else:
@@ -119,7 +136,9 @@ class Sweep:
         if not math.isfinite(value):
             raise explain_loss(value, self._done, sent, of.model, rerun)
         variables, output = [*of.parameters.values(), *inputs.values()], term.output if self._rule.order > 1 else None
-        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output)
+        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=moved)
+        if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
+            self._audit.check_inner(step)
         return step, term.scale * value, term.weight
 
     def _derivatives(self, step: Step) -> list[Tensor | None]:
@@ -166,6 +185,7 @@ class Sweep:
 
 def prepare_pass(undo: ExitStack, of: DataLoss, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:
     """Until `undo` closes, the model is ready for derivatives of that order."""
+    undo.push(_refuse_if_underivable)
     track_parameters(undo, of)
     undo.enter_context(torch.enable_grad())
     if of.keep_generators:
@@ -190,6 +210,17 @@ def track_parameters(undo: ExitStack, of: DataLoss) -> None:
     for parameter in of.parameters.values():
         if not parameter.requires_grad:
             undo.callback(parameter.requires_grad_().requires_grad_, False)
+
+
+def _move_input(batch: Batch, tracked: dict[str, Tensor], shifts: Sequence[Tensor]) -> None:
+    if by_path := dict(zip(tracked, shifts, strict=True)):
+        batch.input = map_leaves(lambda path, part: part + by_path[path] if path in by_path else part, batch.input)
+
+
+def _refuse_if_underivable(_: object, error: BaseException | None, __: object) -> None:
+    """The user's own code may be the one that asks torch for a derivative that it lacks."""
+    if isinstance(error, RuntimeError):
+        refuse_if_underivable(error)
 
 
 def _input_name(path: str) -> str:

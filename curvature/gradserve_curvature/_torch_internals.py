@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrizations
 
 AnyBatchNorm = nn.modules.batchnorm._BatchNorm
 AnyDropout = nn.modules.dropout._DropoutNd
-WeightNormParametrization = parametrizations._WeightNorm
 SavedTensor = torch._C._autograd.SavedTensor
 
 parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -30,6 +29,39 @@ incoming_gradients: Callable[[Any], tuple[Any, ...]] = attrgetter("_input_metada
 
 masked_softmax = torch.ops.aten._safe_softmax  # zeros for a row that is all -inf
 softmax_backward = torch._softmax_backward_data
+
+# Each is an owner and the name of its attribute, which torch looks up at every call.
+BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"  # starts every backward pass from Python
+TRANSFORM_ENTRY = eager_transforms, "grad_increment_nesting"  # surrounds the function of `torch.func.grad` or `vjp`
+running_node = torch._C._current_autograd_node
+below_autograd = torch._C._AutoDispatchBelowAutograd
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+unregister: Callable[[torch.library.Library], None] = methodcaller("_destroy")
+
+# The operators that torch's public functions come down to.
+HIDDEN_OPERATORS = {
+    "batch_norm": ("_native_batch_norm_legit", "_native_batch_norm_legit.no_stats", "_batch_norm_with_update"),
+    "rms_norm": ("_fused_rms_norm",),
+    "weight_norm": ("_weight_norm_interface",),
+    "embedding_bag": ("_embedding_bag",),
+    "cdist": ("_cdist_forward",),
+    "cdist_by_products": ("_euclidean_dist",),
+    "pdist": ("_pdist_forward",),
+    "ctc_loss": ("_ctc_loss", "_ctc_loss.Tensor"),
+    "det": ("_linalg_det",),
+    "slogdet": ("_linalg_slogdet",),
+    "solve": ("_linalg_solve_ex",),
+    "svd": ("_linalg_svd",),
+    "softmax": ("_softmax",),
+    "log_softmax": ("_log_softmax",),
+    "masked_softmax": ("_safe_softmax",),
+    "attention": (
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    ),
+}
 
 _PACKED_FIELDS: dict[type, list[str]] = {}
 

@@ -25,6 +25,7 @@ class Transpose:
         self._outputs, self._step, self._model, self._tolerance = outputs, step, model, tolerance
         self._u = noise_like(outputs)
         self._jacobian: Jacobian | None = None
+        audit.check_inner(step)  # going by entries would not mend that
         try:
             self._jacobian = Jacobian(outputs, step, audit, self._u)
             self.pulled = self._jacobian.pulled

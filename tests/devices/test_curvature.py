@@ -155,5 +155,5 @@ def test_the_table_says_which_rules_a_device_gets(accelerator):
     x = randn(3, 4).to(accelerator).requires_grad_()
     with second_order_rules():
         normalised, activated = F.layer_norm(x, [4]), F.gelu(x)
-    assert custom_nodes(normalised)
+    assert bool(custom_nodes(normalised)) == (accelerator in table.FOR_SPEED["layer_norm"])
     assert bool(custom_nodes(activated)) == (accelerator in table.FOR_SPEED["activation"])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradserve_curvature._exact import unwatched_grad
 from gradserve_curvature._rules.rule import Rule, Tensors, Wanted
 
 
@@ -33,7 +34,7 @@ class _Elementwise(Rule):
     def constants(self, y: Tensor, inputs: Tensors) -> Tensors:
         with torch.enable_grad():
             x = inputs[0].detach().requires_grad_()
-            return tuple(torch.autograd.grad(self.function(x), x, torch.ones_like(x)))
+            return unwatched_grad([self.function(x)], [x], [torch.ones_like(x)])
 
     def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         (slope,) = constants
@@ -42,8 +43,8 @@ class _Elementwise(Rule):
     def product_constants(self, g: Tensor, inputs: Tensors, constants: Tensors) -> Tensors:
         with torch.enable_grad():
             x = inputs[0].detach().requires_grad_()
-            slope = torch.autograd.grad(self.function(x), x, torch.ones_like(x), create_graph=True)
-            return tuple(torch.autograd.grad(slope, x, g.detach()))
+            slope = unwatched_grad([self.function(x)], [x], [torch.ones_like(x)], create_graph=True)
+            return unwatched_grad(slope, [x], [g.detach()])
 
     def product(self, tangents: Tensors, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         (dx,), (slope, g_bend) = tangents, constants  # f′ and g·f″

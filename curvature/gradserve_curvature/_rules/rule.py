@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradserve_curvature._exact import unwatched_grad
 from gradserve_curvature._torch_internals import is_zeros_shorthand, will_run
 
 Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
@@ -101,11 +102,17 @@ class _Gradient(torch.autograd.Function):
 
 def _differentiable_product(rule: Rule, tangents: Tensors, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
     """For a third derivative, to which a rule's constants are not constant."""
-    # Aliases make the derivatives partial ones, although g itself depends on the inputs.
-    aliases: Tensors = [None if it is None else it.view_as(it) for it in (g, *inputs)]
-    g, *inputs = aliases
+    # Copies make the derivatives partial ones, although g itself depends on the inputs.
+    copies: Tensors = [None if it is None else _in_plain_layout(it) for it in (g, *inputs)]
+    tangents = [None if it is None else _in_plain_layout(it) for it in tangents]
+    g, *inputs = copies
     gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents])
-    return _partials(list(zip(gradients, tangents, strict=True)), aliases, wanted)
+    return _partials(list(zip(gradients, tangents, strict=True)), copies, wanted)
+
+
+def _in_plain_layout(tensor: Tensor) -> Tensor:
+    """Torch's second derivative of a convolution fails on channels-last tensors with an axis of length 1."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted) -> Tensors:
@@ -114,7 +121,7 @@ def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted) 
         return [None] * len(variables)
     outputs, cotangents = zip(*pairs, strict=True)
     by = [it for it, want in zip(variables, wanted, strict=True) if want]
-    found = iter(torch.autograd.grad(outputs, by, cotangents, create_graph=True, allow_unused=True))
+    found = iter(unwatched_grad(outputs, by, cotangents, create_graph=True, allow_unused=True))
     return [next(found) if want else None for want in wanted]
 
 

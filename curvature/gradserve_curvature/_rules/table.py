@@ -1,12 +1,12 @@
 """Which rule is on for which type of device. `python -m benchmarks --device TYPE rules` measures each one."""
 
-# These are on for every device: torch's own third derivatives of the normalisations are wrong.
-FOR_CORRECTNESS = frozenset({"batch_norm", "layer_norm", "group_norm"})
-
-# These only buy speed, so each stays off on a device until it has been measured there.
+# A rule only buys speed: right answers are the business of `_exact`. Measure one before turning it on for a device.
 FOR_SPEED: dict[str, tuple[str, ...]] = {
     "convolution": ("cpu",),
     "winograd": ("cpu",),
+    "batch_norm": ("cpu", "cuda"),
+    "layer_norm": ("cpu", "cuda"),
+    "group_norm": ("cpu", "cuda"),
     "linear": ("cpu",),
     "relu": ("cpu",),
     "activation": ("cpu",),
@@ -17,4 +17,4 @@ FOR_SPEED: dict[str, tuple[str, ...]] = {
 
 
 def is_on(rule: str, device_type: str) -> bool:
-    return rule in FOR_CORRECTNESS or device_type in FOR_SPEED[rule]
+    return device_type in FOR_SPEED[rule]

@@ -244,6 +244,44 @@ def _wraps_engine(_: object) -> bool:
     return len(calls) == 2
 
 
+def _is_looked_up_by(use: Callable[[], object]) -> Callable[[Any], bool]:
+    def trial(entry: Any) -> bool:
+        calls: list[None] = []
+        original = getattr(*entry)
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            calls.append(None)
+            return original(*args, **kwargs)
+
+        setattr(*entry, counted)
+        try:
+            use()
+        finally:
+            setattr(*entry, original)
+        return len(calls) == 1
+
+    return trial
+
+
+def _hidden_operators(table: Any) -> bool:
+    names = [name.partition(".") for names in table.values() for name in names]
+    return all(hasattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in names)
+
+
+def _below_autograd(below: Any) -> bool:
+    x = _leaf()
+    with below():
+        return not x.sin().requires_grad
+
+
+def _unregisters(unregister: Any) -> bool:
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sinc", torch.cos, "AutogradCPU")
+    replaced = torch.ones(1).sinc()
+    unregister(library)
+    return bool(replaced > 0.5 > torch.ones(1).sinc())
+
+
 def _replaces_apply(_: object) -> bool:
     of_sandbox.make_apply_replaceable()
     bound: Any = _Calls.apply
@@ -289,7 +327,6 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "AnyBatchNorm": _is_base_of(nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm),
     "AnyRunningNorm": _is_base_of(nn.BatchNorm2d, nn.InstanceNorm2d),
     "AnyDropout": _is_base_of(nn.Dropout, nn.Dropout2d, nn.AlphaDropout),
-    "WeightNormParametrization": _is_what_parametrizes(parametrizations.weight_norm),
     "SpectralNormParametrization": _is_what_parametrizes(parametrizations.spectral_norm),
     # Tensors
     "version_of": _version_of,
@@ -313,6 +350,9 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "OPERATOR_CLASSES": lambda classes: (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)) == classes,
     "CustomOperator": lambda cls: isinstance(cls, type),
     "IMPLICIT_SAMPLERS": lambda samplers: all(map(callable, samplers)),
+    "HIDDEN_OPERATORS": _hidden_operators,
+    "below_autograd": _below_autograd,
+    "unregister": _unregisters,
     "DispatchMode": _dispatch_mode,
     "call_past_modes": _call_past_modes,
     # The graph
@@ -328,6 +368,8 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "will_run": lambda will_run: _in_backward(lambda node: will_run(node.next_functions[0][0])),
     "after_running_pass": _after_running_pass,
     **dict.fromkeys(("wrap_engine", "ENGINE_ENTRY"), _wraps_engine),
+    "BACKWARD_ENTRY": _is_looked_up_by(lambda: _leaf().sum().backward()),
+    "TRANSFORM_ENTRY": _is_looked_up_by(lambda: torch.func.vjp(torch.sin, torch.ones(1))),
     **dict.fromkeys(("pass_local", "set_pass_local"), _pass_locals),
     # Modes and settings
     "in_func_transform": lambda is_on: _in_vmap(is_on) and not is_on(),

@@ -1,0 +1,60 @@
+"""A record of the custom Functions that the user's own code has differentiated through. It holds no graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradserve_curvature._exact.nodes import nodes_behind, nodes_from
+from gradserve_curvature._torch_internals import function_of
+
+_RESULT = "gradserve.inner_derivative"  # in the metadata of a result's node
+
+
+@dataclass
+class _Use:
+    first_pass: int
+    leaves: set[int] = field(default_factory=set)  # the ids of those that the Function's inputs depend on
+    has_varying_gradient: bool = False
+
+
+class InnerDerivatives:
+    def __init__(self) -> None:
+        self.unfollowed: set[str] = set()
+        """The names of those that ran in forward mode or in `torch.func`, where they cannot be tried alone."""
+        self._uses: dict[type, _Use] = {}
+        self._passes = 0
+        self._has_untraceable_result = False
+
+    @property
+    def functions(self) -> list[type]:
+        return list(self._uses)
+
+    def note_pass(self, ran: Mapping[Any, bool], results: Sequence[Tensor | None]) -> None:
+        """One with `create_graph`. For each custom node that it ran, `ran` says whether its gradient has a graph."""
+        self._passes += 1
+        for function in dict.fromkeys(map(function_of, ran)):
+            use = self._uses.setdefault(function, _Use(self._passes))
+            nodes = [node for node in ran if function_of(node) is function]
+            use.leaves |= {id(node.variable) for node in nodes_from(nodes) if hasattr(node, "variable")}
+            use.has_varying_gradient |= any(ran[node] for node in nodes)
+        if self._uses:
+            ends: list[Any] = [result.grad_fn for result in results if result is not None]
+            self._has_untraceable_result |= not ends or None in ends
+            for node in filter(None, ends):
+                node.metadata[_RESULT] = True
+
+    def differentiated_again(self, loss: Tensor, variables: Iterable[Tensor]) -> dict[type, bool]:
+        """The Functions whose backward a derivative of `loss` goes through, and whether only by way of its gradient."""
+        if not self._uses:
+            return {}
+        if not self._has_untraceable_result and not any(_RESULT in node.metadata for node in nodes_behind([loss])):
+            return {}
+        chosen, found = set(map(id, variables)), {}
+        for function, use in self._uses.items():
+            if use.leaves & chosen or use.first_pass < self._passes:
+                found[function] = False
+            elif use.has_varying_gradient:
+                found[function] = True
+        return found

@@ -1,0 +1,73 @@
+"""The normalisations. Torch's derivatives of their derivatives take the mean and the variance for constants."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, result2: Tensor
+) -> Tensor:
+    axes = list(range(-len(normalized_shape), 0))
+    return _affine(_with_unit_mean_square(input - input.mean(axes, keepdim=True), axes, result2), weight, bias)
+
+
+def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, result1: Tensor) -> Tensor:
+    return _affine(_with_unit_mean_square(input, list(range(-len(normalized_shape), 0)), result1), weight, None)
+
+
+def has_only_a_bias(weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Torch's second derivative then raises."""
+    return weight is None and bias is not None
+
+
+def group_norm(
+    input: Tensor, weight: Tensor | None, group: int, eps: float, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = input.reshape(len(input), group, input.shape[1:].numel() // group)
+    mean = grouped.mean(2)
+    centred = grouped - mean[..., None]
+    r = ((centred * centred).mean(2) + eps).rsqrt()
+    normalised = (centred * r[..., None]).reshape(input.shape)
+    return _affine(normalised, _by_channel(weight, input), _by_channel(bias, input)), mean, r
+
+
+def batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = True,
+    eps: float = 0.0,
+    epsilon: float = 0.0,  # cuDNN's name for it
+) -> Tensor:
+    """Instance normalisation comes down to this too."""
+    mean, variance = _by_channel(running_mean, input), _by_channel(running_var, input)
+    if training or mean is None or variance is None:
+        axes = [0, *range(2, input.dim())]
+        mean = input.mean(axes, keepdim=True)
+        variance = (input - mean).square().mean(axes, keepdim=True)
+    normalised = (input - mean) * (variance + (eps or epsilon)).rsqrt()
+    return _affine(normalised, _by_channel(weight, input), _by_channel(bias, input))
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _with_unit_mean_square(x: Tensor, axes: list[int], r: Tensor) -> Tensor:
+    """x / √(m + ε), with m = mean x². These nodes keep no ε, but they keep r = 1 / √(m + ε) at the present x."""
+    m = (x * x).mean(axes, keepdim=True)
+    r = r.reshape(m.shape)
+    return x * (r * (1 + r * r * (m - m.detach())).rsqrt())
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _by_channel(values: Tensor | None, like: Tensor) -> Tensor | None:
+    return None if values is None else values.reshape(-1, *[1] * (like.dim() - 2))
