@@ -45,21 +45,22 @@ class Trial:
         self._line = cache(self._differences)
 
     def verdicts(self) -> Iterator[Verdict]:
-        losses = {"plain": self._plain, "penalty": self._penalty, "forward": self._forward}
-        for form, loss in losses.items():
-            for order, kind in ((1, "grad"), (2, "hvp")):
+        """A product is taken with the tuned rules and without, as it is on a GPU."""
+        for form, loss in {"plain": self._plain, "penalty": self._penalty, "forward": self._forward}.items():
+            for order, tuned in ((1, False), (2, True), (2, False)):
+                check = f"{'grad' if order == 1 else 'hvp'} {form}"
                 try:
-                    found = self._by_library(loss, order)
+                    found = self._by_library(loss, order, tuned)
                 except NotDifferentiableError as error:
-                    yield Verdict(f"{kind} {form}", "refused", error.details.get("operation") or error.message)
+                    yield Verdict(check, "refused", error.details.get("operation") or error.message)
                 except NonFiniteError:
-                    yield Verdict(f"{kind} {form}", "refused", "non-finite")
+                    yield Verdict(check, "refused", "non-finite")
                 except Exception as error:
-                    yield Verdict(f"{kind} {form}", "raises", f"{type(error).__name__}: {error}"[:200])
+                    yield Verdict(check, "raises", f"{type(error).__name__}: {error}"[:200])
                 else:
-                    yield Verdict(f"{kind} {form}", *self._judged(found, form, order))
+                    yield Verdict(check, *self._judged(found, form, order))
 
-    def _by_library(self, loss: Callable[[list[Tensor]], Tensor], order: int) -> float:
+    def _by_library(self, loss: Callable[[list[Tensor]], Tensor], order: int, tuned: bool) -> float:
         """⟨∇loss, u⟩, or ⟨u, Hv⟩."""
         model, batch = nn.ParameterList(x.clone() for x in self._sample.point), torch.zeros(1)
 
@@ -69,7 +70,7 @@ class Trial:
         if order == 1:
             result = gradient(DataLoss(model, batch, objective=objective))
         else:
-            result = Hessian(model, batch, objective=objective, memory_budget=0).product(self._v)
+            result = Hessian(model, batch, objective=objective, memory_budget=0, tuned=tuned).product(self._v)
         return float(_dot(list(result.params.values()), self._u))
 
     def _judged(self, found: float, form: str, order: int) -> tuple[str, str]:

@@ -67,7 +67,7 @@ def prod(self: Tensor, output_shape: torch.Size, dim: int | None = None) -> Tens
 
 def logsumexp(self: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     shift = _largest(self, dim)
-    total = (self - shift).exp().sum(dim, keepdim)
+    total = (self - shift).exp().sum(list(dim), keepdim)
     return total.log() + shift.reshape(total.shape)
 
 
@@ -93,7 +93,7 @@ def masked_softmax(self: Tensor, dim: int) -> Tensor:
 
 
 def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.detach().real.amax(axes, keepdim=True).nan_to_num(0, 0, 0)
+    return x.detach().real.amax(list(axes), keepdim=True).nan_to_num(0, 0, 0)
 
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
@@ -101,4 +101,5 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> T
     partial, span = torch.atleast_1d(x).movedim(dim, 0), 1
     while span < len(partial):
         partial, span = torch.cat([partial[:span], combine(partial[span:], partial[:-span])]), 2 * span
-    return partial.movedim(0, dim).reshape(x.shape).clone(memory_format=torch.contiguous_format)
+    scanned: Tensor = partial.movedim(0, dim).reshape(x.shape)
+    return scanned.clone(memory_format=torch.contiguous_format)

@@ -42,7 +42,7 @@ def use_exact_derivatives(undo: ExitStack, modules: Sequence[nn.Module]) -> None
     undo.enter_context(_entries_watched)
     if any(map(_differentiates_in_script, modules)):  # which starts its backward passes without Python
         undo.enter_context(formulas_in_place)
-        undo.enter_context(torch.jit.optimized_execution(False))
+        undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
 
 
 def take_inner_derivatives() -> InnerDerivatives:

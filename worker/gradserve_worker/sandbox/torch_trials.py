@@ -247,17 +247,18 @@ def _wraps_engine(_: object) -> bool:
 def _is_looked_up_by(use: Callable[[], object]) -> Callable[[Any], bool]:
     def trial(entry: Any) -> bool:
         calls: list[None] = []
-        original = getattr(*entry)
+        owner, name = entry
+        original = getattr(owner, name)
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             calls.append(None)
             return original(*args, **kwargs)
 
-        setattr(*entry, counted)
+        setattr(owner, name, counted)
         try:
             use()
         finally:
-            setattr(*entry, original)
+            setattr(owner, name, original)
         return len(calls) == 1
 
     return trial
