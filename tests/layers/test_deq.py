@@ -265,6 +265,32 @@ def test_under_checkpointing(reentrant):
     assert_close(x.grad, grad(loss_of(unrolled(cell, x)), x)[0])
 
 
+class MaskedOnce(nn.Module):
+    def __init__(self, draws_each_time):
+        super().__init__()
+        self.mask, self.draws_each_time = None, draws_each_time
+
+    def forward(self, z, x):
+        if self.mask is None:
+            self.mask = torch.rand_like(z)
+        self.noise = torch.rand_like(z) if self.draws_each_time else 1
+        return torch.tanh(z / 4 + x * self.mask * self.noise)
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("draws_each_time", [False, True])
+def test_no_number_is_drawn_twice_by_a_cell_that_keeps_its_mask(draws_each_time, context):
+    deq, x, drawn = DEQ(MaskedOnce(draws_each_time)), torch.ones(2, 3, requires_grad=True), []
+    for _ in range(3):
+        deq.cell.mask = None
+        with context():
+            z = deq(x)
+        assert_close(z, torch.tanh(z / 4 + x * deq.cell.mask * deq.cell.noise), rtol=1e-4, atol=1e-4)
+        drawn += [deq.cell.mask, *[deq.cell.noise] * draws_each_time, torch.rand_like(x)]
+    values = torch.cat(drawn).flatten().tolist()
+    assert len(set(values)) == len(values)
+
+
 def test_dropout_keeps_one_mask():
     cell, x = Dense(nn.Dropout(0.3)), torch.randn(3, 4, requires_grad=True)
     after = []

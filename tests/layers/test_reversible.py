@@ -531,3 +531,25 @@ def test_data_parallel_replicas(device):
         return (nn.parallel.replicate(f, [0])[0] if isinstance(f, Reversible) else f)(x).sin().sum()
 
     assert_same_training(network("asm"), loss)
+
+
+class KeepsItsMask(nn.Module):
+    mask = None
+
+    def forward(self, x):
+        if self.mask is None:
+            self.mask = torch.rand_like(x)
+        return x.sin() * self.mask
+
+
+def test_the_generator_moves_on_past_a_mask_that_a_block_keeps():
+    block, x = AdditiveCoupling(KeepsItsMask(), KeepsItsMask()), torch.randn(2, 4, requires_grad=True)
+
+    def train(net):
+        torch.manual_seed(0)
+        for _ in range(2):
+            block.f.mask = block.g.mask = None
+            gradient = torch.autograd.grad(net(x).square().sum(), x)
+        return gradient, block.f.mask, torch.rand_like(x)
+
+    torch.testing.assert_close(train(Reversible(block)), train(block))

@@ -26,6 +26,8 @@ class SteadyCell:
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._copies: dict[int, Tensor] = {}  # by the buffer's id, so that tied buffers stay tied
         self._rebinds_buffers = False
+        self._rehearsals = 0
+        self._after_first: RandomState | None = None
 
     @property
     def mixes_samples(self) -> bool:
@@ -39,6 +41,9 @@ class SteadyCell:
                 self._adopt(self._cell)
             self._random = RandomState(self._device)
             yield
+            # A cell may keep what it drew the first time, and draw nothing later. The next call must not draw it again.
+            if self._after_first is not None and self._random.same_as(RandomState(self._device)):
+                self._after_first.restore()
 
     def finding_modules(self) -> AbstractContextManager[object]:
         """For the first rehearsal: a cell that is a plain function shows its modules only by calling them."""
@@ -75,6 +80,19 @@ class SteadyCell:
 
     def rehearse(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         """An evaluation that leaves the buffers as they are."""
+        output = self._with_copies(z, x)
+        self._rehearsals += 1
+        if self._after_first is None:
+            self._after_first = RandomState(self._device)
+        elif self._rehearsals == 2:
+            now = RandomState(self._device)
+            if not (now.same_as(self._random) or now.same_as(self._after_first)):
+                # It keeps some of its first draws, and what it draws each time must not repeat those.
+                self._random = self._after_first
+                return self._with_copies(z, x)
+        return output
+
+    def _with_copies(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         self._lend_copies(self._buffers)
         try:
             return self.evaluate(z, x)

@@ -78,7 +78,8 @@ class DEQ(nn.Module):
         if self._latest is None:
             raise InputError(
                 "The DEQ has no recorded call to take a Jacobian penalty of.",
-                "Call the layer with gradients on, then `jacobian_penalty()`, then `backward()`.",
+                "Call the layer with gradients on, then `jacobian_penalty()`, then `backward()`. If the layer runs on "
+                "a worker, take the penalty in the forward of a module around it.",
                 layer=self,
             )
         system, arguments = self._latest
