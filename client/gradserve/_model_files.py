@@ -45,6 +45,14 @@ def shard_paths(path: FilePath, patterns: tuple[str, ...] = ANY_WEIGHTS) -> list
     """The weights in a folder, the shards that an index lists, or else the file itself."""
     given = Path(path).expanduser()
     if is_folder(given):
+        if patterns is WEIGHTS:
+            if (given / "adapter_config.json").exists():
+                raise RequestError(
+                    f"The folder {path} has a PEFT adapter beside its model, and a worker would leave the adapter out. "
+                    "Save the merged model, or load it and send the nn.Module."
+                )
+            if named := _weights_named_by_config(given):
+                return shard_paths(named)
         for pattern in patterns:
             if found := sorted(file for file in given.glob(pattern) if not file.name.startswith(".")):
                 return [shard for file in found for shard in shard_paths(file)]
@@ -65,6 +73,17 @@ def shard_paths(path: FilePath, patterns: tuple[str, ...] = ANY_WEIGHTS) -> list
             "Download or save the model again."
         )
     return [given.parent / name for name in shards]
+
+
+def _weights_named_by_config(folder: Path) -> Path | None:
+    """`from_pretrained` takes this file before any other."""
+    try:
+        name = json.loads((folder / "config.json").read_bytes())["transformers_weights"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    if name and (not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts):
+        raise RequestError(f"The config in {folder} names the weights {name}, outside its folder. Give the checkpoint.")
+    return folder / name if name else None
 
 
 def read_json(path: FilePath) -> Any:

@@ -6,6 +6,8 @@ tensors, so nothing is initialised only to be overwritten, and the weights are h
 
 import difflib
 import json
+import tempfile
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,13 +19,12 @@ from gradserve_common.wire.modules.missing import missing_library
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
+from gradserve_worker.sandbox.loading.files.mapped import are_equal
 from gradserve_worker.sandbox.loading.listing import listed
 from gradserve_worker.sandbox.starvation import is_starved
 
 _SEND_THE_MODULE = "load the model yourself and give the nn.Module to the SDK, or send its code with format 'source'"
 _CHECK_THE_FOLDER = "Send the config and every shard of one saved model."
-# The machine that saved the model may have had kernels that are absent here, or have no second derivative.
-_KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
 
 
 def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype | None) -> nn.Module:
@@ -39,15 +40,17 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
     saved_dtypes = {name: it.dtype for name, it in weights.items()}
     generator = torch.get_rng_state()
     try:
-        module, report = model_class.from_pretrained(
+        load = partial(
+            model_class.from_pretrained,
             None,
-            config=config_class.from_dict(settings),
-            state_dict=weights,
+            config=_config(job, model_class.config_class or config_class, settings),
             dtype=dtype or "auto",
             experts_implementation="eager",
+            use_kernels=False,
             ignore_mismatched_sizes=True,  # so that they are in the report
             output_loading_info=True,
         )
+        module, report = load(state_dict=dict(weights))
     except Exception as error:
         if is_starved(error) or isinstance(error, ModuleNotFoundError):
             raise
@@ -55,8 +58,8 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
         message = f"transformers {transformers.__version__} cannot build this {model_class.__name__}: {reason}."
         raise JobFailure("invalid_model", message, f"{_CHECK_THE_FOLDER} Or {_SEND_THE_MODULE}.") from error
     _check_report(report, model_class.__name__)
-    if not torch.equal(generator, torch.get_rng_state()):  # a class may excuse some weights from the report
-        warn("random_weights", f"{model_class.__name__} drew values that are not in the checkpoint from the seed.")
+    if not torch.equal(generator, torch.get_rng_state()) and _excuses_weights(module):
+        _warn_of_drawn(module, load(state_dict=weights)[0])
     if dtype is None:
         _warn_of_rounding(saved_dtypes, module)
     return cast(nn.Module, module)
@@ -78,7 +81,27 @@ def _read_config(job: Job[Any], spec: TransformersModel) -> dict[str, Any]:
     if settings.get("quantization_config"):
         message = "The config is that of a quantized model, whose weights have no derivatives."
         raise JobFailure("invalid_model", message, "Send the model that it was made from, or dequantize and save it.")
-    return {name: value for name, value in settings.items() if name.lstrip("_") not in _KERNEL_CHOICES}
+    return settings
+
+
+def _config(job: Job[Any], config_class: Any, settings: dict[str, Any]) -> Any:
+    """Through a file, since only the library's reader knows how it writes infinity, or finds a part of a composite."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json", dir=job.host.scratch) as file:
+        json.dump(_with_our_kernels(settings), file)
+        file.flush()
+        return config_class.from_pretrained(file.name, local_files_only=True)
+
+
+def _with_our_kernels(settings: dict[str, Any]) -> dict[str, Any]:
+    """The machine that saved the model may have had kernels that are absent here, or have no second derivative."""
+    kept: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name.lstrip("_") == "attn_implementation" and value not in ("eager", "sdpa"):
+            if value and settings.get("attn_logit_softcapping"):  # which the default kernel leaves out
+                kept[name] = "eager"
+        elif name.lstrip("_") not in ("experts_implementation", "configuration_files"):
+            kept[name] = _with_our_kernels(value) if isinstance(value, dict) else value
+    return kept
 
 
 def _config_class(transformers: Any, settings: dict[str, Any]) -> Any:
@@ -160,6 +183,19 @@ def _check_report(report: dict[str, Any], architecture: str) -> None:
     misfits.refuse_missing(missing, unused, among=f"the weights of {architecture}", hint=hint)
     misfits.refuse_misshapen(sorted(report["mismatched_keys"]), where="by the config", hint=_CHECK_THE_FOLDER)
     misfits.warn_of_unused(unused, model=architecture)
+
+
+def _excuses_weights(module: nn.Module) -> bool:
+    """Whether the loader may leave a missing weight out of its report."""
+    return any(getattr(part, "_keys_to_ignore_on_load_missing", None) for part in module.modules())
+
+
+def _warn_of_drawn(module: nn.Module, again: nn.Module) -> None:
+    """Many classes draw values only to overwrite them. Those that stay differ in a second load."""
+    second = again.state_dict()
+    if drawn := [name for name, value in module.state_dict().items() if not are_equal(value, second[name])]:
+        message = f"{type(module).__name__} drew values that are not in the checkpoint from the seed: {listed(drawn)}."
+        warn("random_weights", message)
 
 
 def _warn_of_rounding(saved: dict[str, torch.dtype], module: Any) -> None:
