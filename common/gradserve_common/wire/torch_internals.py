@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch._library import custom_ops
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 pytree = _pytree
 AnyDropout = nn.modules.dropout._DropoutNd
@@ -28,6 +28,19 @@ norm_of_each = torch._foreach_norm
 def in_custom_forward() -> bool:
     """The forward of an `autograd.Function` records no graph, but differs from `no_grad` in this flag."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def after_running_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def active_modes() -> list[object]:
+    """Each `TorchFunctionMode` and `TorchDispatchMode` that is on in this thread."""
+    return [*torch.overrides._get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack()]
+
+
+def saved_tensor_hooks() -> tuple[object, ...] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def storage_id(tensor: Tensor) -> int:

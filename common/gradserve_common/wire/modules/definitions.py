@@ -37,6 +37,7 @@ class Analysis:
     imports: tuple[tuple[str, list[Chain]], ...]  # modules that its body imports, and what it reads from each
     strings: tuple[str, ...]  # those in its text
     looks_up: bool  # whether it finds globals by strings
+    names: frozenset[str]  # its globals, and all that may name an attribute
 
 
 # By identity, since code objects from different files can be equal.
@@ -72,9 +73,10 @@ def _analyse(function: FunctionType) -> Analysis:
                 chains = _chains(node)
                 read = _globals(definition.code)
                 looks_up = bool({"globals", "eval", "exec"} & {*read}) or ("modules",) in chains.get("sys", ())
-                return Analysis(
-                    definition, read, chains, tuple(_imports(node, chains)), tuple(_strings(node)), looks_up
-                )
+                strings = tuple(_strings(node))
+                attributes = (part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute))
+                names = frozenset([*read, *attributes, *filter(str.isidentifier, strings)])
+                return Analysis(definition, read, chains, tuple(_imports(node, chains)), strings, looks_up, names)
     if not text or filename in ("<string>", *_TIMED):
         raise Unsendable(
             f"the function {code.co_qualname} has no source text (it comes from {filename}). "

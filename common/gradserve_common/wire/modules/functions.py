@@ -10,7 +10,9 @@ from gradserve_common.wire.modules import rebuild
 from gradserve_common.wire.modules.definitions import Chain, analyse
 from gradserve_common.wire.modules.lookups import likely_names, words_in
 from gradserve_common.wire.modules.origins import is_installed, is_library, look_up, public_home, short_filename
-from gradserve_common.wire.modules.patches import Patches
+from gradserve_common.wire.modules.patches.authors import refuse_mock
+from gradserve_common.wire.modules.patches.originals import is_replaced
+from gradserve_common.wire.modules.patches.sending import Patches
 from gradserve_common.wire.modules.source import Definition
 from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable, portable_values, then
 from gradserve_common.wire.torch_internals import uncompiled
@@ -26,17 +28,23 @@ class Functions:
         self._looking_up: list[FunctionType] = []
         self._namespaces: dict[int, Call] = {}
         self._bound_later: set[FunctionType] = set()
+        self._read_in_part: set[ModuleType] = set()
 
     def reduce(self, function: FunctionType) -> Reduced | None:
         """None for a function that pickle can send by its name."""
         home = function.__globals__.get("__name__") or ""
         if is_library(home):
-            if _has_library_name(function):
+            self._patches.note(function)
+            if has_library_name(function):
                 return None
-            if is_library(function.__module__) and look_up(function.__module__, function.__name__) is function:
+            is_exported = (
+                is_library(function.__module__) and look_up(function.__module__, function.__name__) is function
+            )
+            if is_exported and not _is_patch_in_its_place(function):
                 return rebuild.library, (function.__module__, function.__name__)
         if home.startswith("torch._dynamo") and (original := uncompiled(function)):
             return rebuild.same, (original,)
+        refuse_mock(function)
         definition = analyse(function).definition
         self.definitions.append(definition)
         module = sys.modules[home] if definition.library else self._namespace(function.__globals__)
@@ -66,6 +74,8 @@ class Functions:
     def reduce_module(self, module: ModuleType) -> Reduced:
         if is_library(module.__name__):
             self.libraries.add(module.__name__)
+            if module not in self._read_in_part:
+                self._patches.note_read(module, ())
             return rebuild.library, (module.__name__,)
         # Nothing tells which attributes of a module held as a value will be read.
         namespace = self._namespace(vars(module))
@@ -79,19 +89,24 @@ class Functions:
         def read(name: str, value: object) -> object:
             if isinstance(value, ModuleType):
                 return self._part_of(value, analysis.chains.get(name, [()]), steps)
-            if isinstance(value, type | FunctionType) and _has_library_name(value):
+            if isinstance(value, type | FunctionType) and has_library_name(value):
                 self.libraries.add(value.__module__)
+                self._patches.note(value)
                 return Call(rebuild.library, public_home(value), *value.__qualname__.split("."))
             return portable(name, value)
 
         values = {}
         if not analysis.definition.library:
             values = {name: read(name, scope[name]) for name in analysis.globals if name in scope}
+            self._patches.note_names(analysis.names)
             if analysis.looks_up:
                 self._looking_up.append(function)
             for name, chains in analysis.imports:
                 if module := _own_module(name, scope.get("__package__"), chains):
                     steps.append(Call(rebuild.same, self._part_of(module, chains, steps)))
+                elif name in sys.modules and is_library(name):
+                    for chain in chains:
+                        self._patches.note_read(sys.modules[name], chain)
         cells = {name: read(name, value) for name, value in closure_of(function).items()}
         code, defaults = function.__code__, function.__defaults__ or ()
         defaults = tuple(map(portable, code.co_varnames[code.co_argcount - len(defaults) :], defaults))
@@ -101,10 +116,12 @@ class Functions:
     def _part_of(self, module: ModuleType, chains: list[Chain], steps: list[Call]) -> object:
         """What to send for a module of which these attributes are read."""
         if is_library(module.__name__):
+            self._read_in_part.add(module)
             for chain in chains:
                 self._patches.note_read(module, chain)
                 # `scipy.linalg.eig` needs an `import scipy.linalg` that ran at the script's top level.
                 if submodule := _deepest_submodule(module, chain):
+                    self._read_in_part.add(submodule)
                     steps.append(Call(rebuild.same, submodule))
             return module
         if () in chains:
@@ -138,10 +155,16 @@ def closure_of(function: FunctionType) -> dict[str, object]:
     return values
 
 
-def _has_library_name(value: type | FunctionType) -> bool:
+def has_library_name(value: Any) -> bool:
     if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__") or value.__module__):
         return False  # the user's wrapper, put in the place of what it wraps
-    return is_library(value.__module__) and look_up(value.__module__, value.__qualname__) is value
+    is_found = is_library(value.__module__) and look_up(value.__module__, value.__qualname__) is value
+    return is_found and not _is_patch_in_its_place(value)
+
+
+def _is_patch_in_its_place(wrapper: Any) -> bool:
+    """As after `F.relu = torch.no_grad()(F.relu)`. By its name, the worker would find what it wraps."""
+    return "__wrapped__" in vars(wrapper) and is_replaced(wrapper)
 
 
 def _deepest_submodule(module: ModuleType, chain: Chain) -> ModuleType | None:

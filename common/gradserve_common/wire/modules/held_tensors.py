@@ -49,8 +49,10 @@ class HeldTensors:
             if tensor.is_leaf and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
                 groups.setdefault((storage_id(tensor), tensor.dtype), []).append(tensor)
         for group in groups.values():
+            if len(group) == 1:
+                continue
             whole = max(group, key=lambda tensor: (tensor.is_contiguous(), tensor.numel(), tensor.requires_grad))
-            if len(group) > 1 and whole.is_contiguous() and whole.nbytes == whole.untyped_storage().nbytes():
+            if whole.is_contiguous() and whole.nbytes == whole.untyped_storage().nbytes():
                 for view in group:
                     if view is not whole and not view.requires_grad:
                         yield Call(rebuild.share_memory, view, whole, view.stride(), view.storage_offset())

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, is_typeddict
@@ -19,14 +19,18 @@ from torch.utils.hooks import RemovableHandle
 from gradserve_common.wire.modules import lightning, rebuild, rebuild_classes
 from gradserve_common.wire.modules.blame import Paths
 from gradserve_common.wire.modules.classes import reduce_class
-from gradserve_common.wire.modules.functions import Functions
+from gradserve_common.wire.modules.functions import Functions, has_library_name
 from gradserve_common.wire.modules.held_tensors import HeldTensors
 from gradserve_common.wire.modules.layers import reduce_layer
 from gradserve_common.wire.modules.missing import LeftBehind
 from gradserve_common.wire.modules.origins import is_library, look_up, public_home
-from gradserve_common.wire.modules.patches import Patches
+from gradserve_common.wire.modules.patches.authors import refuse_mock
+from gradserve_common.wire.modules.patches.names import COMPILED
+from gradserve_common.wire.modules.patches.originals import is_replaced
+from gradserve_common.wire.modules.patches.sending import Patches
+from gradserve_common.wire.modules.patches.surroundings import refuse_modes
 from gradserve_common.wire.modules.source import write_source
-from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, portable_values
+from gradserve_common.wire.modules.steps import ARRIVAL, Call, IfSent, KeyedByIds, Reduced, portable_values
 from gradserve_common.wire.modules.versions import write_versions
 from gradserve_common.wire.torch_internals import OPERATOR_CLASSES, CustomOperator, uncompiled
 from gradserve_common.wire.trees import Unsendable
@@ -68,6 +72,7 @@ def pack(model: nn.Module, functions: Mapping[str, object]) -> Packed:
     if not isinstance(model, nn.Module):
         what = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise Unsendable(f"The model is {what}. Pass an instance of torch.nn.Module.")
+    refuse_modes()
     paths, structure = Paths({"model": model, **functions}), io.BytesIO()
     pickler = _Pickler(structure, HeldTensors(model, paths.to), paths)
     try:
@@ -94,6 +99,8 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, PICKLE_PROTOCOL)
         self._paths, self._patches = paths, Patches()
         self.tensors, self.functions = tensors, Functions(self._patches)
+        self._by_ids: list[Collection[Any]] = []
+        self._if_sent: list[IfSent] = []
         self.latest: object = None  # the one at fault, if pickling fails
 
     def reducer_override(self, value: Any) -> Any:
@@ -104,20 +111,36 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if cls is _Ending:
             return self._ending()
+        if cls is IfSent:
+            self._if_sent.append(value)
+            return rebuild.same, (value.arrived,)
+        if cls is KeyedByIds:
+            self._by_ids.append(value.held)
+            return rebuild.same, (value.held,)
         self.latest = value
         return self._reduce(value, cls) or NotImplemented
 
     def _ending(self) -> Reduced:
-        patches = self._patches.take_steps()
-        for step in patches:
-            _, owner, name, value = step.reduced[1]
-            self._paths.add(f"Your patch of {getattr(owner, '__name__', owner)}.{name}", value)
+        patches = []
+        for place, value, step in self._patches.take_steps():
+            self._paths.add(place, value)
+            patches.append(step)
         if steps := patches + self.functions.lookup_steps(self._paths.strings):
             return rebuild.last, (*steps, _Ending())  # what these bring may need more
-        steps = list(self.tensors.sharing_steps())
+        steps = [*self.tensors.sharing_steps(), *self._steps_by_identity()]
         if torch.get_default_dtype() is not torch.float32:
             steps.append(Call(rebuild.default_dtype, ARRIVAL, torch.get_default_dtype()))
         return rebuild.last, (*steps, RemovableHandle.next_id)
+
+    def _steps_by_identity(self) -> Iterator[Call]:
+        """What depends on which objects have been written. An object's `id` is another on the worker."""
+        written = self.memo.copy() if self._by_ids or self._if_sent else {}
+        for wanted in self._if_sent:
+            entries = [(wanted.arrived, at, it) for at, it in enumerate(wanted.objects) if id(it) in written]
+            yield Call(rebuild.with_entries, None, entries)
+        for held in self._by_ids:
+            if objects := [(key, written[key][1]) for key in held if key in written]:
+                yield Call(rebuild.rekey, held, objects)
 
     def _reduce(self, value: Any, cls: type) -> Reduced | None:
         if cls is types.FunctionType:
@@ -136,14 +159,19 @@ class _Pickler(pickle.Pickler):
             # A library's class method, such as `apply`, has a name only through its class.
             by_name = isinstance(value.__self__, type) and is_library(value.__module__)
             return None if by_name else (rebuild.method, (value.__func__, value.__self__))
-        if cls is functools._lru_cache_wrapper and not is_library(value.__module__):
-            return rebuild.cached_function, (value.__wrapped__, value.cache_parameters())
+        if cls is functools._lru_cache_wrapper:
+            if not has_library_name(value):
+                return rebuild.cached_function, (value.__wrapped__, value.cache_parameters())
+            self._patches.note(value)
+        if cls in COMPILED and _has_lost_its_name(value):
+            return rebuild.library, (value.__module__, value.__name__)
         if cls is torch.jit.ScriptFunction and (original := uncompiled(value)):
             return rebuild.same, (original,)
         if package := lightning.package_of(cls, "Trainer"):
             return lightning.reduce_trainer(value, package)
         if cls.__name__.endswith("Client") and cls.__module__.startswith("gradserve."):  # and its key stays at home
             return LeftBehind, ("The gradserve client", "A job cannot send jobs. Call the client outside the model.")
+        refuse_mock(value)
         if cls is CustomOperator:
             raise Unsendable(
                 "it is a torch.library.custom_op, which is registered only in this process. "
@@ -156,17 +184,24 @@ class _Pickler(pickle.Pickler):
         return None
 
     def _reduce_class(self, cls: type) -> Reduced | None:
-        self._patches.note_class(cls)
         if is_library(cls.__module__):
+            self._patches.note(cls)
             self.functions.libraries.add(cls.__module__)
             if look_up(cls.__module__, cls.__qualname__) is cls:
                 home = public_home(cls)
                 return None if home == cls.__module__ else (rebuild.library, (home, cls.__qualname__))
+            if _has_lost_its_name(cls):
+                return rebuild.library, (cls.__module__, *cls.__qualname__.split("."))
             if cls in _IN_TYPES:
                 return getattr, (types, _IN_TYPES[cls])
             if "__module__" not in vars(cls):  # written in C, so it has no members to send
                 return None
         return (rebuild.same, (dict,)) if is_typeddict(cls) else reduce_class(cls, self.functions)
+
+
+def _has_lost_its_name(value: Any) -> bool:
+    """Whether a patch has taken its place. The worker finds it by that name, before it applies the patch."""
+    return look_up(getattr(value, "__module__", None), value.__name__) is not value and is_replaced(value)
 
 
 def _standard_stream(stream: object) -> Reduced | None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from gradserve_common.wire.modules.lookups import GuardedGlobals
 from gradserve_common.wire.modules.missing import Missing
+from gradserve_common.wire.modules.patches.authors import layers_of
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.stale import StaleTensor
@@ -34,8 +35,12 @@ class Arrival:
     tensors: Mapping[str, Tensor]
     placement: Placement
     register: Callable[[ModuleType], None]
-    postponed: list[tuple[object, str, object]] = field(default_factory=list)  # attributes to set at the end
+    postponed: list[tuple[Any, Any, object]] = field(default_factory=list)  # to set at the end
     undo: ExitStack = field(default_factory=ExitStack)  # of what the model changes outside itself
+
+
+class DELETED:
+    """The value of a patch that removes a name."""
 
 
 ARRIVING: ContextVar[Arrival] = ContextVar("arriving")
@@ -73,11 +78,40 @@ def ignore(*args: object, **kwargs: object) -> None:
 
 
 def patch(arrival: Arrival, owner: object, name: str, value: object) -> None:
-    if name in vars(owner):
-        arrival.undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        arrival.undo.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
     arrival.postponed.append((owner, name, value))  # what it wraps may still be to arrive, by this very name
+
+
+def patch_entry(arrival: Arrival, owner: object, path: tuple[str, ...], key: Any, value: object) -> None:
+    if not isinstance(owner, Missing):
+        arrival.postponed.append((functools.reduce(getattr, path, owner), key, value))
+
+
+def apply_patches(arrival: Arrival) -> None:
+    for owner, name, value in arrival.postponed:
+        if isinstance(owner, dict):
+            before = dict.get(owner, name, DELETED)
+        else:
+            before = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, DELETED)
+        arrival.undo.callback(_put, owner, name, before)
+        _put(owner, name, value)
+
+
+def _put(owner: Any, name: str, value: object) -> None:
+    if isinstance(owner, dict):
+        if value is DELETED:
+            owner.pop(name, None)
+        else:
+            owner[name] = value
+    elif value is not DELETED:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+def written_function(module: str, qualified_name: str) -> object:
+    """The function that a library's `def` made, inside its decorators."""
+    found: Any = library(module, *qualified_name.split("."))
+    return found if isinstance(found, Missing) else layers_of(getattr(found, "__func__", found))[-1]
 
 
 def default_dtype(arrival: Arrival, sent: torch.dtype) -> None:
@@ -94,10 +128,19 @@ def guard_globals(arrival: Arrival, module: ModuleType, values: dict[str, Any], 
         sys.modules["__main__"] = module
 
 
-def with_entries(value: object, entries: list[tuple[dict[str, Any], str, object]]) -> object:
+def with_entries(value: object, entries: list[tuple[Any, Any, object]]) -> object:
     for held, name, entry in entries:
         held[name] = entry
     return value
+
+
+def rekey(held: Any, objects: list[tuple[int, object]]) -> None:
+    """Each object comes with the `id` that it had at home."""
+    ids = {old: id(arrived) for old, arrived in objects}
+    keys = [ids.get(key, key) for key in held]
+    contents = list(zip(keys, held.values(), strict=True)) if isinstance(held, dict) else keys
+    held.clear()
+    (held.extend if isinstance(held, list) else held.update)(contents)
 
 
 def namespace(arrival: Arrival, name: str, package: str | None, file: str | None) -> ModuleType:

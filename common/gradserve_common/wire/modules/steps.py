@@ -1,7 +1,7 @@
 """What the reducers write a structure with."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ Reduced = tuple[Any, ...]  # what `__reduce__` returns
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _SETTINGS_DEPTH, _SETTINGS_SIZE = 3, 1000  # anything deeper or longer is data
+_PLAIN = {bool, int, float, tuple, type(None)}
+_LOWEST_ADDRESS = 2**22
 
 
 class Call:
@@ -21,6 +23,21 @@ class Call:
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.reduced = (function, arguments)
+
+
+class KeyedByIds:
+    """A dict, a set or a list that may name objects by their `id`."""
+
+    def __init__(self, held: Collection[Any]) -> None:
+        self.held = held
+
+
+class IfSent:
+    """Arrives as a list of these objects, with None for each that nothing else brought along."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+        self.arrived: list[Any] = [None] * len(objects)
 
 
 # Arrives as the `Arrival` that is reading the structure.
@@ -50,13 +67,22 @@ def _names_a_dtype(name: object, value: object) -> bool:
 
 def portable(name: str, value: object) -> object:
     """What to send for the value of this variable or attribute."""
+    if type(value) in _PLAIN:
+        return value
     if names_a_device(name, value):
         return Call(rebuild.device_name, ARRIVAL, name)
     if _names_a_dtype(name, value):
         return Call(rebuild.dtype, ARRIVAL, value)
+    if isinstance(value, dict | set | list) and _starts_with_an_id(value):
+        return KeyedByIds(value)
     if isinstance(value, dict | list) and (entries := list(_placed_entries(value, _SETTINGS_DEPTH))):
         return Call(rebuild.with_entries, value, entries)  # pickle has no hook for dicts, and a copy would unshare it
     return value
+
+
+def _starts_with_an_id(held: Collection[Any]) -> bool:
+    first = next(iter(held), None)
+    return type(first) is int and first > _LOWEST_ADDRESS and all(type(key) is int for key in held)
 
 
 def _placed_entries(held: dict[Any, Any] | list[Any], depth: int) -> Iterator[tuple[object, str, object]]:

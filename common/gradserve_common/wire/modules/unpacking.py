@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from gradserve_common.wire.modules.rebuild import ARRIVING, Arrival
+from gradserve_common.wire.modules.rebuild import ARRIVING, Arrival, apply_patches
 
 
 def unpack(structure: bytes, arrival: Arrival) -> tuple[nn.Module, dict[str, Any]]:
@@ -16,8 +16,7 @@ def unpack(structure: bytes, arrival: Arrival) -> tuple[nn.Module, dict[str, Any
         model, functions, next_hook_id = pickle.loads(structure)
     finally:
         ARRIVING.reset(token)
-    for owner, name, value in arrival.postponed:
-        setattr(owner, name, value)
+    apply_patches(arrival)
     # Hooks are kept by number, so one added here must not take the number of one that arrived.
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook_id)
     return model, functions

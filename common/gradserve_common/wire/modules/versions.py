@@ -5,9 +5,15 @@ import platform
 import re
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 
 
 def write_versions(module_names: Iterable[str]) -> bytes:
+    return _line(frozenset(module_names))
+
+
+@lru_cache(maxsize=32)
+def _line(module_names: frozenset[str]) -> bytes:
     packages = sorted({"torch", *(name.partition(".")[0] for name in module_names)} - sys.stdlib_module_names)
     versions = {name: version for name in ("Python", *packages) if (version := _version_here(name))}
     return f"\n{json.dumps(versions)}".encode()
