@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from gradserve._applying import write_buffers
 from gradserve._order import Order
+from gradserve._remote.state import State, release_buffers
 from gradserve._results import Result
 from gradserve._series import Run, Series
 from gradserve.errors import NotDifferentiable, RequestError
-from gradserve_common.wire.calls.call import NO_COTANGENTS, ModelCall, Returned, pairing
+from gradserve_common.wire.calls.call import NO_COTANGENTS, ModelCall, Returned, pairing, read_state
 from gradserve_common.wire.calls.objects import map_tensors, put_together
+from gradserve_common.wire.modules.steps import IfSent
 from gradserve_common.wire.trees import Unsendable
 
 Cotangents = Mapping[int, Tensor]  # by the number of the output
@@ -29,6 +31,7 @@ class Call:
         self, run: Run, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], fields: Mapping[str, Any]
     ) -> None:
         self._model, self._inputs = model, dict[Tensor, Tensor]()  # each input, by the leaf that is sent for it
+        self._class_name = type(model).__name__
         sent = ModelCall(model, *map_tensors(self._leaf_for, (args, kwargs)))
         held = [*self._inputs.values(), *model.parameters(), *model.buffers()]
         self._device = held[0].device if held else torch.device("cpu")
@@ -36,6 +39,8 @@ class Call:
             sent.widest.data = sent.widest.double()
         if torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type):
             sent.autocast = torch.get_autocast_dtype(self._device.type)
+        self._state = State(model)
+        sent.holders = IfSent(self._state.holders)
         sent.add_variables(leaf for leaf in self._inputs if leaf.requires_grad)
         order = Order("forward", {"model": sent, **fields})
         # Such as a tensor in a plain attribute, or a layer in a global: only packing finds them.
@@ -51,13 +56,20 @@ class Call:
         """The output's tensors, and whether each depends on a variable. The model's buffers move on."""
         result = self._jobs.run("forward", data={"input": {NO_COTANGENTS: torch.empty(0, device="cpu")}})
         self._returned = returned = Returned.read(result.output)
-        buffers = {name.removeprefix("model."): it for name, it in result.buffers.items() if name != "reached"}
+        buffers = {name.removeprefix("model."): it for name, it in result.buffers.items() if name.startswith("model.")}
+        release_buffers(self._model)
         write_buffers(self._model, buffers, self._device)
         for name, values in returned.changed_parameters.items():
-            self._model.get_parameter(name).detach().copy_(values)
+            parameter = self._model.get_parameter(name)
+            (parameter.data if name in returned.unseen_by_autograd else parameter.detach()).copy_(values)
         return [it.to(self._device, copy=True) for it in returned.tensors], returned.requires_grad
 
     def output(self, tensors: Sequence[Tensor]) -> Any:
+        """The output; and the model's state moves on, with these same tensors."""
+        self._state.apply(self._returned.changes, tensors, self._device)
+        # The model may now hold this call's graph, which must not hold the model in turn.
+        del self._model
+        self._state.loosen()
         try:
             return put_together(tensors, self._returned.layout, self._device)
         except Unsendable as error:
@@ -66,7 +78,9 @@ class Call:
     def gradient(self, cotangents: Cotangents) -> list[Tensor | None]:
         """By each variable; None for one that these outputs do not depend on."""
         result = self._differentiate("grad", cotangents)
-        parts = zip(self._names, self.variables, result.buffers["reached"].tolist(), strict=True)
+        kept, changes = read_state(result.buffers.get("inputs.state"))
+        self._state.apply(changes, [it.to(self._device, copy=True) for it in kept], self._device)
+        parts = zip(self._names, self.variables, result.buffers["inputs.reached"].tolist(), strict=True)
         return [result.grad[name].to(variable, copy=True) if reached else None for name, variable, reached in parts]
 
     def hessian_product(self, cotangents: Cotangents, vector: Sequence[Tensor | None]) -> list[Tensor]:
@@ -101,7 +115,7 @@ class Call:
             slack += bound * (DRIFT / max(output.numel(), 1) ** 0.5 + 16 * torch.finfo(output.dtype).eps)
         if abs(result.loss - expected) > slack:
             raise NotDifferentiable(
-                f"The backward pass of a remote {type(self._model).__name__} ran its forward pass again, and got "
+                f"The backward pass of a remote {self._class_name} ran its forward pass again, and got "
                 f"another output: ⟨output, gradient⟩ is {result.loss:.6g}, and was {expected:.6g}.",
                 hint="Draw random numbers from the global generators of torch, NumPy or random, and read no clock. "
                 "On a GPU, a second derivative through attention's dropout needs sdpa_kernel(SDPBackend.MATH).",

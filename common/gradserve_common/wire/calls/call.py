@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire import tensors as tensor_files
 from gradserve_common.wire.calls.objects import map_tensors, take_apart
-from gradserve_common.wire.torch_internals import hook_table, parameter_table, version_of
+from gradserve_common.wire.calls.state import Change, StateWatch, checksums
+from gradserve_common.wire.torch_internals import after_running_pass, hook_table, parameter_table, version_of
 
 NO_COTANGENTS = "none"  # the one entry of a batch that asks for the output
 
@@ -22,7 +25,7 @@ class ModelCall(nn.Module):
     need a gradient are parameters, beside the model's.
     """
 
-    reached: Tensor
+    holders: Any = ()  # of the state that a pass may change: `IfSent` at home, and a list on the worker
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -33,7 +36,8 @@ class ModelCall(nn.Module):
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast: torch.dtype | None = None
         # Whether the backward pass came to each variable. A job gives zeros where autograd gives None.
-        self.register_buffer("reached", torch.empty(0, dtype=torch.bool, device="cpu"))
+        # It lies beside the model, since a buffer above would look like the flag of a layer that initialises itself.
+        self.inputs.register_buffer("reached", torch.empty(0, dtype=torch.bool, device="cpu"))
 
     def train(self, mode: bool = True) -> "ModelCall":
         """This module itself stays in train mode, so that every job returns the buffers."""
@@ -54,11 +58,25 @@ class ModelCall(nn.Module):
             (hook_table(variable) or {}).clear()  # they run at home, when the gradient arrives there
         if NO_COTANGENTS in cotangents:
             return self._described_output()
-        self.reached = torch.zeros(len(variables), dtype=torch.bool)
+        reached, state = torch.zeros(len(variables), dtype=torch.bool), torch.empty(0, dtype=torch.uint8)
+        self.inputs.register_buffer("reached", reached)
+        self.inputs.register_buffer("state", state)  # what the backward pass changes in the model
         for index, variable in enumerate(variables):
-            variable.register_hook(partial(_mark, self.reached, index))
-        outputs, _ = self._output()
-        return pairing((outputs[int(number)], cotangent) for number, cotangent in cotangents.items())
+            variable.register_hook(partial(_mark, reached, index))
+        outputs, _, _ = self._output_and_state()
+        paired = pairing((outputs[int(number)], cotangent) for number, cotangent in cotangents.items())
+        if paired.requires_grad:
+            note = partial(_note_state, state, StateWatch(self.holders))
+            # Twice, so that it comes after what the model's own layers leave for the end of the pass.
+            paired.register_hook(lambda _: after_running_pass(lambda: after_running_pass(note)))
+        return paired
+
+    def _output_and_state(self) -> tuple[list[Tensor], Any, dict[str, Any]]:
+        """The tensors of both, the output's layout, and what tells the state's changes."""
+        watch = StateWatch(self.holders)
+        outputs, layout = self._output()
+        tensors, changes = watch.changes(outputs)
+        return tensors, layout, {"outputs": len(outputs), "changes": changes}
 
     def _output(self) -> tuple[list[Tensor], Any]:
         with (
@@ -70,18 +88,38 @@ class ModelCall(nn.Module):
             return take_apart(self.model(*args, **kwargs))
 
     def _described_output(self) -> dict[str, Any]:
-        versions = {name: version_of(it) for name, it in self.model.named_parameters()}
-        tensors, layout = self._output()
-        changed = {name: it for name, it in self.model.named_parameters() if version_of(it) != versions.get(name)}
-        about = {"layout": layout, "requires_grad": [it.requires_grad for it in tensors], "changed": list(changed)}
-        dense = [it.detach().to_dense() for it in (*tensors, *changed.values())]
+        parameters = dict(self.model.named_parameters())
+        versions, sums = list(map(version_of, parameters.values())), checksums(parameters.values())
+        tensors, layout, state = self._output_and_state()
+        self._refuse_other_parameters(parameters)
+        changed = {
+            name: True for (name, it), old in zip(parameters.items(), versions, strict=True) if version_of(it) != old
+        }
+        for name, before, now in zip(parameters, sums, checksums(parameters.values()), strict=True):
+            if before != now:
+                changed.setdefault(name, False)
+        about = {"layout": layout, "requires_grad": [it.requires_grad for it in tensors], "changed": changed}
+        outputs = tensors[: state["outputs"]]
+        dense = [it.detach().to_dense() for it in (*outputs, *map(parameters.__getitem__, changed))]
         # A job refuses an infinity, but a masked logit is no fault. So its sign travels apart.
         signs = {str(at): it.where(it.isinf(), 0).sign().char() for at, it in enumerate(dense) if _has_infinity(it)}
         return {
             "about": torch.frombuffer(bytearray(json.dumps(about).encode()), dtype=torch.uint8),
             "tensors": [it.where(~it.isinf(), 0) if str(at) in signs else it for at, it in enumerate(dense)],
             "infinities": signs,
+            "state": _as_bytes(tensors[len(outputs) :], state["changes"]),
         }
+
+    def _refuse_other_parameters(self, before: dict[str, nn.Parameter]) -> None:
+        known = set(before.values())
+        for name, parameter in self.model.named_parameters():
+            if parameter not in known:
+                raise JobFailure(
+                    "invalid_model",
+                    f"The model's forward made a new parameter, {name}, which a remote call cannot bring home.",
+                    "Create it in __init__, or call the model once in your own process first.",
+                    key=name,
+                )
 
 
 @dataclass(frozen=True)
@@ -92,15 +130,43 @@ class Returned:
     requires_grad: list[bool]
     layout: Any
     changed_parameters: dict[str, Tensor]  # as Embedding's max_norm changes its weight
+    unseen_by_autograd: set[str]  # those among them that were changed through `.data`
+    changes: list[Change]  # of other state. Their tensors follow the output's.
 
     @classmethod
     def read(cls, output: dict[str, Any]) -> "Returned":
         about, tensors = json.loads(output["about"].numpy().tobytes()), list(output["tensors"])
         for number, signs in output.get("infinities", {}).items():
             tensors[int(number)].masked_fill_(signs > 0, torch.inf).masked_fill_(signs < 0, -torch.inf)
-        count = len(about["requires_grad"])
+        count = len(tensors) - len(about["changed"])
         changed = dict(zip(about["changed"], tensors[count:], strict=True))
-        return cls(tensors[:count], about["requires_grad"], about["layout"], changed)
+        unseen = {name for name, is_seen in about["changed"].items() if not is_seen}
+        kept, changes = read_state(output.get("state"))
+        return cls([*tensors[:count], *kept], about["requires_grad"], about["layout"], changed, unseen, changes)
+
+
+def read_state(state: Tensor | None) -> tuple[list[Tensor], list[Change]]:
+    if state is None or not state.numel():
+        return [], []
+    tree: Any = tensor_files.decode(bytearray(state.numpy()))
+    return list(tree.get("tensors", ())), json.loads(tree["changes"].numpy().tobytes())
+
+
+def _as_bytes(tensors: list[Tensor], changes: list[Change]) -> Tensor:
+    """A file inside the result, where a NaN that the model merely keeps fails no job."""
+    if not changes:
+        return torch.empty(0, dtype=torch.uint8)
+    described = torch.frombuffer(bytearray(json.dumps(changes).encode()), dtype=torch.uint8)
+    content = bytearray()
+    for piece in tensor_files.encode({"tensors": [it.detach() for it in tensors], "changes": described}):
+        content += piece
+    return torch.frombuffer(content, dtype=torch.uint8)
+
+
+def _note_state(state: Tensor, watch: StateWatch) -> None:
+    """Once the backward pass is over. The job returns `state` among the buffers."""
+    content = _as_bytes(*watch.changes([]))
+    state.resize_(content.shape).copy_(content)
 
 
 def pairing(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:

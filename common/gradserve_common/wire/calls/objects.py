@@ -38,7 +38,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], root: Any) -> Any:
     def changed(node: Any) -> Any:
         if isinstance(node, Tensor):
             return change(node)
-        if not _holds_data(type(node)):
+        if not holds_data(type(node)):
             return node
         items, attributes = _contents(node)
         new_items, new_attributes = ({key: visit(it) for key, it in part.items()} for part in (items, attributes))
@@ -50,9 +50,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], root: Any) -> Any:
     return visit(root)
 
 
-def take_apart(root: Any) -> tuple[list[Tensor], Any]:
-    numbers: dict[int, int] = {}
-    tensors: list[Tensor] = []
+def take_apart(root: Any, known: Sequence[Tensor] = ()) -> tuple[list[Tensor], Any]:
+    """Its tensors, after those already `known`, and its layout."""
+    tensors = list(known)
+    numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
 
     def visit(node: Any, path: str, above: tuple[int, ...]) -> Any:
         if isinstance(node, Tensor):
@@ -61,6 +62,10 @@ def take_apart(root: Any) -> tuple[list[Tensor], Any]:
             return {"tensor": numbers[id(node)]}
         if isinstance(node, Enum):
             return {"member": [_name_of(type(node)), node.name]}
+        if type(node) is np.ndarray and node.dtype.kind in "biufc":
+            return {"array": visit(torch.from_numpy(node.copy()), path, above)}
+        if type(node) is set:
+            return {"set": [visit(it, path, above) for it in node]}
         if isinstance(node, np.generic):
             node = node.item()
         if node is None or isinstance(node, bool | int | float | str):
@@ -69,9 +74,9 @@ def take_apart(root: Any) -> tuple[list[Tensor], Any]:
             return {"dtype": str(node).removeprefix("torch.")}
         if isinstance(node, torch.device):
             return {"device": None}
-        if isinstance(node, type) and _holds_data(node):
+        if isinstance(node, type) and holds_data(node):
             return {"class": _name_of(node)}
-        if not _holds_data(type(node)) or id(node) in above:
+        if not holds_data(type(node)) or id(node) in above:
             fault = "refers back to what holds it" if id(node) in above else f"is a {type(node).__name__}"
             raise JobFailure("invalid_model", f"The model's {path} {fault}, which cannot come back.", CURE)
         above = (*above, id(node))
@@ -91,6 +96,10 @@ def put_together(tensors: Sequence[Tensor], layout: Any, device: torch.device) -
         match node:
             case {"tensor": number}:
                 return tensors[number]
+            case {"array": tensor}:
+                return visit(tensor).detach().cpu().numpy()
+            case {"set": members}:
+                return set(map(visit, members))
             case {"member": [name, member]}:
                 return _class_named(name, lambda cls: issubclass(cls, Enum))[member]
             case {"dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
@@ -98,16 +107,16 @@ def put_together(tensors: Sequence[Tensor], layout: Any, device: torch.device) -
             case {"device": _}:
                 return device
             case {"class": name}:
-                return _class_named(name, _holds_data)
+                return _class_named(name, holds_data)
             case {"object": [name, *parts]}:
                 items, attributes = ({visit(key): visit(it) for key, it in part} for part in parts)
-                return _filled(_class_named(name, _holds_data), items, attributes)
+                return _filled(_class_named(name, holds_data), items, attributes)
         return node
 
     return visit(layout)
 
 
-def _holds_data(cls: type) -> bool:
+def holds_data(cls: type) -> bool:
     if issubclass(cls, nn.Module | Tensor | type | Enum):
         return False
     if issubclass(cls, tuple | list | dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(cls):
