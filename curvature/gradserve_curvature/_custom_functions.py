@@ -40,7 +40,9 @@ class FunctionAudit:
         checks = [WholeTrial.of_gradient, *([WholeTrial.of_product] if order > 1 else [])]
         self._try(seen.differentiated_again(step.loss, step.variables), step, checks)
         if names := sorted(name for name in seen.unfollowed if (name, False) not in self._passed):
-            _try_whole(" or ".join(names), "it runs in forward mode or in torch.func", step, checks)
+            _try_whole(
+                " or ".join(names), "it is differentiated in forward mode, torch.func or TorchScript", step, checks
+            )
             self._passed |= {(name, False) for name in names}
 
     @contextmanager

@@ -43,7 +43,7 @@ HIDDEN_OPERATORS = {
     "batch_norm": ("_native_batch_norm_legit", "_native_batch_norm_legit.no_stats", "_batch_norm_with_update"),
     "rms_norm": ("_fused_rms_norm",),
     "weight_norm": ("_weight_norm_interface",),
-    "embedding_bag": ("_embedding_bag",),
+    "embedding_bag": ("_embedding_bag", "_embedding_bag_forward_only"),
     "cdist": ("_cdist_forward",),
     "cdist_by_products": ("_euclidean_dist",),
     "pdist": ("_pdist_forward",),
@@ -69,6 +69,11 @@ _PACKED_FIELDS: dict[type, list[str]] = {}
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that made it, or None."""
     return getattr(node, "_forward_cls", None)
+
+
+def is_one_of_many(gradient: Tensor) -> bool:
+    """Whether vmap, or `is_grads_batched`, is running the backward pass for several cotangents at once."""
+    return in_func_transform() or torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def in_forward_mode() -> bool:

@@ -97,6 +97,33 @@ def by_func_grad_in_vmap(f, t):
     return lambda x: (torch.func.vmap(torch.func.grad(f))(x[None]) * t).sum()
 
 
+def by_vectorised_jacobian(f, t):
+    return lambda x: (torch.autograd.functional.jacobian(f, x, create_graph=True, vectorize=True) * t).sum()
+
+
+def by_autograd_in_vmap(f, t):
+    def slope(x):
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        y = f(x)
+        return (torch.func.vmap(lambda u: torch.autograd.grad(y, x, u, create_graph=True)[0])(x.new_ones(1)) * t).sum()
+
+    return slope
+
+
+def slope_of(y: Tensor, x: Tensor, t: Tensor) -> Tensor:
+    slopes = torch.autograd.grad([y], [x], create_graph=True)[0]
+    assert slopes is not None
+    return (slopes * t).sum()
+
+
+def by_script(f, t):
+    def slope(x):
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        return torch.jit.script(slope_of)(f(x), x, t)
+
+    return slope
+
+
 def by_differences(f, t, h=2e-3):
     return lambda x: (8 * (f(x + h * t) - f(x - h * t)) - f(x + 2 * h * t) + f(x - 2 * h * t)) / (12 * h)
 
@@ -150,6 +177,9 @@ def test_a_loss_that_differentiates_once(layer, way):
         (by_func_jvp, by_autograd),
         (by_func_grad_in_vmap,),
         (in_checkpoint,),
+        (by_script, by_script),
+        (by_autograd, by_vectorised_jacobian),
+        (by_autograd, by_autograd_in_vmap),
     ],
     ids=lambda ways: " ".join(way.__name__ for way in ways),
 )
@@ -277,7 +307,7 @@ def test_polar_is_refused_only_where_a_magnitude_of_zero_can_move():
 
 def test_torch_is_left_as_it_was_found():
     def state():
-        entries = torch.autograd._engine_run_backward, forward_ad.enter_dual_level, forward_ad.exit_dual_level
+        entries = torch.autograd._engine_run_backward, forward_ad.enter_dual_level, vars(torch.ScriptMethod)["__call__"]
         return entries, torch._C._dispatch_dump("aten::native_layer_norm"), torch.backends.cuda.flash_sdp_enabled()
 
     def fails(x):

@@ -7,9 +7,10 @@ batch runs twice, and a model with none of these operators runs as it does in to
 """
 
 from gradserve_curvature._exact.engine import unwatched_grad
+from gradserve_curvature._exact.inner import take_inner_derivatives
 from gradserve_curvature._exact.mending import mend, mend_once
 from gradserve_curvature._exact.nodes import is_custom, needs_audit, nodes_behind
-from gradserve_curvature._exact.watch import take_inner_derivatives, use_exact_derivatives
+from gradserve_curvature._exact.watch import use_exact_derivatives
 
 __all__ = [
     "is_custom",

@@ -1,12 +1,15 @@
 """A record of the custom Functions that the user's own code has differentiated through. It holds no graph."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor
 
-from gradserve_curvature._exact.nodes import nodes_behind, nodes_from
+from gradserve_curvature._exact.nodes import needs_audit, nodes_behind, nodes_from
 from gradserve_curvature._torch_internals import function_of
 
 _RESULT = "gradserve.inner_derivative"  # in the metadata of a result's node
@@ -22,7 +25,7 @@ class _Use:
 class InnerDerivatives:
     def __init__(self) -> None:
         self.unfollowed: set[str] = set()
-        """The names of those that ran in forward mode or in `torch.func`, where they cannot be tried alone."""
+        """The names of those that forward mode, `torch.func` or TorchScript differentiated, which we cannot follow."""
         self._uses: dict[type, _Use] = {}
         self._passes = 0
         self._has_untraceable_result = False
@@ -58,3 +61,45 @@ class InnerDerivatives:
             elif use.has_varying_gradient:
                 found[function] = True
         return found
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.seen, self.thread = InnerDerivatives(), get_ident()
+
+
+_records: list[_Record] = []  # one for each pass over data that is under way
+
+
+def keep_record(undo: ExitStack) -> None:
+    record = _Record()
+    _records.append(record)
+    undo.callback(_records.remove, record)
+
+
+def take_inner_derivatives() -> InnerDerivatives:
+    """Those since this thread's pass last asked."""
+    record = next((record for record in reversed(_records) if record.thread == get_ident()), None) or _Record()
+    seen, record.seen = record.seen, InnerDerivatives()
+    return seen
+
+
+def run_recorded(custom_nodes: list[Any], run: Callable[[], Any]) -> Any:
+    ran: dict[Any, bool] = {}
+
+    def note(node: Any, given: Sequence[Tensor | None]) -> None:
+        ran[node] = any(gradient is not None and gradient.requires_grad for gradient in given)
+
+    with ExitStack() as hooks:
+        for node in filter(needs_audit, custom_nodes):
+            hooks.enter_context(node.register_prehook(partial(note, node)))
+        results = run()
+    for record in _records:
+        record.seen.note_pass(ran, results or ())
+    return results
+
+
+def note_unfollowed(nodes: Iterable[Any]) -> None:
+    names = {function_of(node).__name__.removesuffix("Generated") for node in filter(needs_audit, nodes)}
+    for record in _records:
+        record.seen.unfollowed |= names

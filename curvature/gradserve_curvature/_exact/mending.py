@@ -78,8 +78,8 @@ def _attach(faulty: Mapping[Any, list[Fault]]) -> None:
                 node.register_prehook(partial(_refuse, fault))
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
-        except RuntimeError as error:  # freed or overwritten, which matters only if the node runs
-            node.register_prehook(partial(_fail, str(error)))
+        except RuntimeError as error:  # freed or overwritten, which the node says itself if it runs
+            node.register_hook(partial(_fail, str(error)))
         node.metadata.update(dict.fromkeys(faults, "judged"))
 
 
@@ -88,7 +88,7 @@ def _refuse(fault: Refusal, _: Gradients) -> None:
         raise fault.error()
 
 
-def _fail(message: str, _: Gradients) -> None:
+def _fail(message: str, *_: Gradients) -> None:
     raise RuntimeError(message)
 
 

@@ -5,7 +5,7 @@ That is below every transform and TorchScript, and belongs to the whole process 
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -36,17 +36,35 @@ def library_of_overrides() -> Iterator[torch.library.Library]:
         unregister(library)
 
 
+_registration = ExitStack()  # it takes a millisecond, so it is kept between levels, and calls then pass through
+_is_registered = _is_on = False
+
+
 @contextmanager
 def _overridden() -> Iterator[None]:
-    with library_of_overrides() as library, sdpa_kernel(SDPBackend.MATH):
+    global _is_registered, _is_on
+    if not _is_registered:
+        library = _registration.enter_context(library_of_overrides())
         for key in autograd_keys():
             for operator in _operators():
                 kernel = partial(operator.call, torch.library.get_kernel(operator.overload, key))
                 library.impl(operator.overload, kernel, key, with_keyset=True)
-        yield
+    _is_registered = _is_on = True
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        _is_on = False
 
 
 formulas_in_place = Shared(_overridden)
+
+
+def take_formulas_out() -> None:
+    """The dispatcher is then as it was."""
+    global _is_registered
+    _is_registered = False
+    _registration.close()
 
 
 class _Operator(threading.local):
@@ -57,10 +75,12 @@ class _Operator(threading.local):
         self._is_in_formula = False  # which may call the operator where it is right
 
     def call(self, torchs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_on or self._is_in_formula:
+            return torchs.call_boxed(keys, *args, **kwargs)
         has_tangent = in_forward_mode() and any(map(_has_tangent, args))
         has_graph = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         faults = [fault for fault in self._faults if has_tangent or (has_graph and fault.wrong_from != IN_FORWARD_MODE)]
-        if faults and not self._is_in_formula and all(map(_is_dense, args)):
+        if faults and all(map(_is_dense, args)):
             if self._in_place_of is not None:
                 return args[0].copy_(self._in_place_of.overload(args[0].clone(), *args[1:], **kwargs))
             if (results := self._by_formula(faults, args, kwargs)) is not None:

@@ -3,14 +3,13 @@
 What we then ask for is a derivative of a higher order than it seems, and nothing tells how much higher.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
-from threading import get_ident
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
@@ -18,45 +17,19 @@ from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._exact import in_place_on_views
 from gradserve_curvature._exact.engine import starting_own_pass
 from gradserve_curvature._exact.fault import ANY_ORDER
-from gradserve_curvature._exact.inner import InnerDerivatives
+from gradserve_curvature._exact.inner import keep_record, note_unfollowed, run_recorded
 from gradserve_curvature._exact.mending import mend, mend_once
-from gradserve_curvature._exact.nodes import needs_audit, nodes_from, root_of
-from gradserve_curvature._exact.overriding import formulas_in_place
+from gradserve_curvature._exact.nodes import nodes_from, root_of
+from gradserve_curvature._exact.overriding import formulas_in_place, take_formulas_out
 from gradserve_curvature._exact.shared import Shared
 from gradserve_curvature._torch_internals import BACKWARD_ENTRY, TRANSFORM_ENTRY, function_of, in_func_transform
+from gradserve_curvature._trees import leaves
 
 
-class _Watch:
-    def __init__(self) -> None:
-        self.seen, self.thread = InnerDerivatives(), get_ident()
-
-
-_watches: list[_Watch] = []
-
-
-def use_exact_derivatives(undo: ExitStack, modules: Sequence[nn.Module]) -> None:
+def use_exact_derivatives(undo: ExitStack) -> None:
     """Until `undo` closes, the derivatives that any code takes are right. Then torch is as it was."""
-    watch = _Watch()
-    _watches.append(watch)
-    undo.callback(_watches.remove, watch)
+    keep_record(undo)
     undo.enter_context(_entries_watched)
-    if any(map(_differentiates_in_script, modules)):  # which starts its backward passes without Python
-        undo.enter_context(formulas_in_place)
-        undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-
-
-def take_inner_derivatives() -> InnerDerivatives:
-    """Those since this thread's pass last asked."""
-    watch = next((watch for watch in reversed(_watches) if watch.thread == get_ident()), None) or _Watch()
-    seen, watch.seen = watch.seen, InnerDerivatives()
-    return seen
-
-
-def _differentiates_in_script(module: nn.Module) -> bool:
-    if not isinstance(module, torch.jit.ScriptModule):
-        return False
-    graph = getattr(module, "inlined_graph", None) if hasattr(module, "forward") else None
-    return graph is not None and any(graph.findAllNodes(kind) for kind in ("aten::grad", "aten::backward"))
 
 
 @contextmanager
@@ -67,8 +40,10 @@ def _watching_entries() -> Iterator[None]:
         (forward_ad, "enter_dual_level", _watched_level_entry),
         (forward_ad, "exit_dual_level", _watched_level_exit),
         (BackwardCFunction, "apply_jvp", _watched_jvp),
+        (torch.ScriptFunction, "__call__", _watched_script),
+        (torch.ScriptMethod, "__call__", _watched_script),
     ]
-    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in entries]
+    originals = [(owner, name, vars(owner)[name]) for owner, name, _ in entries]
     try:
         for owner, name, watched in entries:
             setattr(owner, name, watched(getattr(owner, name)))
@@ -77,9 +52,11 @@ def _watching_entries() -> Iterator[None]:
         for owner, name, original in originals:
             setattr(owner, name, original)
         _forward_mode.close()
+        take_formulas_out()
         in_place_on_views.note(is_seen=False)
 
 
+_differentiates: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # of TorchScript's functions and methods
 _entries_watched = Shared(_watching_entries)
 # The formulas are in place only while a level is open: a checkpoint made outside it must run again as it first did.
 _forward_mode = ExitStack()  # torch has one level of it at a time
@@ -95,10 +72,10 @@ def _watched_backward(run: Callable[..., Any]) -> Callable[..., Any]:
 
         if starting_own_pass():
             return start()
-        if in_func_transform():
-            _note_unfollowed(nodes_from(map(root_of, outputs)))
+        if in_func_transform() and any(map(_belongs_to_transform, outputs)):
+            note_unfollowed(nodes_from(map(root_of, outputs)))
         elif create_graph:
-            return _recorded(mend(outputs, ANY_ORDER), start)
+            return run_recorded(mend(outputs, ANY_ORDER), start)
         else:
             mend_once(outputs, order=1)
         return start()
@@ -106,25 +83,9 @@ def _watched_backward(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_backward
 
 
-def _recorded(custom_nodes: list[Any], run: Callable[[], Any]) -> Any:
-    ran: dict[Any, bool] = {}
-
-    def note(node: Any, given: Sequence[Tensor | None]) -> None:
-        ran[node] = any(gradient is not None and gradient.requires_grad for gradient in given)
-
-    with ExitStack() as hooks:
-        for node in filter(needs_audit, custom_nodes):
-            hooks.enter_context(node.register_prehook(partial(note, node)))
-        results = run()
-    for watch in _watches:
-        watch.seen.note_pass(ran, results or ())
-    return results
-
-
-def _note_unfollowed(nodes: Iterable[Any]) -> None:
-    names = {function_of(node).__name__.removesuffix("Generated") for node in filter(needs_audit, nodes)}
-    for watch in _watches:
-        watch.seen.unfollowed |= names
+def _belongs_to_transform(output: object) -> bool:
+    """And not to an ordinary graph, on which vmap may run backward passes too."""
+    return isinstance(output, Tensor) and torch.func.debug_unwrap(output, recurse=False) is not output
 
 
 def _watched_jvp(apply: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,10 +97,26 @@ def _watched_jvp(apply: Callable[..., Any]) -> Callable[..., Any]:
                 "Give the Function a jvp method, or take that derivative in reverse mode, with torch.autograd.grad.",
                 operation=function.__name__,
             )
-        _note_unfollowed([node])
+        note_unfollowed([node])
         return apply(node, *tangents)
 
     return apply_jvp
+
+
+def _watched_script(call: Callable[..., Any]) -> Callable[..., Any]:
+    def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if script not in _differentiates:
+            graph = script.inlined_graph
+            _differentiates[script] = any(graph.findAllNodes(kind) for kind in ("aten::grad", "aten::backward"))
+        if not _differentiates[script]:
+            return call(script, *args, **kwargs)
+        # It starts its backward passes without Python, on its arguments' graphs and on those that it makes.
+        note_unfollowed(mend([tensor for _, tensor in leaves((args, kwargs))], ANY_ORDER))
+        unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+        with formulas_in_place, in_place_on_views.differentiable_backward(), unfused:
+            return call(script, *args, **kwargs)
+
+    return call_script
 
 
 def _watched_transform(level: Callable[[], Any]) -> Callable[[], Any]:

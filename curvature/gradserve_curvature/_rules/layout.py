@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradserve_curvature._torch_internals import version_of
+from gradserve_curvature._torch_internals import is_one_of_many, version_of
 
 _MARK = "takes channels-last gradients"
 
 
 def channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+    if tensor.dim() != 4 or is_one_of_many(tensor):
+        return tensor
+    return tensor.contiguous(memory_format=torch.channels_last)
 
 
 def marked(image: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._exact import unwatched_grad
-from gradserve_curvature._torch_internals import is_zeros_shorthand, will_run
+from gradserve_curvature._torch_internals import is_one_of_many, is_zeros_shorthand, will_run
 
 Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
 Wanted = Sequence[bool]
@@ -67,6 +67,8 @@ class _Layer(torch.autograd.Function):
         if g is None or not any(wanted):
             return (None,) * (2 + len(wanted))
         saved = ctx.saved_tensors
+        if is_one_of_many(g):
+            return None, None, *_plain_gradient(ctx.rule, g, saved[: ctx.count], wanted)
         g, inputs, constants = ctx.rule.prepared(_with_memory(g)), saved[: ctx.count], saved[ctx.count :]
         if torch.is_grad_enabled():
             gradients = _Gradient.apply(ctx.rule, constants, wanted, g, *inputs)  # type: ignore[no-untyped-call]
@@ -95,33 +97,43 @@ class _Gradient(torch.autograd.Function):
             return (None,) * (3 + len(wanted))
         g, *saved = ctx.saved_tensors
         inputs, constants = saved[: len(tangents)], saved[len(tangents) :]
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or any(it is not None and is_one_of_many(it) for it in tangents):
             return None, None, None, *_differentiable_product(ctx.rule, tangents, g, inputs, wanted)
         return None, None, None, *_only(wanted, ctx.rule.product(tangents, g, inputs, constants, wanted))
 
 
+def _plain_gradient(rule: Rule, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
+    """For vmap, which knows neither our Functions nor the kernels that they call."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        copies = _copies(inputs)
+        return _partials([(rule.formula(*copies), g)], copies, wanted, create_graph)
+
+
 def _differentiable_product(rule: Rule, tangents: Tensors, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
     """For a third derivative, to which a rule's constants are not constant."""
-    # Copies make the derivatives partial ones, although g itself depends on the inputs.
-    copies: Tensors = [None if it is None else _in_plain_layout(it) for it in (g, *inputs)]
-    tangents = [None if it is None else _in_plain_layout(it) for it in tangents]
-    g, *inputs = copies
-    gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents])
-    return _partials(list(zip(gradients, tangents, strict=True)), copies, wanted)
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        g, *inputs = copies = _copies([g, *inputs])
+        gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents], True)
+        return _partials(list(zip(gradients, _copies(tangents), strict=True)), copies, wanted, create_graph)
 
 
-def _in_plain_layout(tensor: Tensor) -> Tensor:
-    """Torch's second derivative of a convolution fails on channels-last tensors with an axis of length 1."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _copies(tensors: Tensors) -> Tensors:
+    """Copies make the derivatives partial ones, although g itself depends on the inputs.
+
+    They are not channels-last, on which torch's second derivative of a convolution fails if an axis has length 1.
+    """
+    return [None if it is None else it.clone(memory_format=torch.contiguous_format) for it in tensors]
 
 
-def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted) -> Tensors:
+def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted, create_graph: bool) -> Tensors:
     pairs = [(output, cotangent) for output, cotangent in pairs if output is not None and output.requires_grad]
     if not pairs:
         return [None] * len(variables)
     outputs, cotangents = zip(*pairs, strict=True)
     by = [it for it, want in zip(variables, wanted, strict=True) if want]
-    found = iter(unwatched_grad(outputs, by, cotangents, create_graph=True, allow_unused=True))
+    found = iter(unwatched_grad(outputs, by, cotangents, create_graph=create_graph, allow_unused=True))
     return [next(found) if want else None for want in wanted]
 
 

@@ -264,6 +264,14 @@ def _is_looked_up_by(use: Callable[[], object]) -> Callable[[Any], bool]:
     return trial
 
 
+def _is_one_of_many(is_batched: Any) -> bool:
+    x, seen = _leaf(), []
+    y = x.sin()
+    y.register_hook(lambda gradient: seen.append(is_batched(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    return seen == [True] and not is_batched(x)
+
+
 def _hidden_operators(table: Any) -> bool:
     names = [name.partition(".") for names in table.values() for name in names]
     return all(hasattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in names)
@@ -374,6 +382,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("pass_local", "set_pass_local"), _pass_locals),
     # Modes and settings
     "in_func_transform": lambda is_on: _in_vmap(is_on) and not is_on(),
+    "is_one_of_many": _is_one_of_many,
     "outside_func_transforms": _outside_func_transforms,
     "in_forward_mode": _in_forward_mode,
     "in_custom_forward": lambda is_in: _in_forward(is_in) and not is_in(),
