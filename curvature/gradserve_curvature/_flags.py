@@ -31,7 +31,9 @@ class Flags(Reachable):
         self._lists = [(it, list(it)) for it in (*self._collections, *self._empty) if isinstance(it, list | set)]
         self._globals = [(it, name, it.get(name)) for (_, name), it in self._entries.items() if isinstance(it, dict)]
         self._values = [(owner, name, read(owner, name)) for owner, name in self._attributes]
-        self._values += [(kind, name, it) for kind in self._classes for name, it in vars(kind).items() if is_a_flag(it)]
+        self._values += [
+            (kind, name, it) for kind in self._users_classes for name, it in vars(kind).items() if is_a_flag(it)
+        ]
         self._scalars = [(it, it.clone()) for it in self.tensors if _is_a_plain_scalar(it)]
 
     def raised(self) -> Iterator[tuple[str, Undo]]:

@@ -259,7 +259,8 @@ class Curvature(ABC):
         """Every product starts here, so that none uses a stale graph."""
         if self._kept is None:
             return False
-        self._kept.release_if_stale()
+        with self._widening or nullcontext():  # as when the snapshot was taken, or it would see other tensors
+            self._kept.release_if_stale()
         return self._kept.is_self_contained
 
     def _multiply_kept_parts(self, vector: list[Tensor]) -> list[Tensor] | None:

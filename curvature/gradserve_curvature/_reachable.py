@@ -33,7 +33,7 @@ class Reachable:
         self.arrays: list[Any] = []  # NumPy's
         self._mappings: list[Mapping[Any, Any]] = []
         self._collections: list[Any] = []
-        self._classes: list[type] = []
+        self._users_classes: list[type] = []
         self._long: list[Any] = []
         self._entries: dict[tuple[int, str], Mapping[str, Any]] = {}  # single names, in a namespace with much else
         self._attributes: list[tuple[object, str]] = []
@@ -128,7 +128,7 @@ class Reachable:
         path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
         if path.startswith(_INSTALLED):
             return [*kind.__bases__, *self._names(kind, vars(kind), ["forward", "__call__"])]
-        self._classes.append(kind)
+        self._users_classes.append(kind)
         self._mappings.append(vars(kind))
         return [
             *kind.__bases__,

@@ -50,6 +50,7 @@ class Snapshot:
         self._other_words = [part for it in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(it)]
         self._other_copies = [it.clone() for it in _joined(self._other_words)]
         self._arrays = _smallest(self._state.arrays, lambda it: it.nbytes)
+        self._scripted = [it for it in _modules(of) if isinstance(it, torch.jit.ScriptModule)]
         self._outline = self._present_outline()
 
     def _state_holds(self) -> bool:
@@ -60,6 +61,8 @@ class Snapshot:
     def _present_outline(self) -> list[object]:
         autocasts = [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cpu", "cuda")]
         marks = [*map(_address, self._tensors), *versions(self._tensors)]
+        for module in self._scripted:  # whose state is not Python's
+            marks += [module.training, *map(_address, (*module.parameters(False), *module.buffers(False)))]
         return [torch.get_default_dtype(), *autocasts, *marks, *(it.tobytes() for it in self._arrays)]
 
 

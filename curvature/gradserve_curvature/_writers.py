@@ -12,9 +12,13 @@ _WAYS_TO_WRITE = frozenset({"data", "init", "max_norm", "copy_", "fill_", "clamp
 _BY_CLASS: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
+def limits_its_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+
+
 def may_write(module: nn.Module) -> bool:
     kind = type(module)
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+    if limits_its_norm(module):
         return True
     if kind not in _BY_CLASS:
         _BY_CLASS[kind] = _names_a_write(kind)

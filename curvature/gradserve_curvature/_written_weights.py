@@ -13,7 +13,7 @@ from gradserve_curvature._errors import ModelError, listed
 from gradserve_curvature._flags import Flags, is_raised
 from gradserve_curvature._reachable import MISSING
 from gradserve_curvature._torch_internals import buffer_table, parameter_table, version_of
-from gradserve_curvature._writers import may_write
+from gradserve_curvature._writers import limits_its_norm, may_write
 
 # A write through `.data` leaves no mark but the values, and a copy of all the weights is too dear for every pass. So
 # small parameters are copied, and large ones only where the code that runs names a way to write.
@@ -96,11 +96,12 @@ class WrittenWeights:
                 "plain tensor from the parameter, and use that.",
                 names=replaced[:100],
             )
-        owners = {it.module for it in changed}
+        if not (owners := {it.module for it in changed if not limits_its_norm(it.module)}):
+            return None
         flags = [
             repr(paths.get(module, "") + name)
             for module, attributes in zip(self._modules, self._attributes, strict=True)
-            if not owners.isdisjoint(module.modules())
+            if not owners.isdisjoint(module.modules()) and not _is_our_wrapper(module)
             for name in _own_flags(module, attributes, sent_buffers.get(id(buffer_table(module)), {}))
         ]
         flags += [f"a flag ({name})" for name, _ in self._flags.raised()] if self._flags else []
@@ -113,6 +114,11 @@ class WrittenWeights:
             "every call, keep them in buffers, or make the change outside forward.",
             names=names[:100],
         )
+
+
+def _is_our_wrapper(module: nn.Module) -> bool:
+    """It keeps records of its own, as of what a backward pass reached, and initialises nothing."""
+    return type(module).__module__.startswith("gradserve_")
 
 
 def _own_flags(module: nn.Module, attributes: dict[str, object], sent: dict[str, Tensor | None]) -> list[str]:

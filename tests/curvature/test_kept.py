@@ -243,3 +243,14 @@ def test_every_form_of_vector_and_every_fault_on_kept_graphs():
             hessian.apply(wrong)
     with pytest.raises(ModelError, match="memory_budget"):
         Hessian(model, rows, "sum", memory_budget=-1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_followed():
+    model, data, vector = problem()
+    scripted = torch.jit.script(model[2:].eval())
+    model = nn.Sequential(*model[:2], scripted)
+    hessian = Hessian(model, data, "mse")
+    hessian @ vector
+    scripted.train()
+    assert_close(hessian @ vector, Hessian(model, data, "mse", memory_budget=0) @ vector)

@@ -94,7 +94,10 @@ def test_by_default_every_estimator_is_as_good_as_in_float32(name):
     def hessian():
         return Hessian(model, data, LOSS, damping=1.0)
 
-    assert true_residual(dense, eigen(hessian())) < 1.1e-4
+    first, run = hessian(), []
+    first.on_batch = run.append
+    assert true_residual(dense, eigen(first)) < 1.1e-4
+    assert len(run) <= 4  # the graphs are kept, and built a second time only if they show a cast
     assert (dense @ solve(hessian(), b).solution.double() - b).norm() < 1.1e-4 * b.norm()
     assert trace(hessian()).trace == pytest.approx(float(dense.trace()), rel=1e-6)
     assert_near(flat(diagonal(hessian()).diagonal), dense.diag(), rtol=1e-5, atol=0)
