@@ -12,6 +12,7 @@ from torch import nn
 
 import gradserve
 from benchmarks.measuring import Figure, medians
+from benchmarks.service import Tiny, extra_ms, tiny_layers
 from benchmarks.workloads import images, resnet20
 
 HELP = (sys.executable, str(Path(sys.executable).with_name("gradserve")), "--help")
@@ -21,6 +22,7 @@ def figures(device: str) -> Iterator[Figure]:
     yield from command_line()
     with gradserve.local(device=device, threads=2) as client:
         yield remote_step(client, device)
+        yield remote_own_code(client)
 
 
 def training_step(model: nn.Module, device: str) -> Callable[[], float]:
@@ -45,6 +47,15 @@ def remote_step(client: gradserve.Client, device: str) -> Figure:
     ours, local = medians(*steps, rounds=4, repeats=3)
     name = "A remote training step of resnet20, against a local one"
     return Figure(name, ours / local, f"{ours * 1e3:.0f} / {local * 1e3:.0f} ms", 2)
+
+
+def remote_own_code(client: gradserve.Client) -> Figure:
+    def step(model: nn.Module) -> Callable[[], object]:
+        remote = client.remote(model)
+        return lambda: remote(torch.randn(8, 8)).sum().backward()
+
+    ours, peer = medians(step(Tiny()), step(tiny_layers()), rounds=5, repeats=20)
+    return extra_ms("What code adds to a remote call and its backward, in ms", ours, peer)
 
 
 def command_line() -> Iterator[Figure]:

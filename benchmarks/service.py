@@ -2,8 +2,11 @@
 
 import ctypes
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +28,11 @@ class Tiny(nn.Module):
         return self.second(torch.tanh(self.first(x)))
 
 
+def tiny_layers() -> nn.Module:
+    """As `Tiny`, with no code of its own."""
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+
+
 class Segfaults(Tiny):
     def forward(self, x: Tensor) -> Tensor:
         ctypes.string_at(0)
@@ -34,6 +42,8 @@ class Segfaults(Tiny):
 def figures(device: str) -> Iterator[Figure]:
     with gradserve.local(device=device, threads=2, api_keys="ann:anns-key") as client, bare_request() as bare:
         yield tiny_job(client, bare)
+        yield own_code(client)
+        yield from heavy_imports(client)
         yield after_a_crash(client, bare)
         yield from long_job(client, device)
 
@@ -46,9 +56,33 @@ def tiny_grad(client: gradserve.Client, model: nn.Module) -> None:
 
 
 def tiny_job(client: gradserve.Client, bare: Callable[[], object]) -> Figure:
-    model = Tiny()
+    model = tiny_layers()
     ours, peer = medians(lambda: tiny_grad(client, model), bare, rounds=20, repeats=50)
-    return Figure("A tiny warm grad job, in bare requests", ours / peer, f"{ours * 1e3:.2f} / {peer * 1e3:.2f} ms", 10)
+    return Figure(
+        "A tiny grad job with no code, in bare requests", ours / peer, f"{ours * 1e3:.2f} / {peer * 1e3:.2f} ms", 10
+    )
+
+
+def own_code(client: gradserve.Client) -> Figure:
+    """In runs of jobs, so that each waits for the forks that the last ones left to do."""
+    own, layers = Tiny(), tiny_layers()
+    ours, peer = medians(lambda: tiny_grad(client, own), lambda: tiny_grad(client, layers), rounds=5, repeats=30)
+    return extra_ms("What code of its own adds to a tiny job, in ms", ours, peer)
+
+
+def heavy_imports(client: gradserve.Client) -> Iterator[Figure]:
+    layers, batch = tiny_layers(), (torch.randn(8, 8), torch.randint(4, (8,)))
+    for library in ("lightning", "sklearn.linear_model", "transformers.modeling_utils"):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "net.py")).write_text(f"import {library}\nfrom torch.nn import Linear\n")
+            job = partial(client.grad, gradserve.Source(path, "Linear", args=[8, 4]), batch, loss="cross_entropy")
+            job()  # it imports the library itself, and the next waits while a nursery does
+            ours, peer = medians(job, lambda: tiny_grad(client, layers), rounds=3, repeats=15)
+        yield extra_ms(f"The same, if that code imports {library.partition('.')[0]}", ours, peer)
+
+
+def extra_ms(name: str, ours: float, peer: float) -> Figure:
+    return Figure(name, (ours - peer) * 1e3, f"{ours * 1e3:.1f} - {peer * 1e3:.1f} ms", 40)
 
 
 def after_a_crash(client: gradserve.Client, bare: Callable[[], object]) -> Figure:

@@ -30,7 +30,7 @@ MAKERS = {
     rebuild.__name__: {
         *("current_arrival", "same", "last", "finish", "layer", "transformers_layer", "read_only", "weak_reference"),
         *("tensor", "stale_tensor", "sparse_tensor", "share_memory", "generator", "dtype", "device", "device_name"),
-        *("with_entries", "default_dtype"),
+        *("with_entries", "rekey", "default_dtype"),
     },
     "builtins": {"set", "frozenset", "slice", "range", "complex", "bytearray"},
     "__builtin__": {"set", "frozenset", "slice", "xrange", "complex"},
@@ -49,9 +49,11 @@ VALUES = {"builtins": {"list", "dict", "tuple", "int", "float", "str", "bool"}}
 
 def has_own_code(request: Request, peek: Callable[[File], AbstractContextManager[BinaryIO]]) -> bool:
     """`peek` opens a file, and leaves it for the job."""
-    if getattr(request, "env", None):  # libraries remember what they read there
+    if not isinstance(request, ModelRequest):
+        return any(request.code())
+    if request.env:  # libraries remember what they read there
         return True
-    model = request.model if isinstance(request, ModelRequest) else None
+    model = request.model
     files = list(request.code())
     try:
         match model:

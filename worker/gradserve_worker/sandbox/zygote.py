@@ -28,7 +28,7 @@ from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.runner import Kit, Runner
 from gradserve_worker.sandbox.torch_internals import make_apply_replaceable
 
-# What torch and NumPy import only when first needed, which would be once in every sandbox.
+# What is imported only when first needed, which would be once in every sandbox.
 IMPORTED_LATE = (
     "torch._dynamo",
     "torch.func",
@@ -36,6 +36,7 @@ IMPORTED_LATE = (
     "torch.nn.attention",
     "torch.utils.checkpoint",
     "numpy.random",
+    "gradserve_common.wire.calls.call",
 )
 
 

@@ -46,7 +46,7 @@ def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
         # By UUID, since NVML's indices need not be CUDA's.
         "CUDA_VISIBLE_DEVICES": device.gpu.uuid if device.gpu else "",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        "CUDA_CACHE_DISABLE": "1",  # or the driver writes to the scratch folder, which retires a warm sandbox
+        "CUDA_CACHE_DISABLE": "1",  # or the driver writes to the scratch folder, which ends a shared sandbox
         # transformers is to fetch nothing, and to start no thread that would outlast the job.
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "0",

@@ -1,4 +1,4 @@
-"""Makes the user's code known to Python for one job, and forgets it afterwards."""
+"""Makes the user's code known to Python, and undoes what loading a model has changed outside it."""
 
 import linecache
 import sys
