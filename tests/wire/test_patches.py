@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import math
+import operator
 import random
 import subprocess
 import sys
 import types
+import weakref
 from unittest import mock
 
 import lightning
@@ -110,6 +113,8 @@ OF_TORCH = {
     "a builtin for a builtin": setting(F, "leaky_relu", torch.tanh),
     "a function's apply": guided,
     "a callable object": setting(F, "gelu", Scaled(2.0)),
+    "an operator": setting(torch, "relu", torch.ops.aten.sin.default),
+    "a library's callable object": setting(torch, "tanh", operator.methodcaller("cos")),
     "a bound method": setting(torch, "tanh", Scaled(3.0).__call__),
     "a module of torch": setting(torch, "tanh", nn.Softsign()),
     "a partial of itself": setting(F, "leaky_relu", functools.partial(F.leaky_relu, negative_slope=0.5)),
@@ -216,6 +221,16 @@ def test_any_patches_travel_together(seed):
 def test_a_mock_is_refused_by_name(name, options):
     with mock.patch(name, **options), pytest.raises(Unsendable, match=f"patch of {name} cannot be sent: it is a mock"):
         pack(Wide(), {})
+
+
+def test_the_search_keeps_no_model_alive():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    model.after = torch.no_grad()(model.forward)
+    pack(model, {})
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_patch_that_the_model_cannot_reach_is_no_obstacle():

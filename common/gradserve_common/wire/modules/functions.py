@@ -34,13 +34,14 @@ class Functions:
         """None for a function that pickle can send by its name."""
         home = function.__globals__.get("__name__") or ""
         if is_library(home):
-            self._patches.note(function)
             if has_library_name(function):
+                self._patches.note(function)
                 return None
             is_exported = (
                 is_library(function.__module__) and look_up(function.__module__, function.__name__) is function
             )
             if is_exported and not _is_patch_in_its_place(function):
+                self._patches.note(function)
                 return rebuild.library, (function.__module__, function.__name__)
         if home.startswith("torch._dynamo") and (original := uncompiled(function)):
             return rebuild.same, (original,)
@@ -89,6 +90,10 @@ class Functions:
         def read(name: str, value: object) -> object:
             if isinstance(value, ModuleType):
                 return self._part_of(value, analysis.chains.get(name, [()]), steps)
+            if isinstance(value, type) and name != "__class__":  # the code may build one
+                for base in value.__mro__[:-1]:
+                    if has_library_name(base):
+                        self._patches.note_read(sys.modules[base.__module__], (base.__name__,))
             if isinstance(value, type | FunctionType) and has_library_name(value):
                 self.libraries.add(value.__module__)
                 self._patches.note(value)
@@ -107,6 +112,10 @@ class Functions:
                 elif name in sys.modules and is_library(name):
                     for chain in chains:
                         self._patches.note_read(sys.modules[name], chain)
+        else:  # it finds its globals in the worker's copy of its module
+            for name in analysis.globals:
+                for chain in analysis.chains.get(name, ()):
+                    self._patches.note_read(sys.modules[scope["__name__"]], (name, *chain))
         cells = {name: read(name, value) for name, value in closure_of(function).items()}
         code, defaults = function.__code__, function.__defaults__ or ()
         defaults = tuple(map(portable, code.co_varnames[code.co_argcount - len(defaults) :], defaults))

@@ -185,12 +185,13 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_class(self, cls: type) -> Reduced | None:
         if is_library(cls.__module__):
-            self._patches.note(cls)
             self.functions.libraries.add(cls.__module__)
             if look_up(cls.__module__, cls.__qualname__) is cls:
+                self._patches.note(cls)
                 home = public_home(cls)
                 return None if home == cls.__module__ else (rebuild.library, (home, cls.__qualname__))
             if _has_lost_its_name(cls):
+                self._patches.note(cls)
                 return rebuild.library, (cls.__module__, *cls.__qualname__.split("."))
             if cls in _IN_TYPES:
                 return getattr, (types, _IN_TYPES[cls])

@@ -1,5 +1,6 @@
 """What a function's own name tells, where its library's text does not."""
 
+import inspect
 import re
 from functools import partial, partialmethod
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
@@ -26,12 +27,18 @@ def is_another(name: str, value: Any, *, strictly: bool = False) -> bool:
         if name.startswith("__"):  # as `__neg__` is `neg`
             return name.strip("_") not in core.__name__
         own = core.__name__ if strictly else _PREFIX.sub("", core.__name__)
-        return name.lstrip("_") not in (own.lstrip("_"), core.__name__)
+        return name.lstrip("_") not in (own.lstrip("_"), core.__name__.lstrip("_"))
     if type(core) is FunctionType or issubclass(type(core), type):
         found = undressed(resolved(core.__module__, core.__qualname__.split(".")))
         is_at_home = layers_of(found)[-1] is core and not _is_here(found, value, name)
         return is_at_home and (strictly or core.__name__.strip("_") != name.strip("_"))
     return False
+
+
+def is_callable_object(value: object) -> bool:
+    """Neither a function nor a class, as an operator of `torch.ops` is."""
+    core = layers_of(value)[-1]
+    return callable(core) and not (inspect.isroutine(core) or isinstance(core, (type, *COMPILED)))
 
 
 def label(value: Any) -> str:

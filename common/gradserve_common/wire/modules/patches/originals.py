@@ -1,6 +1,7 @@
 """Whether a name in a library's module or class still holds what that library put there."""
 
 import ast
+import math
 import re
 import sys
 from enum import EnumMeta
@@ -27,7 +28,7 @@ from gradserve_common.wire.modules.patches.declarations import (
     scope_of,
 )
 from gradserve_common.wire.modules.patches.decorators import is_documented, is_set_by_its_author, is_wrapped_anew
-from gradserve_common.wire.modules.patches.names import is_another, label, written_as
+from gradserve_common.wire.modules.patches.names import COMPILED, is_another, is_callable_object, label, written_as
 
 _SET_IN_C = {"pi": 3.141592653589793, "e": 2.718281828459045, "tau": 6.283185307179586}
 _DEPTH = 8  # of imports of imports
@@ -157,6 +158,8 @@ def _fits_undeclared(owner: Owner, name: str, value: Any) -> bool:
             return bool(value == _SET_IN_C[name])
         if type(value) is torch.dtype and re.fullmatch(r"b?float\d+", name):
             return str(value) == f"torch.{name}"
+        if is_callable_object(value) and (owner in (torch, math) or package_of(value) != package_of(owner)):
+            return False
         is_alias_in_c = not scope_of(owner).text and type(value) is not BuiltinFunctionType
         is_alias = isinstance(value, type) or module_of(value) == owner.__name__
         is_alias = is_alias or (is_alias_in_c and package_of(value) == package_of(owner))
@@ -164,6 +167,8 @@ def _fits_undeclared(owner: Owner, name: str, value: Any) -> bool:
     inherited = next((vars(base)[name] for base in owner.__mro__[1:] if name in vars(base)), UNKNOWN)
     if inherited is UNKNOWN or inherited is value or (name.startswith("__") and not is_code(value)):
         return True
+    if is_callable_object(value) and type(inherited) in (FunctionType, *COMPILED):
+        return False
     if is_code(value):
         is_generated = type(value) is FunctionType and package_of(value) in ("functools", "dataclasses", "typing")
         return is_generated or not is_another(name, value, strictly=True)

@@ -171,14 +171,14 @@ class Survey:
             return
         self._seen[id(value)] = value
         self._pending += [part for part in parts_of(value) if is_code(part)]
-        if not _holds_arithmetic(module_of(value)) or package_of(value) in _NUMERICAL:
-            return
-        if type(value) is FunctionType:
-            self._enter_function(value)
-        elif isinstance(value, type):
+        if isinstance(value, type):  # the user's own, too, may inherit its constructor
             for base in self._enter_class(value):
                 for name in vars(base).keys() & _CONSTRUCTORS:
                     self._reach(base, name)
+        elif not _holds_arithmetic(module_of(value)) or package_of(value) in _NUMERICAL:
+            return
+        elif type(value) is FunctionType:
+            self._enter_function(value)
         else:
             self._enter_class(type(value))
 
@@ -224,8 +224,8 @@ def _holds_arithmetic(module_name: str) -> bool:
 
 
 def _is_frozen(cls: type) -> bool:
-    """An enum, or written in C and closed to changes."""
-    return issubclass(cls, Enum) or bool(cls.__flags__ & _IMMUTABLE)
+    """An enum, or written in C or C++."""
+    return issubclass(cls, Enum) or type(cls).__name__ == "pybind11_type" or bool(cls.__flags__ & _IMMUTABLE)
 
 
 def _may_be_added(name: str, value: object) -> bool:
