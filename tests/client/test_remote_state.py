@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import weakref
 
 import pytest
@@ -98,6 +99,18 @@ def test_a_write_through_data_comes_home(client):
     nn.init.ones_(model.weight)
     client.remote(model)(torch.ones(2))
     assert_close(model.weight.data, torch.full((2, 2), 0.1))
+
+
+class Tempered(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / float(os.environ.get("TEMPERATURE", 1))
+
+
+def test_a_listed_variable_reaches_both_passes(client, monkeypatch):
+    monkeypatch.setenv("TEMPERATURE", "4")
+    model = Tempered(2, 1)
+    client.remote(model, env=["TEMPERATURE"])(torch.ones(2)).sum().backward()
+    assert model.bias.grad.item() == 0.25
 
 
 class Growing(nn.Module):

@@ -14,7 +14,7 @@ from gradserve._series import Run
 from gradserve.errors import RequestError
 from gradserve_common.wire.torch_internals import ProxyModule
 
-FIELDS = ("device", "dtype", "isolation", "limits", "mode", "seed", "tags")
+FIELDS = ("device", "dtype", "env", "isolation", "limits", "mode", "seed", "tags")
 
 
 class Remote(ProxyModule):
