@@ -18,6 +18,7 @@ import gradserve
 from gradserve import Layers, Pickled, Pretrained, RequestError, Source
 from gradserve._model_files import code_file
 from gradserve.cli.models import named_code, named_model
+from tests.worker.processes import processes_ended_by
 
 NET = """\
 from torch import nn
@@ -105,16 +106,10 @@ def test_transformers_leaves_its_sandbox_warm(client, gpt, tmp_path):
     _, model, expected = gpt
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    (tmp_path / "own.py").write_text(
-        "import os\ndef loss(model, batch):\n print(os.getpid())\n return model(**batch).loss"
-    )
-    batch, objective = {"input_ids": IDS, "labels": IDS}, Source(tmp_path / "own.py", "loss")
-    processes = set()
+    batch = {"input_ids": IDS, "labels": IDS}
     for saved in (tmp_path, gpt[0], Pretrained(tmp_path / "config.json", checkpoint=model.state_dict())):
-        job = client.submit("grad", saved, batch, objective=objective)
-        torch.testing.assert_close(dict(job.result().grad), expected)
-        processes.update(filter(str.isdigit, job.logs().splitlines()))
-    assert len(processes) == 1
+        torch.testing.assert_close(dict(client.grad(saved, batch, loss="model").grad), expected)
+    assert processes_ended_by(client, lambda: client.grad(tmp_path, batch, loss="model")) == 0
 
 
 def test_a_folder_is_zipped_reproducibly_and_without_what_is_not_code(gradient, tmp_path):

@@ -5,13 +5,10 @@ or class in reach. That is more than will run, and far less than the libraries h
 """
 
 import builtins
-import dis
-import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -28,26 +25,16 @@ from gradserve_common.wire.modules.patches.contents import (
 )
 from gradserve_common.wire.modules.patches.declarations import Owner, scope_of
 from gradserve_common.wire.modules.patches.originals import is_added, is_deleted, is_patch
+from gradserve_common.wire.modules.patches.reach import NUMERICAL, holds_arithmetic, imported, is_frozen, mentions
 from gradserve_common.wire.modules.patches.watch import Watch
 
 Read = tuple[ModuleType, tuple[str, ...]]  # a module and a chain of its attributes, which is empty for all of them
 
-# These hold the state of this process and its devices, or tools, and none of a model's arithmetic.
-_MACHINERY = re.compile(
-    r"torch\.(_(?!(tensor|VF|C|C\._(nn|linalg|special|fft))$)\w+|utils\.(?!checkpoint)\w+|accelerator|amp|backends|"
-    r"autograd\.(grad_mode|graph|profiler)|compiler|cpu|cuda|distributed|export|fx|jit|library|mps|mtia|nested\.\w+|"
-    r"onnx|overrides|profiler|serialization|testing|xpu)\b|transformers\.generation\.continuous_batching|"
-    r"transformers\.(utils\.(?!generic|output_capturing)\w+|quantizers|dynamic_module_utils|models\.auto)\b|"
-    r"(gradserve|gradserve_common|gradserve_worker|huggingface_hub|kernels|tqdm|typing_extensions|packaging)\b"
-)
-_NUMERICAL = {"math", "cmath", "random"}  # of Python's own
 _FOR_DISPLAY = {"__repr__", "__str__", "__format__", "print", "open", "input", "display", "get_ipython"}
 # Python and torch call these, and a job's named losses call the rest.
 _ALWAYS_CALLED = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__get__", "__enter__", "__exit__"}
 _NAMED_LOSSES = "cross_entropy", "nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"
 _CONSTRUCTORS = "__new__", "__init__", "__post_init__"
-_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_IMPORT = dis.opmap["IMPORT_NAME"]
 
 
 @dataclass(frozen=True)
@@ -102,7 +89,7 @@ class Survey:
             self._judge_all(module)
             return
         name, held = chain[0], vars(module)
-        if _holds_arithmetic(module.__name__):
+        if holds_arithmetic(module.__name__):
             self._reach(module, name)
         elif name in held and is_code(held[name]):
             self.watch.add_entry(held, name)
@@ -121,7 +108,7 @@ class Survey:
             self._enter_registry(owner, (name,), value, changed_entries(owner, name, value))
         elif type(value) in (list, set):
             self.watch.add_whole(value)
-        elif not isinstance(value, Owner | FunctionType) and _holds_arithmetic(module_of(value)):
+        elif not isinstance(value, Owner | FunctionType) and holds_arithmetic(module_of(value)):
             for attribute, held in getattr(value, "__dict__", {}).items():
                 if is_registry(held) and not isinstance(value, nn.Module):
                     self._enter_registry(owner, (name, attribute), held, own_entries(value, held))
@@ -149,7 +136,7 @@ class Survey:
             self.patches.append(Patch(owner, name))
 
     def _judge_all(self, owner: Owner) -> None:
-        if id(owner) in self._whole or not _holds_arithmetic(module_of(owner)):
+        if id(owner) in self._whole or not holds_arithmetic(module_of(owner)):
             return
         scope = scope_of(owner)
         if scope.variables.isdisjoint(name for name, value in vars(owner).items() if not is_code(value)):
@@ -175,7 +162,7 @@ class Survey:
             for base in self._enter_class(value):
                 for name in vars(base).keys() & _CONSTRUCTORS:
                     self._reach(base, name)
-        elif not _holds_arithmetic(module_of(value)) or package_of(value) in _NUMERICAL:
+        elif not holds_arithmetic(module_of(value)) or package_of(value) in NUMERICAL:
             return
         elif type(value) is FunctionType:
             self._enter_function(value)
@@ -183,7 +170,7 @@ class Survey:
             self._enter_class(type(value))
 
     def _enter_class(self, cls: type) -> list[type]:
-        bases = [base for base in cls.__mro__ if _holds_arithmetic(module_of(base)) and not _is_frozen(base)]
+        bases = [base for base in cls.__mro__ if holds_arithmetic(module_of(base)) and not is_frozen(base)]
         for base in bases:
             if base not in self._classes:
                 self._classes.append(base)
@@ -203,29 +190,17 @@ class Survey:
         home = sys.modules.get(module_of(function))
         if home is None or vars(home) is not function.__globals__:
             return
-        names, imports = _mentions(function.__code__)
+        names, imports = mentions(function.__code__)
         self._mentioned |= names
-        modules = [home, *(_imported(home, names) if imports else ())]
+        modules = [home, *(imported(home, names) if imports else ())]
         for module in modules:
             for name in sorted(names & (vars(module).keys() | scope_of(module).certain)):
                 if name.startswith("__"):
                     continue
                 self._reach(module, name)
                 inner = vars(module).get(name)
-                if isinstance(inner, ModuleType) and inner not in modules and _holds_arithmetic(inner.__name__):
+                if isinstance(inner, ModuleType) and inner not in modules and holds_arithmetic(inner.__name__):
                     modules.append(inner)
-
-
-def _holds_arithmetic(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return package in _NUMERICAL
-    return not _MACHINERY.match(module_name) and is_library(module_name)
-
-
-def _is_frozen(cls: type) -> bool:
-    """An enum, or written in C or C++."""
-    return issubclass(cls, Enum) or type(cls).__name__ == "pybind11_type" or bool(cls.__flags__ & _IMMUTABLE)
 
 
 def _may_be_added(name: str, value: object) -> bool:
@@ -235,20 +210,3 @@ def _may_be_added(name: str, value: object) -> bool:
     if is_code(value):
         return name not in str(getattr(value, "__name__", name))
     return isinstance(value, int | float | str | list | dict | tuple | torch.Tensor)
-
-
-def _mentions(code: CodeType) -> tuple[set[str], bool]:
-    """The names in it, and whether it imports."""
-    names, imports = set(code.co_names), _IMPORT in code.co_code[::2]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner_names, inner_imports = _mentions(constant)
-            names, imports = names | inner_names, imports or inner_imports
-    return names, imports
-
-
-def _imported(home: ModuleType, names: set[str]) -> list[ModuleType]:
-    """The modules that an import in a function's body may name, absolutely or relatively."""
-    path = home.__name__.split(".")
-    spelled = (".".join([*path[:depth], name]) for depth in range(len(path) + 1) for name in sorted(names))
-    return [sys.modules[name] for name in spelled if sys.modules.get(name) and _holds_arithmetic(name)]
