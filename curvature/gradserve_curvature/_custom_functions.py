@@ -37,6 +37,8 @@ class FunctionAudit:
     def check_inner(self, step: "Step", order: int = 1) -> None:
         """The Functions that the forward pass has itself differentiated through, before `step.loss` is in turn."""
         seen = take_inner_derivatives()
+        if not seen.functions and not seen.unfollowed:
+            return
         checks = [WholeTrial.of_gradient, *([WholeTrial.of_product] if order > 1 else [])]
         self._try(seen.differentiated_again(step.loss, step.variables), step, checks)
         if names := sorted(name for name in seen.unfollowed if (name, False) not in self._passed):

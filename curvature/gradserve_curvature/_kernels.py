@@ -18,7 +18,7 @@ def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: tor
     on_cpu = device is None or device.type == "cpu"
     use_full_precision(undo, on_cpu=on_cpu)
     if modules := list(modules):  # with none, only graphs that are already mended run
-        use_exact_derivatives(undo)
+        use_exact_derivatives(undo, modules)
     for module in modules:
         if isinstance(module, nn.RNNBase) and not on_cpu:
             _bypass_cudnn(undo, module)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -116,16 +117,6 @@ class Sweep:
             with ScratchBuffers(self._modules):
                 return of.batch_loss()(self._start(sent)[0])
 
-        @contextmanager
-        def moved(shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-            with ScratchBuffers(self._modules), ExitStack() as back:
-                batch, inputs = self._start(sent)
-                _move_input(batch, inputs, shifts[len(of.parameters) :])
-                for parameter, shift in zip(of.parameters.values(), shifts, strict=False):
-                    back.callback(setattr, parameter, "data", parameter.data)
-                    parameter.data = parameter.data + shift
-                yield of.batch_loss()(batch).value, [*of.parameters.values(), *inputs.values()]
-
         take_inner_derivatives()  # those of the last batch's backward pass
         if self._around_forward is None:
             term = self._batch_loss(batch)
@@ -136,10 +127,21 @@ class Sweep:
         if not math.isfinite(value):
             raise explain_loss(value, self._done, sent, of.model, rerun)
         variables, output = [*of.parameters.values(), *inputs.values()], term.output if self._rule.order > 1 else None
-        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=moved)
+        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=partial(self._moved, sent))
         if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
             self._audit.check_inner(step)
         return step, term.scale * value, term.weight
+
+    @contextmanager
+    def _moved(self, sent: Tree, shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        of = self._of
+        with ScratchBuffers(self._modules), ExitStack() as back:
+            batch, inputs = self._start(sent)
+            _move_input(batch, inputs, shifts[len(of.parameters) :])
+            for parameter, shift in zip(of.parameters.values(), shifts, strict=False):
+                back.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = parameter.data + shift
+            yield of.batch_loss()(batch).value, [*of.parameters.values(), *inputs.values()]
 
     def _derivatives(self, step: Step) -> list[Tensor | None]:
         terms = self._rule(step)

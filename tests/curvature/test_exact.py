@@ -200,7 +200,7 @@ def test_a_penalty_on_convolutions_with_axes_of_length_1(channels, size):
     assert_right(model, randn(2, channels[0], size, size), [by_autograd])
 
 
-@pytest.mark.cpu_only("the stand-in has no bfloat16 kernels of its own")
+@pytest.mark.cpu_only("the tolerance is that of the CPU's kernels")
 def test_a_residual_in_bfloat16():
     (model, x), objective = around("layer norm"), objective_of([by_autograd, by_autograd])
     model, x = model.bfloat16(), x.bfloat16()
@@ -236,22 +236,32 @@ def test_a_force_field(build):
     assert_close((seen[2].derivative * x[:, None, None]).sum((3, 4)), by_differences(plain, x)(x).detach(), 1e-6)
 
 
-def test_each_batch_runs_once_and_moves_the_statistics_once():
+@pytest.mark.parametrize("way", [by_autograd, by_dual_numbers, by_checkpoint])
+def test_the_loss_runs_once_for_each_batch_and_moves_the_statistics_as_in_training(way):
     torch.manual_seed(0)
     model, calls = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh()).double(), []
-    batches, local = [randn(5, 2), randn(5, 2)], copy.deepcopy(model)
-    model.register_forward_hook(lambda *_: calls.append(None))
-    for way in (by_autograd, by_dual_numbers):
-        buffers = gradient(DataLoss(model, [{"x": x} for x in batches], objective=named(way))).buffers
-        trained = copy.deepcopy(local)
-        for x in batches:
-            trained(x)
-        assert_close(buffers["1.running_var"], trained[1].running_var)
-    assert len(calls) == 4
+    batches, trained = [{"x": randn(5, 2)}, {"x": randn(5, 2)}], copy.deepcopy(model)
+
+    def objective(model, batch):
+        calls.append(None)
+        return objective_of([way])(model, batch["x"])
+
+    buffers = gradient(DataLoss(model, batches, objective=objective)).buffers
+    assert len(calls) == 2
+    for batch in batches:
+        objective(trained, batch).backward()
+    assert_close(buffers["1.running_var"], trained[1].running_var)
 
 
-def named(way):
-    return lambda model, batch: objective_of([way])(model, batch["x"])
+def test_a_plain_product_runs_a_checkpoint_no_more_often_than_torch_does():
+    (inner, x), calls = around("layer norm"), []
+    inner[0].register_forward_hook(lambda *_: calls.append(None))
+
+    def objective(model, x):
+        return checkpoint(total(model), x, use_reentrant=False)
+
+    Hessian(inner, x, objective=objective) @ random_vector(inner)
+    assert len(calls) == 3  # the forward pass, and once for each backward pass
 
 
 def weights(function, values):
@@ -297,6 +307,7 @@ def test_distances_of_many_points_from_themselves():
     assert_close(Hessian(model, x, "sum") @ vector, differenced_product(plain, lambda: plain(x).sum(), vector), 1e-5)
 
 
+@pytest.mark.cpu_only("polar's backward crashes on the stand-in")
 def test_polar_is_refused_only_where_a_magnitude_of_zero_can_move():
     x, model = torch.tensor([0.0, 2.0]), Applies(lambda x, w: torch.polar(x * w, w).real, torch.ones(2))
     expected = x * (model.weight.cos() - model.weight.sin()).detach()

@@ -2,7 +2,7 @@
 
 The plain loss f is a random quadratic of the sample's outputs. The other two are the same function of f's slope along
 a fixed direction, which one takes in reverse mode and one in forward mode. The differences are of f, and of the slope
-that torch's ordinary backward pass gives.
+that torch's ordinary backward pass gives, or that differences give where that is wrong.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ from tests.sweep.samples import Sample
 
 TOLERANCE = 1e-4
 STEPS = 1e-3, 3e-5
+LONG_STEP = 1e-2  # for differences of differences, whose rounding adds up
 
 # Two pairs of lines through the point, by their shares of the directions u and v.
 _DIAGONALS, _AXES = ((1, 1), (1, -1)), ((1, 0), (0, 1))
@@ -75,14 +76,19 @@ class Trial:
 
     def _judged(self, found: float, form: str, order: int) -> tuple[str, str]:
         outcome = self._compared(found, "f" if form == "plain" else "slope by torch", order)
-        if form != "plain" and outcome[0] == "wrong":  # torch's own first derivative may be at fault
-            second_opinion = self._compared(found, "slope by differences", order)
-            return second_opinion if second_opinion[0] == "right" else outcome
+        if form != "plain" and outcome[0] == "wrong" and self._torchs_slope_is_wrong():
+            return self._compared(found, "slope by differences", order)
         return outcome
+
+    def _torchs_slope_is_wrong(self) -> bool:
+        by_torch, by_differences = (
+            self._value(of, _AXES[0], STEPS[0]) for of in ("slope by torch", "slope by differences")
+        )
+        return abs(by_torch - by_differences) > TOLERANCE * (1 + abs(by_differences))
 
     def _compared(self, found: float, of: str, order: int) -> tuple[str, str]:
         outcome = "undecided", ""
-        for step in STEPS:
+        for step in (LONG_STEP,) if of == "slope by differences" else STEPS:
             plus, minus = (self._line(of, shares, step)[order - 1] for shares in _DIAGONALS)
             expected = 0.5 * (plus + minus) if order == 1 else 0.25 * (plus + -1 * minus)
             allowed = TOLERANCE * (abs(plus.value) + abs(minus.value) + 1e-2)
@@ -116,7 +122,7 @@ class Trial:
         point = [(x + distance * (shares[0] * u + shares[1] * v)).requires_grad_() for x, u, v in triples]
         try:
             if of == "slope by differences":
-                return _of_slope(along_line(partial(self._along_tangent, point), STEPS[0])[0].value)
+                return _of_slope(along_line(partial(self._along_tangent, point), LONG_STEP)[0].value)
             return float((self._plain(point) if of == "f" else self._penalty(point, create_graph=False)).detach())
         except (RuntimeError, ValueError, IndexError):  # outside its domain, or with outputs of another shape
             return torch.nan

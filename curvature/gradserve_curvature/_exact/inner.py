@@ -7,7 +7,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradserve_curvature._exact.nodes import needs_audit, nodes_behind, nodes_from
 from gradserve_curvature._torch_internals import function_of
@@ -64,22 +64,26 @@ class InnerDerivatives:
 
 
 class _Record:
-    def __init__(self) -> None:
-        self.seen, self.thread = InnerDerivatives(), get_ident()
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.seen, self.thread, self.modules = InnerDerivatives(), get_ident(), modules
 
 
 _records: list[_Record] = []  # one for each pass over data that is under way
 
 
-def keep_record(undo: ExitStack) -> None:
-    record = _Record()
+def keep_record(undo: ExitStack, modules: Sequence[nn.Module]) -> None:
+    record = _Record(modules)
     _records.append(record)
     undo.callback(_records.remove, record)
 
 
+def running_modules() -> list[nn.Module]:
+    return [module for record in _records if record.thread == get_ident() for module in record.modules]
+
+
 def take_inner_derivatives() -> InnerDerivatives:
     """Those since this thread's pass last asked."""
-    record = next((record for record in reversed(_records) if record.thread == get_ident()), None) or _Record()
+    record = next((record for record in reversed(_records) if record.thread == get_ident()), None) or _Record(())
     seen, record.seen = record.seen, InnerDerivatives()
     return seen
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._exact import in_place_on_views
 from gradserve_curvature._exact.engine import unwatched_grad
 from gradserve_curvature._exact.fault import Fault, Formula, Refusal, parameters_of
 from gradserve_curvature._exact.hook import Gradients, Mend
+from gradserve_curvature._exact.inner import running_modules
 from gradserve_curvature._exact.nodes import is_custom, nodes_from, root_of
 from gradserve_curvature._exact.table import FAULTS
 from gradserve_curvature._torch_internals import SavedTensor, packed_fields, saved_by
@@ -124,4 +126,5 @@ def _in_one_pass(read: Callable[[], None]) -> None:
     """A checkpoint hands out each saved tensor once in a backward pass, and outside one runs again for each tensor."""
     start = torch.zeros((), device="cpu", requires_grad=True)
     start.register_hook(lambda _: read())
-    unwatched_grad([start], [start])
+    with ScratchBuffers(running_modules()):  # this run of its layers must move no running statistics
+        unwatched_grad([start], [start])

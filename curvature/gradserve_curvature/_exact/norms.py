@@ -1,6 +1,7 @@
 """The normalisations. Torch's derivatives of their derivatives take the mean and the variance for constants."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | No
     return _affine(_with_unit_mean_square(input, list(range(-len(normalized_shape), 0)), result1), weight, None)
 
 
-def has_only_a_bias(weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Torch's second derivative then raises."""
+def varies_bias_alone(node: Any) -> bool:
+    """Torch's second derivative raises if there is no weight. Reading the weight would run a checkpoint again."""
+    _, (weight, _), (bias, _) = node.next_functions
     return weight is None and bias is not None
 
 

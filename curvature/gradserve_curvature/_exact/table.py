@@ -27,7 +27,7 @@ FAULTS: tuple[Fault, ...] = (
     ),
     # At second order
     Formula(HIDDEN["weight_norm"], 2, norms.weight_norm, ("v", "g")),
-    Formula(("native_layer_norm",), 2, norms.layer_norm, _AFFINE, only_if=norms.has_only_a_bias),
+    Formula(("native_layer_norm",), 2, norms.layer_norm, _AFFINE, only_if=norms.varies_bias_alone, overrides=False),
     # Forward mode and `torch.func` get the math kernel.
     Formula(HIDDEN["attention"], 2, layers.attention, ("query", "key", "value", "attn_bias"), overrides=False),
     Formula(HIDDEN["embedding_bag"], 2, layers.embedding_bag, ("weight", "per_sample_weights")),

@@ -3,13 +3,13 @@
 What we then ask for is a derivative of a higher order than it seems, and nothing tells how much higher.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
@@ -26,34 +26,34 @@ from gradserve_curvature._torch_internals import BACKWARD_ENTRY, TRANSFORM_ENTRY
 from gradserve_curvature._trees import leaves
 
 
-def use_exact_derivatives(undo: ExitStack) -> None:
+def use_exact_derivatives(undo: ExitStack, modules: Sequence[nn.Module]) -> None:
     """Until `undo` closes, the derivatives that any code takes are right. Then torch is as it was."""
-    keep_record(undo)
+    keep_record(undo, modules)
     undo.enter_context(_entries_watched)
 
 
-@contextmanager
-def _watching_entries() -> Iterator[None]:
-    entries: list[tuple[Any, str, Callable[[Any], Any]]] = [
-        (*BACKWARD_ENTRY, _watched_backward),
-        (*TRANSFORM_ENTRY, _watched_transform),
-        (forward_ad, "enter_dual_level", _watched_level_entry),
-        (forward_ad, "exit_dual_level", _watched_level_exit),
-        (BackwardCFunction, "apply_jvp", _watched_jvp),
-        (torch.ScriptFunction, "__call__", _watched_script),
-        (torch.ScriptMethod, "__call__", _watched_script),
-    ]
-    originals = [(owner, name, vars(owner)[name]) for owner, name, _ in entries]
-    try:
-        for owner, name, watched in entries:
-            setattr(owner, name, watched(getattr(owner, name)))
-        yield
-    finally:
-        for owner, name, original in originals:
-            setattr(owner, name, original)
-        _forward_mode.close()
-        take_formulas_out()
-        in_place_on_views.note(is_seen=False)
+def _wrap(undo: ExitStack, owner: Any, name: str, watched: Callable[[Any], Any]) -> None:
+    original = vars(owner)[name]
+    undo.callback(setattr, owner, name, original)
+    setattr(owner, name, watched(original))
+
+
+def _watching_entries() -> ExitStack:
+    undo = ExitStack()
+    undo.callback(_forget)
+    _wrap(undo, *BACKWARD_ENTRY, _watched_backward)
+    _wrap(undo, *TRANSFORM_ENTRY, _watched_transform)
+    _wrap(undo, forward_ad, "enter_dual_level", _watched_level_entry)
+    _wrap(undo, forward_ad, "exit_dual_level", _watched_level_exit)
+    _wrap(undo, torch.ScriptFunction, "__call__", _watched_script)
+    _wrap(undo, torch.ScriptMethod, "__call__", _watched_script)
+    return undo
+
+
+def _forget() -> None:
+    _forward_mode.close()
+    take_formulas_out()
+    in_place_on_views.note(is_seen=False)
 
 
 _differentiates: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # of TorchScript's functions and methods
@@ -133,6 +133,7 @@ def _watched_level_entry(enter: Callable[[], int]) -> Callable[[], int]:
     def enter_dual_level() -> int:
         level = enter()
         _forward_mode.enter_context(formulas_in_place)
+        _wrap(_forward_mode, BackwardCFunction, "apply_jvp", _watched_jvp)
         return level
 
     return enter_dual_level
