@@ -1,5 +1,6 @@
 """Writes a result into the caller's model."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from gradserve.errors import RequestError
+from gradserve_common.wire.loss_parameters import parameters_of
 from gradserve_common.wire.torch_internals import buffer_table
 
 WRAPPERS = ("module", "_orig_mod")  # what data parallelism and torch.compile add to names
 ANOTHER_MODEL = "Apply it to the model that the job was given."
 
 
-def apply(tensors: Mapping[str, Any], model: nn.Module) -> None:
-    """All is checked before anything is written."""
+def apply(tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str], loss: object) -> None:
+    """All is checked before anything is written. `of_loss` names the gradients that are not the model's."""
     if not isinstance(model, nn.Module):
         raise RequestError(f"apply: expected an nn.Module, not a {type(model).__name__}.")
     if not (tensors.get("grad") or tensors.get("buffers") or tensors.keys() >= {"output", "buffers"}):
@@ -22,8 +24,16 @@ def apply(tensors: Mapping[str, Any], model: nn.Module) -> None:
             f"apply: this result has no grad and no buffers; its tensors are: {', '.join(tensors) or 'none'}. "
             "Apply a gradient by the parameters, or a forward job in train mode."
         )
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    gradients = _fitted(tensors.get("grad", {}), parameters, "parameter")
+    parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    given = tensors.get("grad", {})
+    gradients = _fitted({name: it for name, it in given.items() if name not in of_loss}, parameters, "parameter")
+    if loss is not None:
+        held = {**parameters_of(loss, "loss", model), **parameters_of(loss, "objective", model)}
+        gradients |= _fitted({name: given[name] for name in of_loss}, held, "parameter")
+        parameters |= held
+    elif of_loss:
+        advice = "To train it, call apply(model, loss=…); if it is not to be trained, turn its requires_grad off."
+        warnings.warn(f"The gradient of the loss's own {min(of_loss)} was not applied. {advice}", stacklevel=3)
     buffers = _fitted(tensors.get("buffers", {}), _buffer_slots(model), "buffer")
     with torch.inference_mode(False), torch.no_grad():
         copies = {name: torch.empty_like(parameters[name]).copy_(gradient) for name, gradient in gradients.items()}

@@ -156,11 +156,12 @@ def _pretrained(files: Files, model: Pretrained) -> dict[str, Any]:
             if config.with_name("adapter_config.json").exists():
                 advice = "It holds a PEFT adapter: save the merged model, or load it and send the nn.Module."
             raise RequestError(f"model: the folder {model.path} has no config.json. {advice}")
-    described = files.add(from_path(config))
+    described, generation = files.add(from_path(config)), config.with_name("generation_config.json")
     weights = shard_paths(config.parent, WEIGHTS) if model.checkpoint is None else model.checkpoint
     return {
         "format": "transformers",
         "config": described,
+        "generation_config": files.add(from_path(generation)) if generation.is_file() else None,
         "checkpoint": _checkpoint(files, weights),
         "architecture": model.architecture,
     }

@@ -38,7 +38,9 @@ class _Matrix:
         self._fields = {name: fields.get(name) for name in MATRIX_FIELDS}
         self._jobs = Series(run, Order("grad", {name: it for name, it in fields.items() if name not in MATRIX_FIELDS}))
         # Only a worker knows the parameters of a model in files, and which of them `params` chooses.
-        gradient = self._jobs.run("grad").grad
+        result = self._jobs.run("grad")
+        unasked = result.values.get("loss_parameters", ()) if fields.get("params") is None else ()
+        gradient = {name: part for name, part in result.grad.items() if name not in unasked}
         if complex_ones := [name for name, part in gradient.items() if part.is_complex()]:
             raise RequestError(
                 f"model: {complex_ones[0]} is complex, so the products are not linear over the complex numbers, "

@@ -67,11 +67,14 @@ class Result:
             plot.save(path)
         return plot
 
-    def apply(self, model: "nn.Module") -> None:
-        """Write the gradient into the model's `.grad`, and the buffers into its buffers, each on its own device."""
+    def apply(self, model: "nn.Module", loss: object = None) -> None:
+        """Write the gradient into the model's `.grad`, and the buffers into its buffers, each on its own device.
+
+        Give the `loss`, or the objective, too if it has parameters of its own.
+        """
         from gradserve._applying import apply
 
-        apply(self.tensors, model)
+        apply(self.tensors, model, self.values.get("loss_parameters", ()), loss)
 
     def _returned(self) -> dict[str, Any]:
         return {**vars(self).get("values", {}), **vars(self).get("tensors", {})}

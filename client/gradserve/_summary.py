@@ -10,7 +10,9 @@ from gradserve_common.protocol.records import JobRecord, TensorInfo
 from gradserve_common.protocol.text import plain
 
 MOST_ITEMS, MOST_ARRAYS, MOST_REPORTS = 10, 4, 12
-UNSHOWN = frozenset({"parameters", "loss_weight", "changed_buffers", "findings", "reports"})
+UNSHOWN = frozenset(
+    {"parameters", "loss_weight", "changed_buffers", "loss_parameters", "unreached_parameters", "findings", "reports"}
+)
 LEFT = "text-align:left;vertical-align:top;white-space:pre-wrap"
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_common.batches.reading import Use
+from gradserve_common.wire.loss_parameters import parameters_of
 from gradserve_curvature._batch_weights import Weighing
 from gradserve_curvature._batches import BatchReader, batches_in, in_data_set_order
 from gradserve_curvature._cuts import Cut
@@ -40,6 +41,8 @@ class Derivative:
     """After a gradient in train mode, the buffers as a training loop over these batches would leave them."""
     vectors: int | None = None
     """With an `input`, how many products are stacked on the first axis, if any are."""
+    unreached: Sequence[str] = ()
+    """The parameters and inputs that the loss does not depend on, which have zeros."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class DataLoss:
             them up. By default, as one batch of all the samples would.
         output_key: The part of a structured output that the loss reads.
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
+        loss_params: Whether that default includes those that the loss holds itself, named as in `loss.temperature`.
         seed, first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
         pieces: Cut each batch into so many, to save memory. Raises `UnsplittableError` if the answer could change.
         keep_generators: Put the global random generators back as they were. False saves 0.1 ms a pass.
@@ -89,6 +93,7 @@ class DataLoss:
         reduction: Literal["mean", "sum"] | None = None,
         output_key: str | None = None,
         params: str | Sequence[str] | None = None,
+        loss_params: bool = True,
         wrt: Literal["params", "input", "both"] = "params",
         seed: int = 0,
         first_batch: int = 0,
@@ -115,7 +120,14 @@ class DataLoss:
         if wrt != "params":  # the result has a row for each sample
             self.batches = in_data_set_order(self.batches)
         self.wrt, self.seed, self.first_batch, self.keep_generators = wrt, seed, first_batch, keep_generators
-        self.parameters = {} if wrt == "input" else select(model, params)
+        held = (
+            {}
+            if params is None and not loss_params
+            else parameters_of(loss, "loss", model) | parameters_of(objective, "objective", model)
+        )
+        self.parameters = {} if wrt == "input" else select(model, params, held)
+        self.optional = frozenset(held if params is None else ())
+        """Of the parameters, those that a result leaves out if the loss does not reach them, as a teacher's are not."""
         weights = chain(model.parameters(), model.buffers())
         weight = next((it for it in weights if it.is_floating_point()), None)
         self.device = torch.device(device) if device is not None else None if weight is None else weight.device

@@ -127,6 +127,9 @@ def no_target(batch: Batch) -> DataError:
 
 
 def _floats(output: Tree) -> dict[str, Tensor]:
+    if any(part.is_complex() for _, part in leaves(output)):
+        hint = "Return torch.view_as_real of it, pick a real part with output_key, or give a loss of your own."
+        raise ModelError("The model's output is complex, and this loss needs real numbers.", hint)
     parts = {path: part for path, part in leaves(output) if part.is_floating_point()}
     if not parts:
         raise ModelError(f"The model's output is {describe(output)}.", "Return floating-point tensors from forward.")

@@ -10,15 +10,21 @@ from gradserve_curvature._errors import DataError, ModelError, listed
 from gradserve_curvature._trees import Tree, describe
 
 
-def select(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, Tensor]:
-    """By their names in `named_parameters()`. A pattern may match a frozen parameter, or any name of a tied one."""
+def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By their names in `named_parameters()`. A pattern may match a frozen parameter, or any name of a tied one.
+
+    Those that the loss has `held` come last. Only a pattern that begins as their names do, such as `loss.*`, matches them.
+    """
     if patterns is None:
         chosen: dict[str, Tensor] = {name: it for name, it in model.named_parameters() if it.requires_grad}
+        chosen |= held
     else:
         every_name = dict(model.named_parameters(remove_duplicate=False))
         wanted: set[int] = set()
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             matches = {id(it) for name, it in every_name.items() if fnmatchcase(name, pattern)}
+            if pattern.startswith(("loss.", "objective.")):
+                matches |= {id(it) for name, it in held.items() if fnmatchcase(name, pattern)}
             if not matches:
                 raise ModelError(
                     f"The pattern {pattern!r} in params matches no parameter. The model has {listed(every_name)}.",
@@ -26,7 +32,7 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, 
                     pattern=pattern,
                 )
             wanted |= matches
-        chosen = {name: it for name, it in model.named_parameters() if id(it) in wanted}
+        chosen = {name: it for name, it in (*model.named_parameters(), *held.items()) if id(it) in wanted}
     if not chosen:
         raise ModelError("No parameter requires a gradient.", "Name some with params, or use wrt='input'.")
     if discrete := [name for name, it in chosen.items() if not (it.is_floating_point() or it.is_complex())]:

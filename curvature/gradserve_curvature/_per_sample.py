@@ -44,7 +44,7 @@ def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Deriv
     remembering.batches = in_data_set_order(of.batches)
     rule = _PerSample(LossBySample(of), remembering.outputs)
     result = sweep(remembering, rule).run(progress)
-    params = {name: _joined(stacks) for name, stacks in rule.params.items()}
+    params = {name: _joined(stacks) for name, stacks in rule.params.items() if name in result.params}
     return replace(result, params=params, input=map_leaves(lambda path, _: _joined(rule.inputs[path]), result.input))
 
 

@@ -40,6 +40,8 @@ def load(folder, **fields):
     host = FolderHost(folder.parent)
     shards = [host.add(path.read_bytes()) for path in shard_paths(folder, WEIGHTS)]
     files = {"config": host.add((folder / "config.json").read_bytes()), "checkpoint": {"shards": shards}}
+    if (generation := folder / "generation_config.json").exists():
+        files["generation_config"] = host.add(generation.read_bytes())
     spec = {"format": "transformers", **files, **fields}
     return load_model(host.job(kind="grad", loss="model", data=[{"inline": {}}], model=spec)).module
 
@@ -76,6 +78,20 @@ def test_the_config_may_name_the_weights_and_the_attention(tmp_path):
     edit_config(folder, transformers_weights="../other.safetensors")
     with pytest.raises(RequestError, match="outside its folder"):
         shard_paths(folder, WEIGHTS)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_goes_by_the_saved_settings(tmp_path, file):
+    folder = save("MixtralForCausalLM", tmp_path)
+    settings = {"min_length": 7, "max_length": 7, "repetition_penalty": 9.0}
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+        edit_config(folder, **settings)
+    else:
+        (folder / file).write_text(json.dumps(settings))
+    expected = transformers.MixtralForCausalLM.from_pretrained(folder, experts_implementation="eager").generate(IDS)
+    assert expected.shape == (2, 7)
+    assert load(folder).generate(IDS).equal(expected)
 
 
 def test_an_adapter_beside_the_model_is_not_left_out(tmp_path):

@@ -26,6 +26,7 @@ class Merger:
         self._weight = None if None in weights else sum(weights)
         self._factors = {it.id: it.values["loss_weight"] / self._weight if self._weight else 1.0 for it in records}
         self._sums: dict[str, Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
         self._samples: list[Tree] = []
         self._inputs: list[Tree] = []
 
@@ -39,7 +40,7 @@ class Merger:
                 if name in self._sums:
                     self._sums[name].add_(term, alpha=factor)
                 else:
-                    self._sums[name] = _widened(term).mul_(factor)
+                    self._sums[name], self._dtypes[name] = _widened(term).mul_(factor), term.dtype
         parts, layout = flatten(result.tensors.get(f"input_{kind}"))
         self._inputs.append(rebuild({name: it.mul_(factor) for name, it in parts.items()}, layout))
         self._last = result
@@ -50,7 +51,7 @@ class Merger:
         if spread.damping:
             _add_times(self._sums, _by_name(spread.vector, self._sums), spread.damping)
             _add_times(flatten(inputs)[0], _by_name(spread.input_vector, flatten(inputs)[0]), spread.damping)
-        params = {name: total.to(last.tensors[spread.kind][name].dtype) for name, total in self._sums.items()}
+        params = {name: total.to(self._dtypes[name]) for name, total in self._sums.items()}
         merged = {
             spread.kind: _joined(self._samples, 0) if spread.per_sample else params,
             f"input_{spread.kind}": inputs,
@@ -70,6 +71,8 @@ class Merger:
         records = self._records
         values = records[0].values | {"loss_weight": self._weight, "jobs": [record.id for record in records]}
         values["loss"] = sum(self._factors[record.id] * record.values["loss"] for record in records)
+        for listed in {"parameters", "loss_parameters"} & {name for record in records for name in record.values}:
+            values[listed] = list(dict.fromkeys(name for record in records for name in record.values.get(listed, ())))
         values["reports"] = reduce(worse, (record.values["reports"] for record in records))
         said = {text: code for it in records for text, code in zip(it.warnings, it.warning_codes, strict=True)}
         if any("unreached_parameters" in record.values for record in records):

@@ -80,6 +80,7 @@ class TransformersModel(Strict):
 
     format: Literal["transformers"]
     config: File
+    generation_config: File | None = None
     checkpoint: Shards
     architecture: Annotated[str, Field(pattern=r"^[A-Za-z]\w*$", max_length=200)] | None = None
 

@@ -55,6 +55,12 @@ def differentiate(
 
     result, reports = over_data(job, loss, with_progress, on_piece)
     values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
+    own = dict(loss["model"].named_parameters())
+    listed = {
+        "loss_parameters": [it for it in result.params if it not in own],
+        "unreached_parameters": result.unreached,
+    }
+    values |= {name: names for name, names in listed.items() if names}
     if result.vectors is not None:
         values["vectors"] = result.vectors
     if result.buffers:

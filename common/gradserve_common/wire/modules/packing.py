@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import pickle
 import sys
 import types
@@ -52,6 +53,7 @@ _REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
     functools.cached_property: lambda member: (rebuild.cached_property, (member.func, member.attrname)),
     weakref.ref: lambda reference: (rebuild.weak_reference, (reference(),)),
     TypeVar: lambda variable: (TypeVar, (variable.__name__,)),
+    type(os.environ): lambda environ: (rebuild.library, ("os", "environ" if _is_text(environ) else "environb")),
     io.TextIOWrapper: lambda stream: _standard_stream(stream),
     **dict.fromkeys(OPERATOR_CLASSES, lambda op: (rebuild.library, ("torch", "ops", *str(op).split(".")))),
     torch.device: lambda device: None if device.type == "meta" else (rebuild.device, (ARRIVAL,)),
@@ -203,6 +205,11 @@ class _Pickler(pickle.Pickler):
 def _has_lost_its_name(value: Any) -> bool:
     """Whether a patch has taken its place. The worker finds it by that name, before it applies the patch."""
     return look_up(getattr(value, "__module__", None), value.__name__) is not value and is_replaced(value)
+
+
+def _is_text(environ: object) -> bool:
+    """Either stands for the worker's own: no variable travels unless the call lists it."""
+    return environ is not getattr(os, "environb", None)
 
 
 def _standard_stream(stream: object) -> Reduced | None:

@@ -55,4 +55,4 @@ def _load(job: Job[CheckRequest]) -> DataLoss:
         options |= {"loss": random_projection(request.seed), "reduction": "sum"}
     if request.params is None and not any(it.requires_grad for it in options["model"].parameters()):
         options["wrt"] = "input"
-    return DataLoss(data=(), **options)
+    return DataLoss(data=(), loss_params=False, **options)

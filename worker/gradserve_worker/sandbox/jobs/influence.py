@@ -15,7 +15,7 @@ def run(job: Job[InfluenceRequest]) -> Outcome:
 
     def compute(matrix: Curvature) -> Outcome:
         query = cast(Batches, matrix.of.batches).read(request.query, "the query")
-        found = influence(matrix, query, **stopping(job))
+        found = influence(matrix, [query], **stopping(job))
         values = {"residual": found.residual, "products": found.products}
         return Outcome(values, {"scores": found.scores}, panels.solver_convergence([found.history], request.tol))
 

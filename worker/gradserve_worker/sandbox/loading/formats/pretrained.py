@@ -44,6 +44,7 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
             model_class.from_pretrained,
             None,
             config=_config(job, model_class.config_class or config_class, settings),
+            generation_config=_generation_config(job, spec, transformers, settings, model_class),
             dtype=dtype or "auto",
             experts_implementation="eager",
             use_kernels=False,
@@ -90,6 +91,18 @@ def _config(job: Job[Any], config_class: Any, settings: dict[str, Any]) -> Any:
         json.dump(_with_our_kernels(settings), file)
         file.flush()
         return config_class.from_pretrained(file.name, local_files_only=True)
+
+
+def _generation_config(
+    job: Job[Any], spec: TransformersModel, transformers: Any, settings: dict[str, Any], model_class: Any
+) -> Any:
+    """What `generate` goes by. Older folders keep it in the config."""
+    if not model_class.can_generate():
+        return None
+    if spec.generation_config is None:
+        return transformers.GenerationConfig.from_dict(dict(settings), _from_model_config=True)
+    with job.host.open(spec.generation_config) as stream:
+        return transformers.GenerationConfig.from_dict(json.load(stream))
 
 
 def _with_our_kernels(settings: dict[str, Any]) -> dict[str, Any]:
