@@ -75,7 +75,8 @@ def heavy_imports(client: gradserve.Client) -> Iterator[Figure]:
     for library in ("lightning", "sklearn.linear_model", "transformers.modeling_utils"):
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "net.py")).write_text(f"import {library}\nfrom torch.nn import Linear\n")
-            job = partial(client.grad, gradserve.Source(path, "Linear", args=[8, 4]), batch, loss="cross_entropy")
+            model = gradserve.Source(path, "Linear", args=[8, 4], checkpoint=nn.Linear(8, 4).state_dict())
+            job = partial(client.grad, model, batch, loss="cross_entropy")
             job()  # it imports the library itself, and the next waits while a nursery does
             ours, peer = medians(job, lambda: tiny_grad(client, layers), rounds=3, repeats=15)
         yield extra_ms(f"The same, if that code imports {library.partition('.')[0]}", ours, peer)

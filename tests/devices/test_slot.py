@@ -45,6 +45,20 @@ def test_jobs_with_none_share_a_warm_process(accelerated_client, record_property
     assert ended == 0
 
 
+class ImportsSciPy(Sound):
+    def act(self):
+        import scipy.linalg
+
+        print(os.getppid(), scipy.linalg.det([[2.0]]), self.weight.device.type)
+
+
+def test_a_nurserys_sandbox_starts_the_device(accelerated_client):
+    results = [accelerated_client.grad(ImportsSciPy(), BATCH, **LOSS) for _ in range(2)]
+    (zygote, *cold), (nursery, *ahead) = (accelerated_client.job(it.id).logs().split() for it in results)
+    assert zygote != nursery
+    assert cold == ahead
+
+
 def test_the_slot_is_confined_or_says_why_not(accelerated_client, record_property):
     (slot,) = accelerated_client.workers()
     record_property("Confinement", " ".join([" and ".join(slot.confinement) or "none", *slot.warnings]))

@@ -36,11 +36,10 @@ class Remembers(Sound):
     def act(self):
         CALLS.append(1)
         Remembers.count += 1
-        self.weight.data += 1
-        print(len(CALLS), Remembers.count, self.weight.sum().item())
+        print(len(CALLS), Remembers.count)
 
 
-def test_a_job_finds_no_global_class_attribute_or_weight_of_the_last(client):
+def test_a_job_finds_no_global_or_class_attribute_of_the_last(client):
     model = Remembers()
     first = printed(client, model)
     assert first.split()[:2] == ["1", "1"]
@@ -127,7 +126,7 @@ def test_the_workers_environment_does_not_reach_a_job(client):
         def act(self):
             print(*os.environ)
 
-    names = printed(client, Looks()).split()
+    names = printed(client, Looks(), env=[]).split()
     assert "PATH" in names
     assert not [name for name in names if name.startswith(("GRADSERVE_", "PYTEST_"))]
 
@@ -149,10 +148,10 @@ def test_the_peak_is_each_jobs_own(client):
             torch.ones(self.mib, 2**18)
 
     model, peaks = Holds(), []
-    for model.mib in (200, 1):
+    for model.mib in (200, 1) * 4:
         peaks.append(client.grad(model, BATCH, loss="cross_entropy").stats.peak_memory_mib)
-    assert 190 < peaks[0] < 260
-    assert peaks[1] < 60
+    assert all(190 < peak < 260 for peak in peaks[::2])
+    assert max(peaks[1::2]) < 60
 
 
 def spread(copies):

@@ -96,6 +96,7 @@ class Runner:
             done = self._answer(run, file)
         self._host.finish(done)
         if self._host.has_own_code:
+            self._supervisor.recv(1)  # until it is retired: the supervisor has still to read its peak memory
             exit_quietly(0)
         os.sched_yield()  # to the supervisor, if it has woken on this core: cleaning up can wait
         forget_user_code()
