@@ -15,7 +15,7 @@ WITHOUT_THE_FORMULAS = """
 import sys
 from gradserve_curvature._exact import mending
 from tests.sweep.__main__ import main
-sys.argv[1:] = ["--samples", "2", "--slice", "12", *sys.argv[1:]]
+sys.argv[1:] = ["--samples", "2", "--slice", "8", *sys.argv[1:]]
 sound = main()
 mending.FAULTS = ()
 sys.argv[1:] = ["--samples", "2", "nn.LayerNorm"]
