@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradserve_curvature._exact import use_exact_derivatives
 from gradserve_curvature._precision import use_full_precision
 
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+
 
 def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: torch.device | None, order: int) -> None:
     """Change the settings now, and leave it to `undo` to change them back."""
@@ -22,7 +24,7 @@ def use_exact_kernels(undo: ExitStack, modules: Iterable[nn.Module], device: tor
     for module in modules:
         if isinstance(module, nn.RNNBase) and not on_cpu:
             _bypass_cudnn(undo, module)
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+        if isinstance(module, _EMBEDDINGS) and module.sparse:
             _set(undo, module, "sparse", False)  # the same gradient, dense, and differentiable again
     if backends.mha.get_fastpath_enabled():  # it zeroes padded positions, and only where no gradient is wanted
         backends.mha.set_fastpath_enabled(False)

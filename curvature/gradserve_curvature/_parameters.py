@@ -13,7 +13,7 @@ from gradserve_curvature._trees import Tree, describe
 def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By their names in `named_parameters()`. A pattern may match a frozen parameter, or any name of a tied one.
 
-    Those that the loss has `held` come last. Only a pattern that begins as their names do, such as `loss.*`, matches them.
+    Those that the loss has `held` come last. Only a pattern that begins as they do, such as `loss.*`, matches them.
     """
     if patterns is None:
         chosen: dict[str, Tensor] = {name: it for name, it in model.named_parameters() if it.requires_grad}

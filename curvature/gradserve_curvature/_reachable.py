@@ -136,7 +136,7 @@ class Reachable:
         ]
 
     def _function(self, function: FunctionType) -> Iterable[object]:
-        if _package_of(function) == _OURS:
+        if _package_of(function) in (_OURS, "gradserve_common"):
             return ()
         found = [*(function.__closure__ or ()), *self._fields(function, ["__code__", "__defaults__", "__kwdefaults__"])]
         if function.__code__.co_filename.startswith(_INSTALLED):

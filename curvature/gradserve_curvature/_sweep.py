@@ -172,6 +172,8 @@ class Sweep:
         divisor, stack = weight or 1.0, () if self._rule.stack is None else (self._rule.stack,)
         params, unreached = {}, []
         for (name, parameter), total in zip(self._of.parameters.items(), self._sums.divided_by(divisor), strict=True):
+            if total is None and name in self._of.optional:
+                continue
             if total is None:
                 unreached.append(name)
                 total = parameter.new_zeros((*stack, *parameter.shape))
@@ -182,7 +184,8 @@ class Sweep:
         unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
         if unreached:
             warn("unreached", f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.")
-        return Derivative(self._loss / divisor, weight, params, self._inputs.nested(inputs), buffers, self._rule.stack)
+        loss, nested = self._loss / divisor, self._inputs.nested(inputs)
+        return Derivative(loss, weight, params, nested, buffers, self._rule.stack, unreached)
 
 
 def prepare_pass(undo: ExitStack, of: DataLoss, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:

@@ -15,8 +15,8 @@ SLOW = "import os, time\ntime.sleep(0.03)\nIMPORTER = os.getpid()\n"
 LIBRARIES = {
     "drawing": "import random, torch\nDRAWN = torch.rand(()).item(), random.random()\nCALLS = []",
     "patching": "import torch\ntorch.special.expit = torch.tanh",
-    "reading": "MODE = os.environ.get('MODE')",
-    "binding": "from torch.nn.functional import relu",
+    "reading": "MODE = os.environ.get('MODE')\nCOPY = dict(os.environ)",
+    "binding": "from torch.nn.functional import relu\nfrom numpy import sin",
     "threaded": "import threading\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()",
     "opening": "FILE = open(__file__, 'rb', buffering=0)",
     "homely": "CACHE = os.path.expanduser('~/cache')",
@@ -50,7 +50,7 @@ def run(site, tmp_path):
 
     def printed(code, client=site.ann, **fields):
         model = gradserve.Source(tmp_path / "model.py", "build", args=[textwrap.dedent(code)])
-        result = client.grad(model, torch.ones(1, 4), loss="sum", seed=3, **fields)
+        result = client.grad(model, torch.ones(1, 4), loss="sum", seed=3, env=[], **fields)
         return [*client.job(result.id).logs().split(), result.loss]
 
     return printed
@@ -78,6 +78,7 @@ def test_another_tenant_has_another_nursery(run, site):
     [
         ("patching", "print(torch.special.expit(torch.ones(())).item(), 'patching' in sys.modules)"),
         ("reading", "os.environ['MODE'] = 'mine'; import reading; print(reading.MODE)"),
+        ("reading", "os.environ['READING_X'] = 'mine'; import reading; print(reading.COPY.get('READING_X'))"),
         ("binding", "torch.nn.functional.relu = abs; import binding; print(binding.relu is abs)"),
         ("homely", "import homely; print(open(homely.CACHE, 'w').write('text'))"),
     ],
@@ -85,6 +86,11 @@ def test_another_tenant_has_another_nursery(run, site):
 def test_a_wrong_guess_changes_no_answer(run, library, code):
     assert [run(was_ahead(library))[0] for _ in range(2)] == ["False", "True"]
     assert run(code) == run(code) == run(code, isolation="fresh")
+
+
+def test_a_library_that_is_imported_after_any_patch_sees_it(run):
+    code = "import numpy; numpy.sin = abs; import binding; print(binding.sin is abs)"
+    assert [run(code)[0] for _ in range(3)] == ["True"] * 3
 
 
 def test_a_variable_that_the_library_does_not_read_costs_no_import(run):

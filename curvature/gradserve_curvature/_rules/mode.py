@@ -60,7 +60,6 @@ _RULES_OF = {
     for handlers in _HANDLERS.values()
     for function in handlers
 }
-_signature = cache(inspect.signature)
 
 
 def second_order_rules() -> AbstractContextManager[object]:
@@ -79,7 +78,7 @@ class _Rules(TorchFunctionMode):
             device_type = self._covered_device([*args, *kwargs.values()])
             for rule in rules:
                 handler = _HANDLERS[rule][func]
-                if device_type and is_on(rule, device_type) and _fits(handler, args, kwargs):
+                if device_type and is_on(rule, device_type) and _fits(handler, len(args), tuple(kwargs)):
                     result = handler(*args, **kwargs)
                     if result is not None:
                         return result
@@ -128,9 +127,10 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _fits(handler: Handler, args: Any, kwargs: Any) -> bool:
+@cache
+def _fits(handler: Handler, positional: int, keywords: tuple[str, ...]) -> bool:
     try:
-        _signature(handler).bind(*args, **kwargs)
+        inspect.signature(handler).bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

@@ -93,11 +93,12 @@ class _Gradient(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = _wanted(ctx)[3:]
         tangents = [None if it is None else _with_memory(it) for it in given]
-        if all(it is None for it in tangents) or not any(wanted):
+        present = [it for it in tangents if it is not None]
+        if not present or not any(wanted):
             return (None,) * (3 + len(wanted))
         g, *saved = ctx.saved_tensors
         inputs, constants = saved[: len(tangents)], saved[len(tangents) :]
-        if torch.is_grad_enabled() or any(it is not None and is_one_of_many(it) for it in tangents):
+        if torch.is_grad_enabled() or any(map(is_one_of_many, present)):
             return None, None, None, *_differentiable_product(ctx.rule, tangents, g, inputs, wanted)
         return None, None, None, *_only(wanted, ctx.rule.product(tangents, g, inputs, constants, wanted))
 

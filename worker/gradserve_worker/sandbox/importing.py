@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -25,7 +26,7 @@ import numpy as np
 import torch
 
 from gradserve_worker.messages import MAX_IMPORTS, MODULE_NAME, Imports
-from gradserve_worker.sandbox.surroundings import Surroundings
+from gradserve_worker.sandbox.surroundings import MOST_PATCHED, Surroundings, every_namespace
 
 # Every import of a module that is not in `sys.modules` goes through its `_find_and_load`, however it was asked for.
 MACHINERY: Any = importlib._bootstrap
@@ -45,7 +46,10 @@ class Library:
 class Ahead:
     names: list[str] = field(default_factory=list)
     libraries: deque[Library] = field(default_factory=deque)
-    surroundings: Surroundings = field(default_factory=Surroundings)  # taken once, since reading copies pages
+    # Taken once, since reading copies pages. Looking through all takes longer than a job may add, so it is done only
+    # for a library that the job has to import itself.
+    most_patched: Surroundings = field(default_factory=lambda: Surroundings(MOST_PATCHED))
+    everything: Surroundings = field(default_factory=lambda: Surroundings(every_namespace()))
 
 
 def import_ahead(names: list[str]) -> Ahead:
@@ -63,10 +67,11 @@ def import_ahead(names: list[str]) -> Ahead:
             latest.variables |= variables
         for package in set(map(_package, sys.modules)) - homes.keys() - sys.stdlib_module_names:
             homes[package] = latest
+    ahead = Ahead(names, libraries)
     for name in list(sys.modules):
         if library := homes.get(_package(name)):
             library.modules[name] = sys.modules.pop(name)
-    return Ahead(names, libraries)
+    return ahead
 
 
 class ImportWatch:
@@ -74,14 +79,15 @@ class ImportWatch:
 
     def __init__(self, ahead: Ahead, scratch: Path, start_again: Callable[[], NoReturn]) -> None:
         self._names, self._waiting = list(ahead.names), ahead.libraries
-        self._surroundings = ahead.surroundings
+        self._most_patched, self._everything = ahead.most_patched, ahead.everything
         self._scratch, self._start_again = str(scratch), start_again
         self._find_and_load = MACHINERY._find_and_load
         self._importing: set[int] = set()  # the threads that are inside a library's import
         self._seconds, self._is_noting, self._is_settled = 0.0, True, False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, *, has_own_code: bool) -> Iterator[None]:
+        self._is_noting = has_own_code  # any other job keeps its process, and so its imports
         self._variables = dict(ENVIRONMENT._data)
         self._seconds, self._is_settled = 0.0, False
         MACHINERY._find_and_load = self._import
@@ -103,19 +109,24 @@ class ImportWatch:
     def _import(self, name: str, *how: object) -> Any:
         if name in sys.modules or threading.get_ident() in self._importing or not self._is_installed(_package(name)):
             return self._find_and_load(name, *how)
-        is_new = _is_new_library(name)
-        is_as_it_was = not is_new or self._surroundings.are_as_they_were()
         if any(_package(name) in library.modules for library in self._waiting):
             library = self._waiting.popleft()
-            if library.name != _package(name) or not is_as_it_was or library.variables & self._changed_variables():
+            is_as_it_was = self._most_patched.are_as_they_were() and not _concern(
+                self._changed_variables(), library.variables
+            )
+            if library.name != _package(name) or not is_as_it_was:
                 self._start_again()
             sys.modules.update(library.modules)
             return self._import(name, *how)
-        try:
-            return self._import_now(name, how, could_be_ahead=is_as_it_was and not (is_new and self._is_settled))
-        finally:
-            if is_new and is_as_it_was:  # what a library patches is part of its import
-                self._surroundings = Surroundings()
+        if not (self._is_noting and _is_new_library(name)):
+            return self._import_now(name, how, could_be_ahead=True)
+        started = time.monotonic()
+        could_be_ahead = not self._is_settled and self._everything.are_as_they_were()
+        module = self._import_now(name, how, could_be_ahead=could_be_ahead)
+        if self._is_noting:
+            self._everything = Surroundings(every_namespace())  # what a library patches is part of its import
+            self._seconds = max(self._seconds, time.monotonic() - started)
+        return module
 
     def _import_now(self, name: str, how: tuple[object, ...], *, could_be_ahead: bool) -> Any:
         started, known, changed = time.monotonic(), set(sys.modules), self._changed_variables()
@@ -134,7 +145,7 @@ class ImportWatch:
             if came := next((it for it in (name, _package(name)) if it in new), None):
                 brought_the_jobs = any(self._is_the_jobs(sys.modules.get(it)) for it in new)
                 # The list ends at the first that could not be ahead, since those after it may build on it.
-                self._is_noting &= could_be_ahead and not variables & changed and not brought_the_jobs
+                self._is_noting &= could_be_ahead and not _concern(changed, variables) and not brought_the_jobs
                 if self._is_noting and re.fullmatch(MODULE_NAME, came):
                     self._names.append(came)
                     self._seconds += time.monotonic() - started
@@ -157,9 +168,21 @@ class _NotingReads(dict[bytes, bytes]):
     def __init__(self, variables: dict[bytes, bytes]) -> None:
         super().__init__(variables)
         self.read: set[bytes] = set()
+        self._listed: set[bytes] = set()
+
+    def __iter__(self) -> Iterator[bytes]:
+        """A library that copies them all, as fsspec does, is looking for those named after it."""
+        callers = (_package(str(frame.f_globals.get("__name__"))) for frame, _ in walk_stack(sys._getframe(1)))
+        library = next((name for name in callers if name not in sys.stdlib_module_names), "")
+        self.read.add(f"{library.upper()}_".encode())
+        self._listed = set(self.keys())
+        return super().__iter__()
 
     def __getitem__(self, name: bytes) -> bytes:
-        self.read.add(name)
+        if name in self._listed:
+            self._listed.remove(name)
+        else:
+            self.read.add(name)
         return super().__getitem__(name)
 
 
@@ -177,10 +200,16 @@ def _apart_from_the_job() -> Iterator[set[bytes]]:
     finally:
         ENVIRONMENT._data = variables
         variables.clear()
-        variables.update(noting)
+        variables.update(noting.items())
         random.setstate(generators[0])
         np.random.set_state(generators[1])
         torch.set_rng_state(generators[2])
+
+
+def _concern(changed: set[bytes], read: set[bytes]) -> bool:
+    """An entry of `read` that ends in `_` stands for all that begin so."""
+    prefixes = tuple(name for name in read if name.endswith(b"_"))
+    return any(name in read or name.startswith(prefixes) for name in changed)
 
 
 def _package(name: str) -> str:

@@ -115,7 +115,7 @@ class Runner:
 
         def compute() -> Outcome:
             nonlocal can_be_retraced
-            with file, self._memory.applied(run), self._imports.watching():
+            with file, self._memory.applied(run), self._imports.watching(has_own_code=self._host.has_own_code):
                 if run.retraces:
                     return retrace(lambda: self._guarded(run, file), run)
                 try:

@@ -209,6 +209,12 @@ def _dispatch_mode(base: Any) -> bool:
         return answer.cos() is answer
 
 
+def _active_modes(modes: Any) -> bool:
+    before = modes()
+    with TorchFunctionMode() as mode:
+        return bool(modes() == [*before, mode])
+
+
 def _hidden_settings(read: Any) -> bool:
     before = read()
     with nn.modules.module.register_module_forward_hook(print):
@@ -387,6 +393,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "in_forward_mode": _in_forward_mode,
     "in_custom_forward": lambda is_in: _in_forward(is_in) and not is_in(),
     "saved_tensor_hooks": _saved_tensor_hooks,
+    "active_modes": _active_modes,
     "hidden_settings": _hidden_settings,
     # Saved files
     "REBUILDERS": lambda names: torch.ones(1).__reduce_ex__(2)[0].__name__ in names,
