@@ -74,6 +74,7 @@ nav:
       - Dashboard: dashboard.md
       - Models and data: models.md
       - Jobs, losses and batches: jobs.md
+      - Which derivatives are right: derivatives.md
       - GPUs and versions of torch: gpus.md
       - Memory: memory.md
       - Errors: errors.md

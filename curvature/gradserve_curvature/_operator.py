@@ -61,7 +61,8 @@ class Curvature(ABC):
     ) -> None:
         if memory_budget is not None and not (isinstance(memory_budget, int | float) and memory_budget >= 0):
             raise ModelError(f"memory_budget is {memory_budget!r}.", "Give a number of bytes, 0 or more, or None.")
-        self.of = DataLoss(model, data, loss, **{"loss_params": False} | options)
+        options.setdefault("loss_params", False)
+        self.of = DataLoss(model, data, loss, **options)
         if self.needs_output:
             self._separate_output(loss)
         self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget

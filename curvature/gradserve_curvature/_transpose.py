@@ -14,6 +14,7 @@ from gradserve_curvature._sums import widened
 from gradserve_curvature._sweep import Step
 
 MAX_ENTRIES = 1024  # of the outputs, where each costs a backward pass
+MAX_ROUNDING = 0.05  # in half precision, more would hide any fault
 
 
 class Transpose:
@@ -24,6 +25,7 @@ class Transpose:
     ) -> None:
         self._outputs, self._step, self._model, self._tolerance = outputs, step, model, tolerance
         self._u = noise_like(outputs)
+        self._eps = max((torch.finfo(it.dtype).eps for it in (*outputs, *step.variables)), default=0.0)
         self._jacobian: Jacobian | None = None
         audit.check_inner(step)  # going by entries would not mend that
         try:
@@ -64,7 +66,7 @@ class Transpose:
         """⟨u, Jv⟩ = ⟨Jᵀu, v⟩. For a random u, the two differ by about the norm of the error in Jv."""
         left, right = _terms(self._u, tangents), _terms(self.pulled, vector)
         gap, size = abs(_total(left) - _total(right)), max(_norm(left), _norm(right))
-        if gap > self._tolerance * size and gap > self._rounding(vector):
+        if gap > max(self._tolerance, 32 * self._eps) * size and gap > self._rounding(vector):
             raise NotDifferentiableError(
                 f"The product is off by about {gap / size:.0%}: the model's backward pass is not linear in the "
                 "gradient, or leaves autograd.",
@@ -75,9 +77,8 @@ class Transpose:
 
     def _rounding(self, vector: Parts) -> float:
         """Generously, what is left where the true product is zero, as for a bias before BatchNorm."""
-        variables = self._step.variables
-        eps = max(torch.finfo(it.dtype).eps for it in (*self._outputs, *variables))
-        return 1000 * eps * _norm(self._outputs) * _norm(vector) / (_norm(variables) or 1e-3)
+        size = _norm(self._outputs) * _norm(vector) / (_norm(self._step.variables) or 1e-3)
+        return min(1000 * self._eps, MAX_ROUNDING) * size
 
 
 def _terms(a: Parts, b: Parts) -> list[Tensor]:

@@ -202,16 +202,27 @@ def test_such_a_backward_is_refused_for_a_large_output(case):
         run(jvp, model, x, None, x)
 
 
-def test_a_clipped_gradient_has_no_product():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_clipped_gradient_has_no_product(dtype):
     def clipped(m, x):
         y = 2 * x
         y.register_hook(lambda g: g.clamp(-0.1, 0.1))
         return y
 
     torch.manual_seed(0)
-    x = torch.randn(5, 4)
+    x = torch.randn(5, 4).to(dtype)
     with pytest.raises(NotDifferentiableError, match="not linear"):
         run(jvp, Of(clipped), x, None, x)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rounding_in_bfloat16_is_not_taken_for_a_fault(seed):
+    torch.manual_seed(seed)
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.LayerNorm(64)) for _ in range(6))
+    model, x, direction = nn.Sequential(*blocks).bfloat16(), *torch.randn(2, 32, 64).bfloat16()
+    found = run(jvp, model, x, None, direction)[0].derivative
+    expected = torch.autograd.functional.jvp(model.double(), x.double(), direction.double())[1]
+    assert (found - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("seed", range(6))

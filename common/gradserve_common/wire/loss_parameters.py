@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -37,9 +38,9 @@ def _held(holder: object, name: str, entered: set[int]) -> Iterator[tuple[str, T
             yield from _held(item, f"{name}.{key}" if key != "" else name, entered)
 
 
-def _entries(holder: object) -> dict[object, object]:
+def _entries(holder: object) -> dict[Any, object]:
     if isinstance(holder, partial):
-        return {"": holder.func, **dict(enumerate(holder.args)), **holder.keywords}
+        return dict([("", holder.func), *enumerate(holder.args), *holder.keywords.items()])
     if isinstance(holder, MethodType):
         return {"": holder.__self__}
     if isinstance(holder, FunctionType):
@@ -52,8 +53,9 @@ def _entries(holder: object) -> dict[object, object]:
     return dict(getattr(holder, "__dict__", {})) if callable(holder) and not isinstance(holder, type) else {}
 
 
-def _read_by(function: FunctionType) -> dict[object, object]:
-    names, bodies = [], [function.__code__]
+def _read_by(function: FunctionType) -> dict[str, object]:
+    names: list[str] = []
+    bodies = [function.__code__]
     for body in bodies:  # with its comprehensions and inner functions
         names += body.co_names
         bodies += filter(inspect.iscode, body.co_consts)

@@ -58,7 +58,7 @@ def differentiate(
     own = dict(loss["model"].named_parameters())
     listed = {
         "loss_parameters": [it for it in result.params if it not in own],
-        "unreached_parameters": result.unreached,
+        "unreached_parameters": list(result.unreached),
     }
     values |= {name: names for name, names in listed.items() if names}
     if result.vectors is not None:
