@@ -271,7 +271,7 @@ def sdk(machines, relay):
 
 
 def submit(client, model, **fields):
-    return client.submit("grad", model, BATCH, loss="cross_entropy", **fields)
+    return client.submit("grad", model, BATCH, loss="cross_entropy", env=[], **fields)
 
 
 def assert_right(job, model, attempts=1):

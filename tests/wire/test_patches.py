@@ -303,3 +303,8 @@ def test_what_the_libraries_do_to_each_other_is_no_patch():
     reads = [(module, ()) for module in (torch, nn, nn.init, torch.linalg, torch.special, distributions, np, math)]
     with lightning.fabric.utilities.data._replace_dunder_methods(torch.utils.data.DataLoader, "dataset"):
         assert Survey(classes, reads, [frozenset({"log", "generate", "step", "to"})]).patches == []
+
+
+def test_what_a_library_works_out_for_itself_is_no_patch():
+    torch.utils.checkpoint.DefaultDeviceType.get_device_type()
+    check(Language(), [OF_TRANSFORMERS["a loss"]])

@@ -59,7 +59,7 @@ def submit(site, source, **arguments):
 
 def printed(site, code, **names):
     result = submit(site, MODEL, code=textwrap.dedent(code), **site.names, **names)
-    assert result.warnings == []
+    assert result.warning_codes == ["no_checkpoint"]
     return site.client.job(result.id).logs().split()
 
 

@@ -128,10 +128,14 @@ def is_set_by_a_base(owner: Owner, name: str, value: object) -> bool:
 
 
 def _variables(text: str) -> frozenset[str]:
-    """Counters, and globals such as `_is_loaded`. They are the state of one process, and no setting of the user's."""
+    """Counters, globals such as `_is_loaded`, and what a class works out when it is first asked.
+
+    They are the state of one process, and no setting of the user's.
+    """
     counters = [name[::-1] for name in re.findall(r"=[-+|] (\w+)", text[::-1])]  # backwards is far quicker
     declared = re.findall(r"\w+", " ".join(re.findall(r"  global ([\w, ]+)(?:#.*)?\n", text)))
-    return frozenset([*counters, *(name for name in declared if not _has_setter(text, name))])
+    remembered = re.findall(r"  if (?:not )?(?:cls|[A-Z]\w*)\.(_\w+)(?: is None)?:\n +\w+\.\1 = ", text)
+    return frozenset([*counters, *remembered, *(name for name in declared if not _has_setter(text, name))])
 
 
 def _has_setter(text: str, target: str) -> bool:
