@@ -41,6 +41,7 @@ plugins:
             docstring_style: null
             filters: ["!^_"]
             merge_init_into_class: true
+            preload_modules: [gradserve_common]
             separate_signature: true
             show_attribute_values: false
             show_if_no_docstring: true
