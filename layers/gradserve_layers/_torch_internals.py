@@ -31,6 +31,19 @@ nodes_recorded = torch._C._autograd._get_sequence_nr  # by this thread
 running_pass = torch._C._current_graph_task_id  # the number of the backward pass that is running, or -1
 
 
+assert_in_graph = torch._assert_async  # a check of a tensor's value that torch.export keeps
+
+
+def is_one_of_many(gradient: Tensor) -> bool:
+    """Whether `vmap`, or `is_grads_batched`, has made it stand for several cotangents."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient))
+
+
+def pass_accumulates() -> bool:
+    """In a running node: whether its pass, and each around that, is a `backward()` with no `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+
+
 def after_running_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

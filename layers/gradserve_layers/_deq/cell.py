@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils import parametrize
 
 from gradserve_layers._errors import InputError
+from gradserve_layers._rehearsal import rehearsal
 from gradserve_layers._replay import AutocastState, RandomState
 from gradserve_layers._torch_internals import AnyBatchNorm, buffer_table, child_table, pytree, version_of
 
@@ -78,6 +79,7 @@ class SteadyCell:
         for module, name, buffer in buffers:
             buffer_table(module)[name] = self._copies[id(buffer)].copy_(buffer)
 
+    @rehearsal()
     def rehearse(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         """An evaluation that leaves the buffers as they are."""
         output = self._with_copies(z, x)

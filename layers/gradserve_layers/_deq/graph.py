@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from gradserve_layers._rehearsal import real_pass
 from gradserve_layers._torch_internals import node_class_of
 
 Gradients = Sequence[Tensor | None]
@@ -28,6 +29,7 @@ class Graph:
     def of(cls, outputs: Gradients, inputs: Sequence[GradientEdge]) -> "Graph":
         return cls([get_gradient_edge(y) if y is not None and y.requires_grad else None for y in outputs], inputs)
 
+    @real_pass()
     def vjp(self, cotangents: Gradients, by: slice, *, create_graph: bool = False) -> Gradients:
         """The derivative of Σ cotangent · output by `inputs[by]`."""
         pairs = [(y, v) for y, v in zip(self.outputs, cotangents, strict=True) if y is not None and v is not None]

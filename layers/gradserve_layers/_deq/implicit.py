@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradserve_layers._deq.graph import Gradients, Graph, fresh_input
 from gradserve_layers._deq.layout import Layout
 from gradserve_layers._errors import InputError
+from gradserve_layers._rehearsal import rehearsal
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class _FixedPoint(torch.autograd.Function):
 
 
 @torch.no_grad()
+@rehearsal()
 def _adjoint(system: System, g: Gradients) -> list[Tensor]:
     layout = system.layout
 
@@ -95,6 +97,7 @@ def _adjoint(system: System, g: Gradients) -> list[Tensor]:
     return layout.split(system.solve(transposed, layout.join(g)))
 
 
+@rehearsal()
 def _differentiable_adjoint(
     system: System, arguments: Sequence[Tensor], g: Gradients, u: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:

@@ -14,6 +14,8 @@ from gradserve_layers._torch_internals import number_of
 Node = Any  # torch's own annotation lacks most of what a node has
 Edge = tuple[Node, int]
 
+_SPARSE_READERS = ("EmbeddingBackward0", "EmbeddingBagBackward0", "GatherBackward0")
+
 
 class Graph:
     """What lies behind `roots`.
@@ -73,6 +75,11 @@ class Graph:
     @cached_property
     def _operations(self) -> set[Node]:
         return {node for node in self.nodes if not hasattr(node, "variable")}
+
+    def may_give_sparse(self, mark: object) -> bool:
+        """Whether the gradient that reaches the mark may be a sparse one."""
+        readers = self.readers.get(self.marked[mark], ()) if mark in self.marked else ()
+        return any(reader is not None and reader.name() in _SPARSE_READERS for reader in readers)
 
     def reaches(self, mark: object) -> bool:
         """A node may be in the graph for the sake of another of its outputs, as `unbind`'s is."""

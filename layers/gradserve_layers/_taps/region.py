@@ -32,6 +32,8 @@ class Region:
         self._device = base.device
         self._before, self._after = object(), object()
         self._change: Callable[[], object] = lambda: None
+        # Each is given the gradient of the base as it was before the change, in any pass.
+        self.listeners: list[tuple[weakref.WeakMethod[Callable[[str, Tensor], None]], str]] = []
         self.lost = False  # whether it was changed in a way that cannot be followed
         node: Node = base.grad_fn
         if node is not None:
@@ -55,6 +57,8 @@ class Region:
             return
         for change in changes:
             change.metadata[self._after] = 0
+        if self not in changes[-1].metadata:
+            changes[-1].register_hook(self._tell_listeners)
         changes[-1].metadata[self] = 0
         self._change = weakref.ref(changes[-1].metadata.setdefault(_Token, _Token()))
 
@@ -76,6 +80,11 @@ class Region:
         """A copy of the base's gradient, and the view's part of that copy."""
         whole = grad.new_empty_strided(*self._layout).copy_(grad)
         return whole, whole.as_strided(*self._window)
+
+    def _tell_listeners(self, behind: tuple[Tensor | None, ...], _: object) -> None:
+        for reference, name in self.listeners:
+            if behind[0] is not None and (listener := reference()) is not None:
+                listener(name, behind[0])
 
     def _meets(self, slicing: Node) -> bool:
         output = incoming_gradients(slicing)[0]

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._errors import InputError
-from gradserve_layers._taps.attachment import Attachment, changed_view_error, dropped_call_error
+from gradserve_layers._taps.attachment import Attachment
 from gradserve_layers._taps.graph import Graph
+from gradserve_layers._taps.refusals import changed_view_error, dropped_call_error, transform_error
 from gradserve_layers._taps.watch import Hook, Watch
-from gradserve_layers._torch_internals import running_pass
+from gradserve_layers._torch_internals import in_func_transform, running_pass
+from gradserve_layers._traced import is_mapped, running_tracer
 
 # A model may run for ever with nobody attaching a loss, so what is kept under one name has bounds.
 ANCHORED_CALLS = 8
@@ -42,6 +44,10 @@ class Taps:
 
     def watch(self, tensor: Tensor, hook: Hook | None = None, name: str | None = None) -> Tensor:
         """Watch the value that `tensor` has now, and return `tensor`. `hook(grad)` may return a replacement."""
+        if (tracer := running_tracer(tensor)) is not None:  # its graph has no place for a tap
+            if hook is not None:
+                raise transform_error(f"keep the hook of tap {name!r}", tracer, name)
+            return tensor
         if not isinstance(tensor, Tensor):
             raise InputError(f"Taps.watch got a {type(tensor).__name__}.", "Watch each tensor by itself.", tap=name)
         if hook is not None and not callable(hook):
@@ -67,16 +73,22 @@ class Taps:
 
     def attach(self, loss: Tensor) -> Tensor:
         """`loss`, as a tensor whose backward pass fills `grads` and runs the hooks."""
+        if (tracer := running_tracer(loss)) is not None:
+            raise transform_error("attach a loss", tracer)
         if not isinstance(loss, Tensor):
             raise InputError(f"Taps.attach got a {type(loss).__name__}.", "Pass the loss as a tensor.")
         if not torch.is_grad_enabled():
             return loss
+        if is_mapped(loss):
+            raise transform_error("attach a loss", "vmap")
         self._attached = True
         self.grads, self.unreached, self.untracked = _Grads(), [], []
         for watch in chain.from_iterable(self._watches.values()):
             watch.find_changes()
         graph, watches = Graph([loss]), {}
         for name, watch, reached in self._of_this_step(graph):
+            if watch.is_mapped or (watch.is_transformed and not in_func_transform()):
+                raise transform_error(f"follow tap {name!r}", "vmap" if watch.is_mapped else "torch.func", name)
             if not watch.has_gradient:
                 if watch.hook is not None and loss.requires_grad:
                     raise InputError(
@@ -93,7 +105,9 @@ class Taps:
                     raise dropped_call_error(name)
                 self.unreached.append(name)
             watches[name] = watch
-        return Attachment(watches, list(self.unreached), self.grads).attach(loss, graph)
+        sites = {watch.site(): name for name, calls in self._watches.items() for watch in calls}
+        alive = {site: name for site, name in sites.items() if site is not None}
+        return Attachment(watches, self.unreached, self.grads).attach(loss, graph, alive)
 
     def _of_this_step(self, graph: Graph) -> Iterator[tuple[str, Watch, bool]]:
         """Each watch under a name of its own, and whether it is reached. Abandoned forward passes are left out."""
@@ -106,7 +120,9 @@ class Taps:
                 return True
             return not has_two_counts and graph.has_operation_before(watch.sequence_nr)
 
-        for name, calls in self._watches.items():
+        for name, all_calls in self._watches.items():
+            # A rehearsal is no call, unless the cell has kept something from it.
+            calls = [it for it in all_calls if it in reached or not it.is_rehearsed] or all_calls[-1:]
             repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
             first = True
             for watch, following in zip_longest(calls, calls[1:]):

@@ -3,24 +3,34 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gradserve_layers._rehearsal import is_rehearsal
 from gradserve_layers._taps.graph import Graph, Node
 from gradserve_layers._taps.region import Region
-from gradserve_layers._torch_internals import base_of, hook_present_value, nodes_recorded
+from gradserve_layers._torch_internals import base_of, hook_present_value, in_func_transform, nodes_recorded
+from gradserve_layers._traced import is_mapped
 
 Hook = Callable[[Tensor], Tensor | None]
+
+
+class Listener(Protocol):
+    def at_site(self, site: "Site", grad: Tensor | None) -> Tensor | None:
+        """A gradient has come to the site. Returns what goes on."""
+
+    def beyond_site(self, site: "Site") -> None:
+        """The site's node is about to run, which it does not where `autograd.grad` ends."""
 
 
 class Site:
     """A value in the graph, and torch's hook on it. Its node owns it; it does nothing until somebody listens."""
 
     def __init__(self) -> None:
-        self.listeners: list[weakref.WeakMethod[Callable[[Site, Tensor | None], Tensor | None]]] = []
+        self.listeners: list[weakref.ref[Listener]] = []
         self._thread = threading.get_ident()
         self.saw_another_thread_record = False  # as `create_graph=True` does on a GPU
 
@@ -33,6 +43,7 @@ class Site:
                 return mark
         site = Site()
         node.metadata[site] = edge.output_nr
+        node.register_prehook(site._before_node)
         if tensor.is_leaf:  # its hooks outlive its node
             weakref.finalize(site, tensor.register_hook(_Forwarder(site)).remove)
         else:
@@ -44,8 +55,13 @@ class Site:
         self.listeners = [it for it in self.listeners if it() is not None]
         for reference in self.listeners:
             if (listener := reference()) is not None:
-                grad = listener(self, grad)
+                grad = listener.at_site(self, grad)
         return grad
+
+    def _before_node(self, _: object) -> None:
+        for reference in self.listeners:
+            if (listener := reference()) is not None:
+                listener.beyond_site(self)
 
 
 class _Forwarder:
@@ -92,8 +108,13 @@ class Watch:
         self.anchor: Tensor | None = None
         self.region: Region | None = None
         self.site: Callable[[], Site | None] = lambda: None
-        self.hooked_in: int | None = None  # the last backward pass that ran the hook
-        if tensor.requires_grad:
+        self.is_rehearsed = is_rehearsal()
+        self.is_transformed, self.is_mapped = in_func_transform(), is_mapped(tensor)
+        # Several attached losses may share a backward pass. These hold the last pass that did each.
+        self.reached_in: int | None = None
+        self.hooked_in: int | None = None
+        self.arrived: tuple[int | None, Callable[[], Tensor | None]] = None, lambda: None
+        if tensor.requires_grad and not self.is_mapped:
             # A leaf's node lives only while it is held, and holds no graph.
             self._leaf = get_gradient_edge(tensor) if tensor.is_leaf else None
             self.site = weakref.ref(Site.of(tensor))

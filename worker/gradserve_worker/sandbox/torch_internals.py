@@ -65,6 +65,11 @@ _GLOBAL_HOOKS = [
 ]
 
 
+def in_custom_forward() -> bool:
+    """An `autograd.Function` turns both modes of differentiation off for its forward, and `no_grad` only one."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def hidden_settings() -> list[object]:
     """The process's settings that have no public getter, or only a slow one."""
     return [

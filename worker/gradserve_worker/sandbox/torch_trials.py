@@ -174,6 +174,24 @@ def _after_running_pass(after: Any) -> bool:
     return order == ["during", "after"]
 
 
+def _pass_accumulates(accumulates: Any) -> bool:
+    x, seen = _leaf(), []
+    y = x.sum()
+    y.register_hook(lambda _: seen.append(accumulates()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    return seen == [False, True]
+
+
+def _asserts(check: Any) -> bool:
+    check(torch.tensor(True), "sound")
+    try:
+        check(torch.tensor(False), "unsound")
+    except RuntimeError as error:
+        return "unsound" in str(error)
+    return False
+
+
 def _hook_present_value(hook: Any) -> bool:
     x = _leaf()
     y = x * 1
@@ -358,6 +376,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "without_subclasses": _without_subclasses,
     "pytree": lambda pytree: pytree.tree_leaves(pytree.tree_map_only(int, str, {"a": (1, [2.0])})) == ["1", 2.0],
     # Operators
+    "assert_in_graph": _asserts,
     "norm_of_each": lambda norms: norms([torch.tensor([3.0, 4.0])])[0] == 5,
     "masked_softmax": lambda softmax: softmax(torch.tensor([[0.0], [-torch.inf]]), 1).tolist() == [[1], [0]],
     "softmax_backward": lambda back: back(torch.eye(2)[0], torch.ones(2) / 2, 0, torch.float32)[0] == 0.25,
@@ -381,6 +400,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "running_pass": lambda running: running() == -1 != _in_backward(lambda _: running()),
     "running_node": lambda running: running() is None and _in_backward(lambda node: running() is node),
     "will_run": lambda will_run: _in_backward(lambda node: will_run(node.next_functions[0][0])),
+    "pass_accumulates": _pass_accumulates,
     "after_running_pass": _after_running_pass,
     **dict.fromkeys(("wrap_engine", "ENGINE_ENTRY"), _wraps_engine),
     "BACKWARD_ENTRY": _is_looked_up_by(lambda: _leaf().sum().backward()),
