@@ -41,7 +41,7 @@ def is_one_of_many(gradient: Tensor) -> bool:
 
 def pass_accumulates() -> bool:
     """In a running node: whether its pass, and each around that, is a `backward()` with no `inputs`."""
-    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def after_running_pass(callback: Callable[[], None]) -> None:

@@ -1,4 +1,5 @@
 import importlib.util
+from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,15 +9,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from gradserve_layers import InputError, NonFiniteError, interp1d
-from gradserve_layers._interp import blocks, search, segments
+from gradserve_layers._interp import blocks, interpolation, search, segments
 
 
-@pytest.fixture(params=["plain", "blocked"])
+@pytest.fixture(params=["plain", "blocked", "branchless"])
 def path(request, monkeypatch):
     """Small inputs take the way of large ones too."""
+    if request.param == "branchless":
+        monkeypatch.setattr(interpolation, "_can_branch", lambda *_: False)
     if request.param == "blocked":
         monkeypatch.setattr(search, "FEWEST_QUERIES", 1)
         monkeypatch.setattr(search, "FEWEST_KNOTS", 2)
@@ -148,6 +152,74 @@ def test_vmap_over_values_and_queries(path):
     assert_close(torch.vmap(interp1d, (None, 0, 0))(x, y, xnew), interp1d(x, y, xnew))
 
 
+@pytest.mark.parametrize("extrapolate", ["linear", "clamp"])
+@pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (0, None, 0), (1, 0, None)])
+def test_vmap_over_knots(axes, extrapolate):
+    def loss(x, y, xnew):
+        return interp1d(x, y, xnew, extrapolate=extrapolate).square().sum()
+
+    x, y, xnew = case()
+    inputs = [(x * tensor([[1], [-1], [1]])).detach().requires_grad_(), y, xnew]
+    mapped = [it[0] if axis is None else it.movedim(0, axis) for it, axis in zip(inputs, axes, strict=True)]
+    whole = [it[0] if axis is None else it for it, axis in zip(inputs, axes, strict=True)]
+    (expected,) = torch.autograd.grad(loss(*whole), inputs[0])
+    assert_close(torch.vmap(torch.func.grad(loss), axes)(*mapped), expected)
+    assert_close(torch.vmap(loss, axes)(*mapped).sum(), loss(*whole))
+
+
+def test_under_vmap_an_error_names_the_sample():
+    x = tensor([[[0, 1, 2], [0, 1, 2]], [[0, 3, 2], [0, 1, 2]]])
+    with pytest.raises(InputError, match=r"interp1d's knots are not sorted in row \(1, 0\)"):
+        torch.vmap(torch.vmap(interp1d))(x, x, x)
+    with pytest.raises(InputError, match="interp1d's query 1 in row 1 of xnew is 3"):
+        torch.vmap(lambda xnew: interp1d(x[0, 0], x[0, 0], xnew, extrapolate="raise"))(x[:, 0])
+    with pytest.raises(InputError, match="only one out"):
+        torch.vmap(lambda y: interp1d(x[0, 0], y, x[0, 0], torch.empty(3)))(x[0])
+
+
+class Curve(torch.nn.Module):
+    def forward(self, x, y, xnew):
+        return interp1d(x, y, xnew)
+
+
+TRACERS = {
+    "jit": lambda inputs: torch.jit.trace(Curve(), inputs),
+    "fx": lambda inputs: torch.fx.symbolic_trace(Curve()),
+    "make_fx": lambda inputs: make_fx(Curve())(*inputs),
+    "export": lambda inputs: torch.export.export(Curve(), inputs).module(),
+}
+
+
+@pytest.mark.cpu_only("on a GPU a traced check is an assertion in a kernel, which ends the process's CUDA context")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_trace_holds_for_other_knots_and_keeps_its_check(tracer):
+    x, y, xnew = (it.detach() for it in case())
+    traced = TRACERS[tracer]((x, y, xnew))
+    x = tensor([[4, 3, 2, 1, 0], [0, 0, 1, 2, 2], [0, 1, 1, 2, 3]])
+    curves = zip(x.tolist(), y.tolist(), xnew.tolist(), strict=True)
+    assert_close(traced(x, y, xnew), tensor([[by_loop(*it, q)[0] for q in queries] for *it, queries in curves]))
+    with pytest.raises((InputError, RuntimeError, torch.jit.Error), match="interp1d's knots"):
+        traced(x.roll(1, 1), y, xnew)
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from([0, 1_700_000_000, 1_700_000_000_123_456_789, -(2**62)]), st.sampled_from([1, -1]))
+def test_integer_knots_and_queries_are_exact(data, origin, direction):
+    near = st.builds(lambda far, step: origin + far * 10**17 + step, st.integers(0, 1), st.integers(-9, 9))
+    x = sorted(data.draw(st.lists(near, min_size=2, max_size=6).filter(lambda it: len(set(it)) > 1)))[::direction]
+    y = data.draw(st.lists(st.integers(-9, 9), min_size=len(x), max_size=len(x)))
+    xnew = data.draw(st.lists(near.filter(lambda it: min(x) <= it <= max(x)), min_size=1, max_size=4))
+    for queries in (torch.tensor(xnew), torch.tensor(xnew).double()):
+        expected = [by_loop(x, list(map(Fraction, y)), Fraction(q), clamp=True)[0] for q in queries.tolist()]
+        assert_close(interp1d(torch.tensor(x), tensor(y), queries, None, "clamp"), tensor(list(map(float, expected))))
+
+
+def test_integer_queries_are_not_rounded_to_the_knots_dtype():
+    x = torch.tensor([2.0**30, 2.0**30 + 128])
+    assert interp1d(x, torch.tensor([0.0, 128]), torch.tensor([2**30 + 3])).tolist() == [3]
+
+
 def test_failure_5_results_assigned_in_a_loop_give_the_gradient_by_the_queries(path):
     x, y, xnew = case(query_rows=(4, 3))
     result, optimizer = torch.zeros_like(xnew), torch.optim.SGD([xnew], lr=0.1)
@@ -211,7 +283,7 @@ def test_the_result_may_be_changed_in_place(path):
     assert torch.autograd.gradcheck(lambda *it: interp1d(*it).mul_(2), inputs)
 
 
-def test_empty_and_scalar_queries():
+def test_empty_and_scalar_queries(path):
     assert interp1d(*case(queries=0)).shape == (3, 0)
     assert interp1d(*case((0,), (0,), (0,))).shape == (0, 4)
     assert_close(interp1d(tensor([0, 2]), tensor([[0, 4], [1, 2]]), tensor(1)), tensor([2, 1.5]))
@@ -257,13 +329,13 @@ def test_another_device(device):
         ([[0, 1, 2]] * 4, InputError, r"\(4, 3\).*do not broadcast"),
     ],
 )
-def test_bad_knots(x, error, message):
+def test_bad_knots(path, x, error, message):
     with pytest.raises(error, match=message) as caught:
         interp1d(tensor(x), torch.zeros(2, 3) if "broadcast" in message else torch.zeros(3), torch.zeros(1))
     assert caught.value.hint
 
 
-def test_bad_queries_and_options():
+def test_bad_queries_and_options(path):
     x = tensor([[0, 2], [1, 0]])
     with pytest.raises(InputError, match=r"query 1 in row 1 of xnew is 1.5.*\[0, 1\]"):
         interp1d(x, x, tensor([1, 1.5]), extrapolate="raise")

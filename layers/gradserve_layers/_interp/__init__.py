@@ -1,3 +1,3 @@
-from gradserve_layers._interp.interpolation import interp1d
+from gradserve_layers._interp.interpolation import interp1d, interpolate
 
-__all__ = ["interp1d"]
+__all__ = ["interp1d", "interpolate"]

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from gradserve_layers._errors import InputError, NonFiniteError
+from gradserve_layers._traced import is_mapped
 
 EXTRAPOLATIONS = ("linear", "clamp", "raise")
 
 
-def batch_shape(x: Tensor, y: Tensor, xnew: Tensor) -> torch.Size:
-    """What the axes before the last broadcast to."""
+def check_tensors(x: object, y: object, xnew: object) -> None:
     for name, tensor in (("x", x), ("y", y), ("xnew", xnew)):
         if not isinstance(tensor, Tensor):
             raise InputError(f"interp1d got a {type(tensor).__name__} as {name}.", "Convert it with torch.as_tensor.")
+
+
+def batch_shape(x: Tensor, y: Tensor, xnew: Tensor) -> torch.Size:
+    """What the axes before the last broadcast to."""
     if not x.device == y.device == xnew.device:
         raise InputError(
             f"interp1d got x on {x.device}, y on {y.device} and xnew on {xnew.device}.", "Move them to one device."
@@ -44,6 +48,8 @@ def _shape_error(x: Tensor, y: Tensor, xnew: Tensor, fault: str, hint: str) -> I
 
 
 def check_out(out: Tensor, result: Tensor) -> None:
+    if is_mapped(result) and not is_mapped(out):
+        raise InputError("Under vmap, interp1d has a result for each sample, and only one out.", "Leave out away.")
     if out.numel() != result.numel() or not torch.can_cast(result.dtype, out.dtype) or out.device != result.device:
         got, needed = (f"{it.dtype} of shape {tuple(it.shape)} on {it.device}" for it in (out, result))
         raise InputError(f"interp1d's out is {got}, and the result is {needed}.", "Leave out away, or make it match.")
@@ -52,6 +58,7 @@ def check_out(out: Tensor, result: Tensor) -> None:
 def refuse_knots(x: Tensor) -> NoReturn:
     """Name the first fault of knots that are known to have one."""
     x = x.detach().cpu()
+    x = x if x.is_floating_point() else x.long()
     if not x.isfinite().all():
         *row, knot = at = _first(~x.isfinite())
         raise NonFiniteError(
@@ -60,15 +67,15 @@ def refuse_knots(x: Tensor) -> NoReturn:
             row=row,
             knot=knot,
         )
-    steps = x.diff()
+    before, after = x[..., :-1], x[..., 1:]
     # The ends give the direction; where they are equal, any step down is a fault.
-    backwards = torch.where(x[..., -1:] < x[..., :1], steps > 0, steps < 0)
+    backwards = torch.where(x[..., -1:] < x[..., :1], after > before, after < before)
     if backwards.any():
         *row, knot = _first(backwards)
-        knots = x[tuple(row)].cpu().tolist()
+        knots = list(map(_shown, x[tuple(row)].tolist()))
         raise InputError(
-            f"interp1d's knots are not sorted in {_row('x', row)}: they run from {knots[0]:.9g} to {knots[-1]:.9g}, "
-            f"but knot {knot} is {knots[knot]:.9g} and knot {knot + 1} is {knots[knot + 1]:.9g}.",
+            f"interp1d's knots are not sorted in {_row('x', row)}: they run from {knots[0]} to {knots[-1]}, "
+            f"but knot {knot} is {knots[knot]} and knot {knot + 1} is {knots[knot + 1]}.",
             "Sort them, and y with them: x, order = x.sort(); y = y.take_along_dim(order, -1). "
             "Learned knots stay sorted as the cumsum of a softplus.",
             row=row,
@@ -77,7 +84,7 @@ def refuse_knots(x: Tensor) -> NoReturn:
     if (flat := x[..., -1] == x[..., 0]).any():
         row = list(_first(flat))
         raise InputError(
-            f"interp1d's knots in {_row('x', row)} are all {x[(*row, 0)].item():.9g}.",
+            f"interp1d's knots in {_row('x', row)} are all {_shown(x[(*row, 0)].item())}.",
             "Give at least two different knots. If rounding made them equal, use float64.",
             row=row,
         )
@@ -90,15 +97,24 @@ def refuse_knots(x: Tensor) -> NoReturn:
 def check_range(xnew: Tensor, low: Tensor, high: Tensor) -> None:
     outside = ~((xnew >= low) & (xnew <= high))
     if outside.any():
-        *row, query = at = _first(outside.cpu())
-        value, start, end = (it.expand(outside.shape)[at].item() for it in (xnew, low, high))
-        raise InputError(
-            f"interp1d's query {query} in {_row('xnew', row)} is {value:.9g}, outside the knots' range "
-            f"[{start:.9g}, {end:.9g}]; {int(outside.sum())} of {outside.numel()} queries are out of range.",
-            'Widen the knots, or pass extrapolate="linear" or "clamp".',
-            row=row,
-            query=query,
-        )
+        refuse_queries(outside, xnew, low, high)
+
+
+def refuse_queries(outside: Tensor, xnew: Tensor, low: Tensor, high: Tensor) -> NoReturn:
+    *row, query = at = _first(outside.cpu())
+    value, start, end = (it.expand(outside.shape)[at].item() for it in (xnew, low, high))
+    raise InputError(
+        f"interp1d's query {query} in {_row('xnew', row)} is {_shown(value)}, outside the knots' range "
+        f"[{_shown(start)}, {_shown(end)}]; {int(outside.sum())} of {outside.numel()} queries are out of range.",
+        'Widen the knots, or pass extrapolate="linear" or "clamp".',
+        row=row,
+        query=query,
+    )
+
+
+def _shown(number: float) -> str:
+    """Timestamps differ only in their last digits."""
+    return str(int(number)) if abs(number) < 2**64 and number == int(number) else f"{number:.9g}"
 
 
 def _first(mask: Tensor) -> tuple[int, ...]:

@@ -1,15 +1,20 @@
 """Batched linear interpolation along the last axis."""
 
-from typing import Literal
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from gradserve_layers._errors import InputError
-from gradserve_layers._interp.arguments import EXTRAPOLATIONS, batch_shape, check_out, check_range
+from gradserve_layers._interp.arguments import EXTRAPOLATIONS, batch_shape, check_out, check_range, check_tensors
 from gradserve_layers._interp.blocks import as_rows
+from gradserve_layers._interp.branchless import Segments
 from gradserve_layers._interp.knots import Knots
+from gradserve_layers._interp.positions import Positions, is_wide, may_be_wide
 from gradserve_layers._interp.segments import on_segments
+from gradserve_layers._traced import is_mapped, running_tracer
 
 
 def interp1d(
@@ -25,35 +30,64 @@ def interp1d(
     segment to its right counts. Beyond the knots, `extrapolate` extends the outer segments, holds the outer values,
     or raises. The result is also copied to `out`, if given.
     """
+    for argument in (x, y, xnew, out):
+        if isinstance(argument, torch.fx.Proxy):  # it has no shape or dtype, so the graph gets one call of this
+            call: Tensor = argument.tracer.create_proxy("call_function", interp1d, (x, y, xnew, out, extrapolate), {})
+            return call
+    check_tensors(x, y, xnew)
+    if out is None:
+        return interpolate((x, y, xnew), (x, y, xnew), extrapolate)
+    copies = x.clone(), y.clone(), xnew.clone()  # `out` may be one, and the backward pass needs them as they were
+    result = interpolate(copies, copies, extrapolate)
+    check_out(out, result)
+    return (
+        out.copy_(result.reshape(out.shape)).reshape(result.shape) if out.shape != result.shape else out.copy_(result)
+    )
+
+
+def interpolate(given: Sequence[Tensor], variables: Sequence[Tensor], extrapolate: str) -> Tensor:
+    """`interp1d(*given)`, differentiable in `variables`: the same three, or floats in place of integers."""
     if extrapolate not in EXTRAPOLATIONS:
         raise InputError(f"interp1d has no extrapolate={extrapolate!r}.", f"Choose one of {EXTRAPOLATIONS}.")
+    x, y, xnew = given
+    is_traced = running_tracer() is not None
     batch = batch_shape(x, y, xnew)
-    shape = (*batch, *xnew.shape[-1:])
-    dtype = torch.promote_types(torch.promote_types(x.dtype, xnew.dtype), y.dtype)
-    if not (dtype.is_floating_point or dtype.is_complex):
-        dtype = torch.get_default_dtype()
-    # Half precision cannot hold a difference of knots, nor float32 a timestamp.
-    exact = x.is_floating_point() or x.device.type == "mps"
-    working = torch.promote_types(dtype.to_real(), torch.float32 if exact else torch.float64)
-    x, xnew = x.to(working), torch.atleast_1d(xnew).to(working)
-    if out is not None:  # it may be one of the arguments, which the backward pass needs as they were
-        x, y, xnew = x.clone(), y.clone(), xnew.clone()
+    dtype, working = _dtypes(x, y, xnew)
+    knots, y, queries = variables[0].to(working), variables[1], torch.atleast_1d(variables[2]).to(working)
 
-    knots, clamp = Knots(x.detach()), extrapolate == "clamp"
-    if extrapolate == "raise":
-        check_range(xnew.detach(), knots.low, knots.high)
-    if y.is_complex():
-        parts = (_interpolate(knots, x, it.to(working), xnew, batch, clamp) for it in (y.real, y.imag))
-        result = torch.complex(*parts)
+    if is_traced or not _can_branch(x, xnew, extrapolate):
+        each = torch.atleast_1d(xnew)
+        curve: Any = Segments(x, each, Positions.of(x, knots), Positions.of(each, queries), extrapolate).values
     else:
-        result = _interpolate(knots, x, y.to(working), xnew, batch, clamp)
-    result = result.to(dtype)
-    if result.shape != shape:
-        result = result.reshape(shape)
-    if out is None:
-        return result
-    check_out(out, result)
-    return out.copy_(result.reshape(out.shape)).reshape(shape) if out.shape != shape else out.copy_(result)
+        checked = Knots(knots.detach())
+        if extrapolate == "raise":
+            check_range(queries.detach(), checked.low, checked.high)
+        curve = partial(_interpolate, checked, knots, xnew=queries, batch=batch, clamp=extrapolate == "clamp")
+    if y.is_complex():
+        result = torch.complex(curve(y.real.to(working)), curve(y.imag.to(working)))
+    else:
+        result = curve(y.to(working))
+    return (result if xnew.ndim else result.squeeze(-1)).to(dtype)
+
+
+def _dtypes(x: Tensor, y: Tensor, xnew: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """That of the result, and the real one to compute in."""
+    inexact = [it.dtype for it in (x, y, xnew) if it.is_floating_point() or it.is_complex()]
+    dtype = reduce(torch.promote_types, inexact) if inexact else torch.get_default_dtype()
+    # Half precision cannot hold a difference of knots, nor float32 a timestamp.
+    needs_float64 = not (x.is_floating_point() and xnew.is_floating_point()) and x.device.type != "mps"
+    return dtype, torch.float64 if needs_float64 or dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def _can_branch(x: Tensor, xnew: Tensor, extrapolate: str) -> bool:
+    """Whether the values that the usual way looks at can be read, and are all floats or fit in one."""
+    if is_mapped(x) or (is_mapped(xnew) and (extrapolate == "raise" or may_be_wide(xnew))):
+        return False
+    if not (is_wide(x) or is_wide(xnew)):
+        return True
+    if any(it.dtype == torch.uint64 and (it.long() < 0).any() for it in (x, xnew)):
+        raise InputError("interp1d got an integer of 2**63 or more.", "Subtract the first knot from x and xnew.")
+    return False
 
 
 def _interpolate(knots: Knots, x: Tensor, y: Tensor, xnew: Tensor, batch: torch.Size, clamp: bool) -> Tensor:
