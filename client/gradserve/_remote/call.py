@@ -16,7 +16,7 @@ from gradserve._remote.state import State, release_buffers
 from gradserve._results import Result
 from gradserve._series import Run, Series
 from gradserve.errors import NotDifferentiable, RequestError
-from gradserve_common.wire.calls.call import NO_COTANGENTS, ModelCall, Returned, pairing, read_state
+from gradserve_common.wire.calls.call import NO_COTANGENTS, MethodCall, ModelCall, Returned, pairing, read_state
 from gradserve_common.wire.calls.objects import map_tensors, put_together
 from gradserve_common.wire.modules.steps import IfSent
 from gradserve_common.wire.trees import Unsendable
@@ -28,18 +28,26 @@ DRIFT = 0.01  # of an output's typical entry, between the forward pass and its r
 
 class Call:
     def __init__(
-        self, run: Run, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], fields: Mapping[str, Any]
+        self,
+        run: Run,
+        model: nn.Module,
+        method: str | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        fields: Mapping[str, Any],
     ) -> None:
+        """With no `method`, the model itself is called."""
         self._model, self._inputs = model, dict[Tensor, Tensor]()  # each input, by the leaf that is sent for it
-        self._class_name = type(model).__name__
-        sent = ModelCall(model, *map_tensors(self._leaf_for, (args, kwargs)))
+        self._title = type(model).__name__ if method is None else f"{type(model).__name__}.{method}"
+        args, kwargs = map_tensors(self._leaf_for, (args, kwargs))
+        sent = ModelCall(model, args, kwargs) if method is None else MethodCall(model, method, args, kwargs)
         held = [*self._inputs.values(), *model.parameters(), *model.buffers()]
         self._device = held[0].device if held else torch.device("cpu")
         if any(it.dtype in (torch.float64, torch.complex128) for it in held):
             sent.widest.data = sent.widest.double()
         if torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type):
             sent.autocast = torch.get_autocast_dtype(self._device.type)
-        self._state = State(model)
+        self._state = State(model, method)
         sent.holders = IfSent(self._state.holders)
         sent.add_variables(leaf for leaf in self._inputs if leaf.requires_grad)
         order = Order("forward", {"model": sent, **fields})
@@ -115,7 +123,7 @@ class Call:
             slack += bound * (DRIFT / max(output.numel(), 1) ** 0.5 + 16 * torch.finfo(output.dtype).eps)
         if abs(result.loss - expected) > slack:
             raise NotDifferentiable(
-                f"The backward pass of a remote {self._class_name} ran its forward pass again, and got "
+                f"The backward pass of a remote {self._title} ran its forward pass again, and got "
                 f"another output: ⟨output, gradient⟩ is {result.loss:.6g}, and was {expected:.6g}.",
                 hint="Draw random numbers from the global generators of torch, NumPy or random, and read no clock. "
                 "On a GPU, a second derivative through attention's dropout needs sdpa_kernel(SDPBackend.MATH).",

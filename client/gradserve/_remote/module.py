@@ -38,10 +38,24 @@ class Remote(ProxyModule):
             raise RequestError(f"seed: expected a whole number from 0 to 2**63 - 1, not {seed!r}.")
         self._seeds = None if seed is None else torch.Generator().manual_seed(seed)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(None, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's own methods, such as `inverse`, run on the worker too."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Private names are Python's and torch's own questions.
+            found = None if name.startswith("_") else getattr(self._model, name, None)
+            if not callable(found) or isinstance(found, type):
+                raise
+        return RemoteMethod(self, name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         seed = int(torch.randint(2**63 - 1, (), generator=self._seeds, device="cpu"))
-        return autograd.run(Call(self._run, self._model, args, kwargs, self._fields | {"seed": seed}))
+        return autograd.run(Call(self._run, self._model, method, args, kwargs, self._fields | {"seed": seed}))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """In a file or in another job it is the model itself, which has the same names and gives the same output."""
@@ -74,3 +88,18 @@ class Remote(ProxyModule):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.load_state_dict(*args, **kwargs)
+
+
+class RemoteMethod:
+    def __init__(self, remote: Remote, name: str) -> None:
+        self._remote, self._name = remote, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._remote._call(self._name, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where the remote module becomes its model, this becomes the model's method."""
+        return getattr, (self._remote, self._name)
+
+    def __repr__(self) -> str:
+        return f"<remote method {type(self._remote._model).__name__}.{self._name}>"

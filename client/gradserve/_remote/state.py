@@ -18,8 +18,8 @@ from gradserve_common.wire.trees import Unsendable
 
 
 class State:
-    def __init__(self, model: nn.Module) -> None:
-        self.holders = holders_in(model)
+    def __init__(self, model: nn.Module, method: str | None) -> None:
+        self.holders, self._method = holders_in(model, method), method
 
     def loosen(self) -> None:
         """Holders may keep tensors of the call's graph, in a cycle that Python cannot collect. So find them again."""
@@ -50,7 +50,7 @@ class State:
 
     def _found_again(self) -> list[Any]:
         model = self._model()
-        present = {id(holder): holder for holder in (holders_in(model) if model is not None else ())}
+        present = {id(holder): holder for holder in (holders_in(model, self._method) if model is not None else ())}
         return [present.get(it) for it in self._ids]
 
 

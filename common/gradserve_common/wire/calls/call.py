@@ -1,7 +1,7 @@
 """A model with the arguments of one call. It travels by name, so its attributes are part of the module format."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,7 +85,10 @@ class ModelCall(nn.Module):
         ):
             # Copies, which the model may change in place, and which are as they were if the job runs it again.
             args, kwargs = map_tensors(torch.clone, self.arguments)
-            return take_apart(self.model(*args, **kwargs))
+            return take_apart(self._called()(*args, **kwargs))
+
+    def _called(self) -> Callable[..., Any]:
+        return self.model
 
     def _described_output(self) -> dict[str, Any]:
         parameters = dict(self.model.named_parameters())
@@ -120,6 +123,18 @@ class ModelCall(nn.Module):
                     "Create it in __init__, or call the model once in your own process first.",
                     key=name,
                 )
+
+
+class MethodCall(ModelCall):
+    """The same for one of the model's methods. A worker that lacks this class fails, and does not run `forward`."""
+
+    def __init__(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(model, args, kwargs)
+        self.method = method
+
+    def _called(self) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(self.model, self.method)
+        return method
 
 
 @dataclass(frozen=True)

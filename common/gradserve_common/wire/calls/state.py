@@ -31,11 +31,11 @@ _ATOMS = {bool, int, float, str, type(None), nn.Parameter}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def holders_in(model: nn.Module) -> list[Any]:
-    """Also those that the user's hooks and `forward` methods reach through their closures and globals."""
+def holders_in(model: nn.Module, method: str | None = None) -> list[Any]:
+    """Also those that the user's hooks, each `forward` and this `method` reach through closures and globals."""
     holders: list[Any] = []
     seen: dict[int, object] = {}
-    pending: list[Any] = [model]
+    pending: list[Any] = [None if method is None else getattr(model, method, None), model]
     while pending:
         if type(node := pending.pop()) in _ATOMS or id(node) in seen:
             continue
