@@ -9,7 +9,7 @@ from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.probing import Probe
+from gradserve_worker.sandbox.probing.probe import Probe
 from gradserve_worker.sandbox.splitting import refuse_pieces
 
 
@@ -26,8 +26,8 @@ def run(job: Job[ProbeRequest]) -> Outcome:
             probe.collect()
             progress(done)
 
-        probe.restart()
-        return gradient(DataLoss(data=batches, **loss), after_batch, attach=probe.attach)
+        with probe.watching():
+            return gradient(DataLoss(data=batches, **loss), after_batch, attach=probe.attach)
 
     outcome = differentiate(job, loss, "grad", compute)
     outcome.tensors["taps"], outcome.values["unreached"] = probe.results()

@@ -1,8 +1,8 @@
 """Taps on a model's modules, and the model's own, gathered over batches."""
 
-from collections import Counter
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,12 @@ from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_layers import Taps
+from gradserve_layers._rehearsal import is_rehearsal
 from gradserve_worker.sandbox.joining import Joined
-from gradserve_worker.sandbox.torch_internals import running_pass
+from gradserve_worker.sandbox.probing.checkpoints import with_graphs_in_checkpoints
+from gradserve_worker.sandbox.probing.choosing import matching
+from gradserve_worker.sandbox.probing.outputs import Entry, Outputs, is_float, tracked
+from gradserve_worker.sandbox.torch_internals import in_custom_forward, running_pass
 
 Hook = Callable[[Tensor], Tensor | None]
 HOW_TO_REPLACE = "Key `replace` by the names in a probe's `taps`, and shape each entry as it is shaped there."
@@ -23,7 +27,7 @@ HOW_TO_REPLACE = "Key `replace` by the names in a probe's `taps`, and shape each
 class Probe:
     def __init__(self, model: nn.Module, patterns: list[str], replacements: dict[str, Tensor]) -> None:
         self._replacements = replacements
-        self._modules = _matching(model, patterns)
+        self._modules = matching(model, patterns)
         held = {id(it): it for module in model.modules() for it in vars(module).values() if isinstance(it, Taps)}
         if not self._modules and not held:
             hint = "Name modules with `taps`, such as ['*'], or keep a gradserve_layers.Taps as a model's attribute."
@@ -32,19 +36,33 @@ class Probe:
         for taps in self._taps:
             vars(taps)["watch"] = partial(self._watch, taps.watch)
         for name, module in self._modules.items():
+            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._watch_output, name))
         self._order: dict[str, int] = {}  # as the forward pass meets them
         self._calls: Counter[str] = Counter()
-        self.restart()
+        self._entries: dict[str, list[Entry]] = defaultdict(list)  # of the calls that are under way
+        self._in_functions: set[str] = set()  # the modules that ran in a custom Function's forward
+        self._outputs = Outputs()
+        self._restart()
 
-    def restart(self) -> None:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one run over the data."""
+        self._restart()
+        with with_graphs_in_checkpoints(), self._outputs:
+            yield
+
+    def _restart(self) -> None:
         self._joined = Joined("the tap")
         self._reached: set[str] = set()
         self._ran: dict[str, bool] = {}  # by module: whether ever with a graph
         self._calls.clear()
+        self._outputs.forget()
+        self._taps[0].clear()
 
     def attach(self, loss: Tensor) -> Tensor:
         self._calls.clear()
+        self._outputs.end_step()
         for taps in self._taps:
             loss = taps.attach(loss)
         return loss
@@ -72,28 +90,52 @@ class Probe:
         if hidden := [name for name, had_graph in self._ran.items() if not had_graph]:
             warn(
                 "unreached",
-                f"No gradient can be read at {', '.join(hidden[:20])}: it runs with no graph, as under no_grad or "
-                "in a reentrant checkpoint. Tap the module around it.",
+                f"No gradient can be read at {', '.join(hidden[:20])}: it runs with no graph, as under no_grad. "
+                "Tap the module around it.",
             )
         idle = [name for name in self._modules if name not in self._ran]
-        return gradients, [name for name in gradients if name not in self._reached] + idle
+        ran = {self._modules[name] for name in self._ran}
+        if bypassed := [name for name in idle if not ran.isdisjoint(self._modules[name].modules())]:
+            warn(
+                "unreached",
+                f"No gradient can be read at {', '.join(bypassed[:20])}: its parts run, but it is not called, as when "
+                "a flow runs its `inverse`. Tap its parts.",
+            )
+        unreached = [name for name in gradients if name not in self._reached]
+        return gradients, unreached + [name for name in idle if name not in bypassed]
 
-    def _watch_output(self, name: str, _module: nn.Module, _args: Tree, output: Tree) -> Tree:
+    def _enter(self, name: str, _module: nn.Module, args: Tree, kwargs: Tree) -> None:
+        if running_pass() < 0:
+            self._entries[name].append(Entry((args, kwargs)))
+
+    def _watch_output(self, name: str, module: nn.Module, _args: Tree, output: Tree) -> Tree:
+        entry = self._entries[name].pop() if running_pass() < 0 else None
         if not torch.is_grad_enabled():
             self._ran.setdefault(name, False)
+            if in_custom_forward() and entry is not None and not is_rehearsal():
+                self._in_functions.add(name)
             return output
-        if any(_is_float(leaf) and not leaf.requires_grad for _, leaf in pytree.tree_leaves_with_path(output)):
-            output = pytree.tree_map_only(Tensor, _tracked, output)
-        if running_pass() < 0:  # and not a checkpoint's second run, inside the backward pass
+        leaves, structure = pytree.tree_flatten_with_path(output)
+        if entry is None:  # a second run, as a checkpoint's, which must save the same tensors as the first
+            if name in self._in_functions:
+                raise _hidden_in_function(name)
+            tensors = [tracked(leaf) if is_float(leaf) else leaf for _, leaf in leaves]
+        else:
             self._ran[name] = True
-            self._calls[name] += 1
-            call = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-            for path, leaf in pytree.tree_leaves_with_path(output):
-                if _is_float(leaf):
-                    self._taps[0].watch(
-                        leaf, name="/".join([call, *(pytree.keystr((step,)).strip("[]'.") for step in path)])
-                    )
-        return output
+            number = self._calls[name] + 1
+            if not is_rehearsal():
+                self._calls[name] = number
+            call = name if number == 1 else f"{name}#{number}"
+            tensors = [self._tap(call, path, leaf, module, entry) if is_float(leaf) else leaf for path, leaf in leaves]
+        is_same = all(new is old for new, (_, old) in zip(tensors, leaves, strict=True))
+        return output if is_same else pytree.tree_unflatten(tensors, structure)
+
+    def _tap(self, call: str, path: Sequence[Any], output: Tensor, module: nn.Module, entry: Entry) -> Tensor:
+        name = "/".join([call, *(pytree.keystr((step,)).strip("[]'.") for step in path)])
+        if torch.func.debug_unwrap(output) is not output:
+            message = f"No gradient can be read at {name}: the model calls it under vmap or torch.func."
+            raise JobFailure("invalid_model", message, "Name the module around it in `taps` instead.", tap=name)
+        return self._taps[0].watch(self._outputs.own(name, output, module, entry), name=name)
 
     def _watch(
         self, watch: Callable[..., Tensor], tensor: Tensor, hook: Hook | None = None, name: Any = None
@@ -111,26 +153,14 @@ class Probe:
         return rows.reshape(arrived.shape).to(arrived)
 
 
-def _matching(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
-    """Not the model itself, which has no name, nor containers, which are never called."""
-    modules = {name: it for name, it in model.named_modules() if name and type(it).forward is not nn.Module.forward}
-    for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in modules):
-            message = (
-                f"The pattern {pattern!r} in taps matches no module. The model has {', '.join(list(modules)[:20])}."
-            )
-            hint = "A pattern matches a whole name from named_modules(): write 'blocks.*' for all inside blocks."
-            raise JobFailure("invalid_model", message, hint, pattern=pattern)
-    return {name: it for name, it in modules.items() if any(fnmatchcase(name, pattern) for pattern in patterns)}
-
-
-def _is_float(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-
-
-def _tracked(tensor: Tensor) -> Tensor:
-    """What a frozen layer gives has no gradient until it is asked for. The copy may be changed in place."""
-    return tensor.detach().requires_grad_().clone() if _is_float(tensor) and not tensor.requires_grad else tensor
+def _hidden_in_function(name: str) -> JobFailure:
+    return JobFailure(
+        "invalid_model",
+        f"No gradient can be read at {name}: a custom autograd.Function runs it with no graph, and again in its "
+        "backward.",
+        f"Leave {name} out of `taps` and name the module around it, or use torch.utils.checkpoint.",
+        tap=name,
+    )
 
 
 def _misfit(name: str, given: Tensor, expected: str) -> JobFailure:
