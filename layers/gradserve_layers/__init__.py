@@ -14,8 +14,10 @@ from gradserve_layers._reversible import (
     AdditiveCoupling,
     AffineCoupling,
     Invertibility,
+    OnFirst,
     Reversible,
     ReversibleReport,
+    SplitOff,
     is_invertible,
 )
 from gradserve_layers._taps import Taps
@@ -32,9 +34,11 @@ __all__ = [
     "Invertibility",
     "LayerError",
     "NonFiniteError",
+    "OnFirst",
     "Reversible",
     "ReversibleReport",
     "SolveReport",
+    "SplitOff",
     "Taps",
     "interp1d",
     "is_invertible",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
+from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
 pytree = _pytree
@@ -42,6 +43,14 @@ def is_one_of_many(gradient: Tensor) -> bool:
 def pass_accumulates() -> bool:
     """In a running node: whether its pass, and each around that, is a `backward()` with no `inputs`."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def swap_parametrization_cache(new: tuple[int, dict[Any, Any]] | None = None) -> tuple[int, dict[Any, Any]]:
+    """How many `parametrize.cached()` blocks are open, and what they hold. `new` then takes the place of both."""
+    old = parametrize._cache_enabled, parametrize._cache
+    if new is not None:
+        parametrize._cache_enabled, parametrize._cache = new
+    return old
 
 
 def after_running_pass(callback: Callable[[], None]) -> None:

@@ -483,7 +483,7 @@ def test_writes_that_would_spoil_the_gradient_are_errors():
         (lambda: Reversible(tol=-1), "tol"),
         (lambda: network("as", exact=True), r"block 1 \(AffineCoupling\)"),
         (lambda: AdditiveCoupling(torch.sin, smooth()), "not a module"),
-        (lambda: network()([randn(3, 4)]), "one tensor"),
+        (lambda: network()([randn(3, 4), None]), "got a NoneType in a list"),
         (lambda: network()(randn(4)), "cannot be split"),
         (lambda: AdditiveCoupling(smooth(2, 3), smooth())(torch.randn(3, 4)), r"`f` .* shape \(3, 3\)"),
         (lambda: AffineCoupling(smooth(), smooth())(torch.randn(2, 4)), "returned a Tensor"),

@@ -2,6 +2,16 @@
 
 from gradserve_layers._reversible.couplings import AdditiveCoupling, AffineCoupling
 from gradserve_layers._reversible.invertibility import Invertibility, is_invertible
+from gradserve_layers._reversible.multiscale import OnFirst, SplitOff
 from gradserve_layers._reversible.network import Reversible, ReversibleReport
 
-__all__ = ["AdditiveCoupling", "AffineCoupling", "Invertibility", "Reversible", "ReversibleReport", "is_invertible"]
+__all__ = [
+    "AdditiveCoupling",
+    "AffineCoupling",
+    "Invertibility",
+    "OnFirst",
+    "Reversible",
+    "ReversibleReport",
+    "SplitOff",
+    "is_invertible",
+]

@@ -1,17 +1,21 @@
 """Blocks that are invertible whatever their two functions are."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradserve_layers._errors import InputError
 from gradserve_layers._reversible.fixed_point import ExactStep, Grid
 from gradserve_layers._reversible.half_steps import AdditiveStep, AffineStep
-from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, run
+from gradserve_layers._reversible.naming import unscriptable
+from gradserve_layers._reversible.steps import Call, Join, Split, Step, run, starting_state
 
 
 class Coupling(nn.Module):
-    """Splits its input in two along `dim`; of an odd size, the first half is the larger."""
+    """Splits its input in two along `dim`; of an odd size, the first half is the larger.
+
+    Of several tensors it changes the first, and the others pass by.
+    """
 
     def __init__(self, f: nn.Module, g: nn.Module, dim: int = 1) -> None:
         super().__init__()
@@ -23,21 +27,26 @@ class Coupling(nn.Module):
                 )
         self.f, self.g, self.dim = f, g, dim
 
-    def forward(self, x: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+    def forward(self, x: Any, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
         """y, or with `logdet=True` also log|det ∂y/∂x| for each sample. Extra arguments reach `f` and `g`."""
-        return self._run(x, Call(self, x, args, kwargs, inverse=False, logdet=logdet))
+        return self._run(x, args, kwargs, inverse=False, logdet=logdet)
 
-    def inverse(self, y: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+    def inverse(self, y: Any, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
         """x, or with `logdet=True` also log|det ∂x/∂y| for each sample."""
-        return self._run(y, Call(self, y, args, kwargs, inverse=True, logdet=logdet))
+        return self._run(y, args, kwargs, inverse=True, logdet=logdet)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise unscriptable(self)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
 
-    def _run(self, x: Tensor, call: Call) -> Any:
+    def _run(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, inverse: bool, logdet: bool) -> Any:
+        start = starting_state(self, x)
+        call = Call(self, start, args, kwargs, inverse=inverse, logdet=logdet)
         steps = [Split(call, "", None, self.dim), *half_steps(self, call, ""), Join(call, "", None, self.dim)]
-        state, logdet = run(steps, State((x,)), call)
-        return (state.values[0], logdet) if call.logdet else state.values[0]
+        end, volume = run(steps, start, call)
+        return (end.nested(), volume) if logdet else end.nested()
 
 
 class AdditiveCoupling(Coupling):

@@ -1,13 +1,14 @@
-"""Dropout masks for a block whose `inverse` calls its parts in another order than its `forward`."""
+"""Random numbers for a block that does not draw them in the same order when it runs again."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import nn
 
 from gradserve_layers._replay import RandomState
+from gradserve_layers._reversible.read_only import is_stock
 
 
 class Draws:
@@ -15,6 +16,7 @@ class Draws:
 
     def __init__(self, block: nn.Module, device: torch.device) -> None:
         self._device = device
+        self._host = not all(is_stock(part) for part in block.modules() if part is not block)
         # A part with an `inverse` of its own is not called the same way in both directions, but its parts are.
         self._parts = [
             it for it in block.modules() if not hasattr(it, "inverse") and not isinstance(it, torch.jit.ScriptModule)
@@ -23,11 +25,11 @@ class Draws:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        last = RandomState(self._device)
+        last = RandomState(self._device, host=self._host)
 
         def enter(part: nn.Module) -> None:
             nonlocal last
-            if not (now := RandomState(self._device)).same_as(last):
+            if not (now := RandomState(self._device, host=self._host)).same_as(last):
                 last = now
             self._states[part].append(last)
 
@@ -62,4 +64,32 @@ class Draws:
                 after = part.register_forward_hook(lambda it, *_: leave(it) if it in own else None)
                 stack.enter_context(before)
                 stack.enter_context(after)
+            yield
+
+
+class LazyDraws:
+    """A lazy layer draws its weights at its first call only, so a replay has to jump over those numbers."""
+
+    def __init__(self, layers: list[nn.Module], device: torch.device) -> None:
+        self._layers, self._device = layers, device
+        self._states: dict[nn.Module, RandomState] = {}
+
+    def noted(self) -> AbstractContextManager[None]:
+        return self._at_first_calls(lambda layer: self._states.setdefault(layer, RandomState(self._device)))
+
+    def skipped(self) -> AbstractContextManager[None]:
+        return self._at_first_calls(lambda layer: self._states[layer].restore() if layer in self._states else None)
+
+    @contextmanager
+    def _at_first_calls(self, act: Callable[[nn.Module], object]) -> Iterator[None]:
+        waiting = set(self._layers)
+
+        def enter(layer: nn.Module, _: object) -> None:
+            if layer in waiting:
+                waiting.remove(layer)
+                act(layer)
+
+        with ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(enter))
             yield

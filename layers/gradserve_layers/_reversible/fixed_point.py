@@ -48,9 +48,10 @@ class Grid:
             x.detach().copy_(self.values(counts, x.dtype))
         return x
 
-    def snap(self, x: Tensor) -> State:
+    def snap(self, state: State) -> State:
+        x, *others = state.values
         counts = self.counts(x)
-        return State((self.overwrite(x.clone(), counts),), (counts,))
+        return State((self.overwrite(x.clone(), counts), *others), (counts,), state.nesting)
 
     def watch(self, step: Step, x: Tensor) -> None:
         self._peaks.append((step, magnitude(x)))
@@ -102,13 +103,10 @@ class ExactStep(AdditiveStep):
         y = x.add(shift, alpha=sign).to(x.dtype)
         self.grid.watch(self, y)
         counts = state.counts[self.target].add(self.grid.counts(shift), alpha=sign)
-        return self._with(state, self.grid.overwrite(y, counts), counts), None
+        return self.with_target(state, self.grid.overwrite(y, counts), counts), None
 
     def undo(self, state: State, replay: Replay) -> State:
         with replay.recording():
             shift = self.evaluate_again(state, replay)
         counts = state.counts[self.target].add(self.grid.counts(shift), alpha=1 if self.call.inverse else -1)
-        return self._with(state, self.grid.values(counts, state.values[self.target].dtype), counts)
-
-    def _with(self, state: State, values: Tensor, counts: Tensor) -> State:
-        return State(self.with_target(state.values, values), self.with_target(state.counts, counts))
+        return self.with_target(state, self.grid.values(counts, state.values[self.target].dtype), counts)

@@ -22,13 +22,23 @@ class HalfStep(Step):
 
     def evaluate(self, other: Tensor) -> Any:
         call = self.call
-        return self.module(call.hand_over(other, copy=not only_reads(self.module)), *call.args, **call.kwargs)
+        copy = torch.compiler.is_dynamo_compiling() or not only_reads(self.module)  # a compiler drops needless copies
+        result = self.module(call.hand_over(other, copy), *call.args, **call.kwargs)
+        if isinstance(result, Tensor):
+            call.note(result)
+        elif is_pair(result):
+            call.note(*result)
+        return result
 
     def evaluate_again(self, state: State, replay: Replay) -> Any:
         return self.evaluate(replay.as_input(state.values[1 - self.target], 1 - self.target))
 
-    def with_target(self, streams: tuple[Tensor, ...], new: Tensor) -> tuple[Tensor, Tensor]:
-        return (streams[0], new) if self.target else (new, streams[1])
+    def with_target(self, state: State, values: Tensor, counts: Tensor | None = None) -> State:
+        def replaced(streams: tuple[Tensor, ...], new: Tensor) -> tuple[Tensor, ...]:
+            return (*streams[: self.target], new, *streams[self.target + 1 :])
+
+        all_counts = () if counts is None else replaced(state.counts, counts)
+        return State(replaced(state.values, values), all_counts, state.nesting)
 
     def check_fit(self, term: Tensor, x: Tensor) -> None:
         sizes = zip(reversed(term.shape), reversed(x.shape), strict=False)
@@ -49,12 +59,12 @@ class AdditiveStep(HalfStep):
 
     def apply(self, state: State) -> Applied:
         x, shift = state.values[self.target], self.shift(state)
-        return State(self.with_target(state.values, x - shift if self.call.inverse else x + shift)), None
+        return self.with_target(state, x - shift if self.call.inverse else x + shift), None
 
     def undo(self, state: State, replay: Replay) -> State:
         with replay.recording():
             y, shift = state.values[self.target], self.evaluate_again(state, replay)
-        return State(self.with_target(state.values, y + shift if self.call.inverse else y - shift))
+        return self.with_target(state, y + shift if self.call.inverse else y - shift)
 
     def shift(self, state: State) -> Tensor:
         shift = self.evaluate(state.values[1 - self.target])
@@ -79,7 +89,7 @@ class AffineStep(HalfStep):
         self.check_fit(s, x)
         self.check_fit(t, x)
         y = affine(x, s, t, self.call.inverse)
-        return State(self.with_target(state.values, y)), self.logdet(s.expand_as(x)) if self.call.logdet else None
+        return self.with_target(state, y), self.logdet(s.expand_as(x)) if self.call.logdet else None
 
     def undo(self, state: State, replay: Replay) -> State:
         with replay.recording():
@@ -87,7 +97,7 @@ class AffineStep(HalfStep):
             with torch.no_grad():
                 x = affine(state.values[self.target], s, t, not self.call.inverse)
             affine(replay.as_input(x, self.target), s, t, self.call.inverse)
-        return State(self.with_target(state.values, x))
+        return self.with_target(state, x)
 
     def logdet(self, s: Tensor) -> Tensor:
         if s.dim() > 1 and self.dim % s.dim() == 0:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradserve_layers._errors import InputError, InversionError, NonFiniteError
 from gradserve_layers._replay import RandomState
-from gradserve_layers._reversible.fixed_point import Grid
+from gradserve_layers._reversible.naming import naming
 from gradserve_layers._reversible.network import Reversible, is_plain
 from gradserve_layers._reversible.snapshot import Snapshot
-from gradserve_layers._reversible.steps import Call, State
+from gradserve_layers._reversible.steps import Call, State, starting_state
 from gradserve_layers._reversible.tape import Tape
 
 
@@ -27,37 +27,36 @@ class Invertibility:
         return self.error <= self.tol
 
 
-def is_invertible(
-    module: nn.Module, x: Tensor, /, *args: Any, tol: float | None = None, **kwargs: Any
-) -> Invertibility:
+def is_invertible(module: nn.Module, x: Any, /, *args: Any, tol: float | None = None, **kwargs: Any) -> Invertibility:
     """Run `module` on `x` and back, as a backward pass would: each block with the dropout masks that it drew.
 
-    `x`, the module's buffers and the generators are left as they were. Extra arguments reach both directions.
+    `x`, the module's state and the generators are left as they were. Extra arguments reach both directions.
     """
     if not isinstance(module, nn.Module) or not callable(getattr(module, "inverse", None)):
         raise InputError(
-            f"{type(module).__name__} is not a module with an `inverse` method.",
+            f"is_invertible got a {type(module).__name__}, not a module with an `inverse` method.",
             "Give it one, or for a sequence of invertible blocks pass Reversible(*blocks).",
         )
     net = module if isinstance(module, Reversible) and is_plain(module, Reversible) else Reversible(module)
-    call = Call(net, x, args, kwargs, inverse=False, logdet=False, tol=net.tol if tol is None else tol)
+    start = starting_state(module, x)
+    start = State(tuple(value.detach() for value in start.values), (), start.nesting)
+    call = Call(net, start, args, kwargs, inverse=False, logdet=False, tol=net.tol if tol is None else tol)
     before = Snapshot(module)
     before.complete()
-    with before.restored(), RandomState(x.device).replayed():
-        return Invertibility(round_trip_error(net, x.detach(), call), call.tol)
+    with naming(net), before.restored(), RandomState(start.values[0].device, host=True).replayed():
+        return Invertibility(round_trip_error(net, start, call), call.tol)
 
 
-def round_trip_error(net: Reversible, x: Tensor, call: Call) -> float:
+def round_trip_error(net: Reversible, start: State, call: Call) -> float:
     try:
         net._check_blocks(inverse=False, logdet=False)
-        grid = Grid(x, call) if net.exact else None
-        start = State((x,)) if grid is None else grid.snap(x)
+        start, grid = net._on_grid(start, call)
         tape = Tape(call, start, report=lambda _: None)
         with torch.enable_grad():
             tape.record(net._steps(call, grid), start)
         if grid is not None:
             grid.check_range()
-        return tape.reconstruction_error()
+        return tape.checked_error()
     except (InversionError, NonFiniteError) as failure:
         error: float = failure.details.get("error", math.inf)
         return error if error > call.tol else math.inf

@@ -3,22 +3,23 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradserve_layers._errors import InputError
 from gradserve_layers._reversible.couplings import AdditiveCoupling, Coupling, half_steps
 from gradserve_layers._reversible.fixed_point import Grid
-from gradserve_layers._reversible.steps import Call, Join, Split, State, Step, WholeBlock, run
-from gradserve_layers._reversible.tape import Tape, can_record
+from gradserve_layers._reversible.multiscale import OnFirst
+from gradserve_layers._reversible.naming import is_transformed, naming, unscriptable
+from gradserve_layers._reversible.steps import Applied, Call, Join, Split, State, Step, WholeBlock, run, starting_state
+from gradserve_layers._reversible.tape import Tape
 from gradserve_layers._torch_internals import (
     backward_hook_tables,
     child_table,
     forward_hooks,
     forward_pre_hooks,
-    in_func_transform,
 )
 
 
@@ -33,9 +34,10 @@ class ReversibleReport:
 class Reversible(nn.Module):
     """Like `nn.Sequential`, but the backward pass rebuilds each block's input from its output.
 
-    A block is any module with an `inverse` method. `exact=True` carries additive couplings in fixed point, so that
-    nothing drifts. If the rebuilt input is further than `tol` (by default, set by its dtype) from the true one, the
-    backward pass raises `InversionError`.
+    A block is any module with an `inverse` method, from one tensor or several to one or several. `exact=True` carries
+    additive couplings in fixed point, so that nothing drifts. If the rebuilt input, or what a block computes when it
+    runs again, is further than `tol` (by default, set by the dtype) from the first time, the backward pass raises
+    `InversionError`.
     """
 
     exact: bool = False
@@ -45,18 +47,21 @@ class Reversible(nn.Module):
     def __init__(self, *blocks: nn.Module, exact: bool = False, tol: float | None = None) -> None:
         super().__init__()
         if tol is not None and not tol >= 0:
-            raise InputError(f"tol is {tol}.", "Give a relative error of zero or more, or None for the default.")
+            raise InputError(
+                f"Reversible got tol={tol}.", "Give a relative error of zero or more, or None for the default."
+            )
         self.exact, self.tol = exact, tol
         for index, block in enumerate(blocks):
             if not isinstance(block, nn.Module) or not callable(getattr(block, "inverse", None)):
                 raise InputError(
-                    f"Block {index} ({type(block).__name__}) is not a module with an `inverse` method.",
+                    f"Block {index} ({type(block).__name__}) of Reversible is not a module with an `inverse` method.",
                     "Pass the blocks one by one, as in Reversible(*blocks). AdditiveCoupling(f, g) makes an "
                     "invertible block of any two modules.",
                     block=str(index),
                 )
             self.add_module(str(index), block)
-        self._check_blocks(inverse=False, logdet=False)
+        with naming(self):
+            self._check_blocks(inverse=False, logdet=False)
 
     @property
     def blocks(self) -> tuple[nn.Module, ...]:
@@ -78,33 +83,49 @@ class Reversible(nn.Module):
         state.pop("report", None)
         return state
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise unscriptable(self)
+
     def extra_repr(self) -> str:
         return f"exact={self.exact}, tol={self.tol}"
 
-    def forward(self, x: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+    def forward(self, x: Any, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
         """y, or with `logdet=True` also log|det ∂y/∂x| for each sample. Extra arguments reach every block."""
-        return self._run(x, Call(self, x, args, kwargs, inverse=False, logdet=logdet, tol=self.tol))
+        return self._run(x, args, kwargs, inverse=False, logdet=logdet)
 
-    def inverse(self, y: Tensor, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
+    def inverse(self, y: Any, /, *args: Any, logdet: bool = False, **kwargs: Any) -> Any:
         """x, or with `logdet=True` also log|det ∂x/∂y| for each sample."""
-        return self._run(y, Call(self, y, args, kwargs, inverse=True, logdet=logdet, tol=self.tol))
+        return self._run(y, args, kwargs, inverse=True, logdet=logdet)
 
-    def _run(self, x: Tensor, call: Call) -> Any:
-        if torch.compiler.is_compiling():  # a compiled graph would save other tensors than its replay
-            return torch.compiler.disable(self._run)(x, call)
-        self._check_blocks(call.inverse, call.logdet)
-        # Choosing a grid reads the data, which vmap forbids; and under torch.func nothing is rebuilt anyway.
-        grid = Grid(x, call) if self.exact and not in_func_transform() else None
-        start = State((x,)) if grid is None else grid.snap(x)
-        steps = self._steps(call, grid)
+    def _run(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, inverse: bool, logdet: bool) -> Any:
+        # A compiled graph would save other tensors than its replay.
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(self._run)(x, args, kwargs, inverse=inverse, logdet=logdet)
+        start = starting_state(self, x)
+        call = Call(self, start, args, kwargs, inverse=inverse, logdet=logdet, tol=self.tol)
+        with naming(self):
+            self._check_blocks(inverse, logdet)
+            # torch.func forbids replacing saved tensors, and a captured graph has no place for a tape or a grid.
+            end, volume = run(self._steps(call, None), start, call) if is_transformed() else self._record(start, call)
+        return (end.nested(), volume) if logdet else end.nested()
 
+    def _record(self, start: State, call: Call) -> Applied:
         def report(error: float) -> None:
             self.report = ReversibleReport(error, call.tol)
 
-        end, logdet = Tape(call, start, report).record(steps, start) if can_record() else run(steps, start, call)
+        start, grid = self._on_grid(start, call)
+        steps = self._steps(call, grid)
+        applied = Tape(call, start, report).record(steps, start) if torch.is_grad_enabled() else run(steps, start, call)
         if grid is not None:
             grid.check_range()
-        return (end.values[0], logdet) if call.logdet else end.values[0]
+        return applied
+
+    def _on_grid(self, start: State, call: Call) -> tuple[State, Grid | None]:
+        if not self.exact or start.values[0].is_meta:
+            return start, None
+        start = call.widened(start)
+        grid = Grid(start.values[0], call)
+        return grid.snap(start), grid
 
     def _named_blocks(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
         """With those of nested networks, each of which would otherwise keep its own input and output."""
@@ -141,7 +162,7 @@ class Reversible(nn.Module):
                     layer=self,
                     block=name,
                 )
-            if logdet and not takes_logdet(block.inverse if inverse else block.forward):
+            if logdet and not takes_logdet(block, inverse):
                 raise InputError(
                     f"Block {name} ({type(block).__name__}) cannot give its log-determinant.",
                     "Give its `forward` and `inverse` the argument `logdet=False`; with True, return "
@@ -159,6 +180,9 @@ def is_plain(block: nn.Module, base: type[Coupling] | type[Reversible]) -> bool:
     )
 
 
-def takes_logdet(method: Any) -> bool:
+def takes_logdet(block: nn.Module, inverse: bool) -> bool:
+    if isinstance(block, OnFirst):
+        return takes_logdet(block.block, inverse)
+    method: Any = block.inverse if inverse else block.forward
     parameters = inspect.signature(method).parameters
     return "logdet" in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values())

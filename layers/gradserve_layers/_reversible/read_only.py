@@ -1,4 +1,4 @@
-"""Which modules are known to leave their input alone, and so need no copy of it."""
+"""Which modules are known to leave their input or their weights alone, and so need no copy of them."""
 
 from torch import nn
 
@@ -18,3 +18,13 @@ def only_reads(module: nn.Module | None) -> bool:
     if type(module) is nn.Sequential:
         return only_reads(next(iter(child_table(module).values()), None))
     return type(module) in FRESH_OUTPUT and not vars(module).get("inplace")
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Its own code is torch's, which writes no weight and draws only from torch's generators."""
+    attributes = vars(module)
+    return (
+        type(module).__module__.startswith("torch.nn.modules.")
+        and not (forward_pre_hooks(module) or forward_hooks(module) or "forward" in attributes)
+        and attributes.get("max_norm") is None
+    )

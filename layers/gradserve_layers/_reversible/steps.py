@@ -10,20 +10,47 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from gradserve_layers._errors import InputError, InversionError
-from gradserve_layers._reversible.accuracy import default_tolerance, relative_error
+from gradserve_layers._reversible.accuracy import HALF, default_tolerance, is_autocast, largest_error
+from gradserve_layers._reversible.naming import is_transformed, locate
+from gradserve_layers._reversible.several import Nesting, call_block, flatten, misfit, nest
 
 
 class State(NamedTuple):
-    """The whole tensor or its two halves, and with `exact=True` the same in fixed point."""
+    """The tensors between two steps. Inside a coupling the first is there as its two halves.
+
+    With `exact=True`, `counts` holds that tensor or its halves in fixed point.
+    """
 
     values: tuple[Tensor, ...]
     counts: tuple[Tensor, ...] = ()
+    nesting: Nesting = None
+
+    def nested(self) -> Any:
+        return nest(self.values, self.nesting)
 
 
 Applied = tuple[State, Tensor | None]
+
+
+def starting_state(layer: nn.Module, x: Any) -> State:
+    values, nesting = flatten(x)
+    name = type(layer).__name__
+    if any(isinstance(value, fx.Proxy) for value in values):
+        raise InputError(
+            f"torch.fx cannot trace into {name}, whose steps depend on the shape of its input.",
+            "Use torch.export, or make the layer a leaf with Tracer.is_leaf_module.",
+            layer=layer,
+        )
+    if what := misfit(x, values):
+        raise InputError(
+            f"{name} takes one tensor, or a tuple, list or dict of tensors, and got {what}.",
+            "Pass what stays unchanged as extra arguments.",
+            layer=layer,
+        )
+    return State(values, (), nesting)
 
 
 class Call:
@@ -32,7 +59,7 @@ class Call:
     def __init__(
         self,
         layer: nn.Module,
-        x: Tensor,
+        start: State,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         *,
@@ -40,15 +67,27 @@ class Call:
         logdet: bool,
         tol: float | None = None,
     ) -> None:
-        if not isinstance(x, Tensor):
-            raise InputError(
-                f"{type(layer).__name__} takes one tensor, and got a {type(x).__name__}.",
-                "Join the parts with torch.cat, or pass those that stay unchanged as extra arguments.",
-                layer=layer,
-            )
         self.layer, self.args, self.kwargs, self.inverse, self.logdet = layer, args, kwargs, inverse, logdet
-        self.tol = default_tolerance(x) if tol is None else tol
+        x = start.values[0]
+        floats = [value for value in start.values if value.is_floating_point() or value.is_complex()] or [x]
+        self.tol = max(map(default_tolerance, floats)) if tol is None else tol
+        self.computed: list[Tensor] | None = None
+        """Where a step leaves what its module returned, while a frame is listening."""
         self._channels_last = x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
+
+    def note(self, *results: Tensor) -> None:
+        if self.computed is not None:
+            self.computed += results
+
+    def widened(self, state: State) -> State:
+        """Under autocast the streams are float32, where a term in half precision is added with next to no rounding."""
+        x, *others = state.values
+        if x.dtype not in HALF or not is_autocast(x):
+            return state
+        # Autocast leaves norms alone, and one with weights in half precision takes no wider input.
+        if any(weight.dtype in HALF for weight in self.layer.parameters()):
+            return state
+        return State((x.float(), *others), state.counts, state.nesting)
 
     def hand_over(self, x: Tensor, copy: bool = True) -> Tensor:
         """What a module gets. It may write to a copy, and a fixed layout selects the same kernels in a replay."""
@@ -67,6 +106,9 @@ class Replay(Protocol):
 
     def as_input(self, x: Tensor, index: int) -> Tensor:
         """`x` with the dtype and `requires_grad` that the step's input had."""
+
+    def as_inputs(self, values: tuple[Tensor, ...]) -> State:
+        """The same for all of the step's input, which is nested as it was."""
 
 
 @dataclass(slots=True)
@@ -87,13 +129,17 @@ class Step(ABC):
     def where(self) -> str:
         return f"block {self.block}" if self.block else type(self.call.layer).__name__
 
+    @property
+    def place(self) -> str:
+        return f"{self.where} of {type(self.call.layer).__name__}" if self.block else self.where
+
 
 @dataclass(slots=True)
 class Split(Step):
     dim: int
 
     def apply(self, state: State) -> tuple[State, None]:
-        (x,) = state.values
+        x = state.values[0]
         if not -x.dim() <= self.dim < x.dim() or x.shape[self.dim] < 2:
             raise InputError(
                 f"A tensor of shape {tuple(x.shape)} cannot be split in two along dim={self.dim}, in {self.where}.",
@@ -101,7 +147,7 @@ class Split(Step):
                 layer=self.call.layer,
                 block=self.block,
             )
-        return halves(state, self.dim), None
+        return halves(self.call.widened(state), self.dim), None
 
     def undo(self, state: State, replay: Replay) -> State:
         return whole(state, self.dim)
@@ -119,11 +165,17 @@ class Join(Step):
 
 
 def halves(state: State, dim: int) -> State:
-    return State(*(parts[0].tensor_split(2, dim) for parts in state if parts))
+    def split(parts: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (*parts[0].tensor_split(2, dim), *parts[1:]) if parts else ()
+
+    return State(split(state.values), split(state.counts), state.nesting)
 
 
 def whole(state: State, dim: int) -> State:
-    return State(*((torch.cat(parts, dim),) for parts in state if parts))
+    def joined(parts: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (torch.cat(parts[:2], dim), *parts[2:]) if parts else ()
+
+    return State(joined(state.values), joined(state.counts), state.nesting)
 
 
 @dataclass(slots=True)
@@ -133,19 +185,19 @@ class WholeBlock(Step):
     module: nn.Module
 
     def apply(self, state: State) -> Applied:
-        y, logdet = self._evaluate(state.values[0], self.call.inverse, self.call.logdet)
-        return State((y,)), logdet
+        after, logdet = self._evaluate(state, self.call.inverse, self.call.logdet)
+        self.call.note(*after.values)
+        return after, logdet
 
     def undo(self, state: State, replay: Replay) -> State:
-        (y,) = state.values
         with replay.inverting():
-            x, _ = self._evaluate(y, not self.call.inverse, False)
+            before, _ = self._evaluate(state, not self.call.inverse, False)
         with replay.recording():
-            again, _ = self._evaluate(replay.as_input(x, 0), self.call.inverse, self.call.logdet)
+            again, _ = self.apply(replay.as_inputs(before.values))
         # Checked here, because two wrong inverses can cancel before the network's input is reached.
-        if (error := relative_error(again, y)) > self.call.tol:
+        if (error := largest_error(again.values, state.values)) > self.call.tol:
             raise self.wrong_inverse(error)
-        return State((x,))
+        return before
 
     def wrong_inverse(self, error: float) -> InversionError:
         return InversionError(
@@ -159,17 +211,19 @@ class WholeBlock(Step):
             tol=self.call.tol,
         )
 
-    def _evaluate(self, x: Tensor, inverse: bool, logdet: bool) -> tuple[Tensor, Tensor | None]:
+    def _evaluate(self, state: State, inverse: bool, logdet: bool) -> Applied:
         call = self.call
-        direction: Any = self.module.inverse if inverse else self.module
-        result = direction(call.hand_over(x), *call.args, **call.kwargs, **({"logdet": True} if logdet else {}))
-        if logdet and is_pair(result):
-            return result[0], result[1]
-        if not logdet and isinstance(result, Tensor):
-            return result, None
+        given = nest([call.hand_over(value) for value in state.values], state.nesting)
+        result = call_block(self.module, inverse, given, call.args, call.kwargs | ({"logdet": True} if logdet else {}))
+        has_logdet = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Tensor)
+        output, volume = result if logdet and has_logdet else (result, None)
+        values, nesting = flatten(output)
+        what = f"a {type(result).__name__}" if logdet and not has_logdet else misfit(output, values)
+        if what is None:
+            return State(values, (), nesting), volume
         raise InputError(
-            f"The `{'inverse' if inverse else 'forward'}` of {self.where} returned a {type(result).__name__}.",
-            "A block returns one tensor, or `(output, logdet)` when it is called with logdet=True.",
+            f"The `{'inverse' if inverse else 'forward'}` of {self.where} returned {what}.",
+            "A block returns one tensor or a tuple of them, or `(output, logdet)` when it is called with logdet=True.",
             layer=call.layer,
             block=self.block,
         )
@@ -185,10 +239,14 @@ def run(
     """Apply the steps in turn, and add up their log-determinants."""
     total = None
     if call.logdet:
-        (x,) = state.values
+        x = state.values[0]
         total = x.new_zeros(x.shape[:1] if x.dim() > 1 else (), dtype=torch.promote_types(x.dtype, torch.float32))
     for step in steps:
-        state, logdet = apply(step, state) if apply else step.apply(state)
+        try:
+            state, logdet = apply(step, state) if apply else step.apply(state)
+        except Exception as error:
+            locate(error, f"This happened in {step.place}.", in_message=is_transformed())
+            raise
         if total is not None and logdet is not None:
             if logdet.shape not in (total.shape, ()):
                 raise InputError(

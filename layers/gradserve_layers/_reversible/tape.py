@@ -15,13 +15,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from gradserve_layers._errors import InversionError
-from gradserve_layers._replay import AutocastState, RandomState
-from gradserve_layers._reversible.accuracy import relative_error
-from gradserve_layers._reversible.diagnosis import diagnose
+from gradserve_layers._errors import InversionError, LayerError
+from gradserve_layers._replay import AutocastState
+from gradserve_layers._reversible.accuracy import largest_error
+from gradserve_layers._reversible.diagnosis import Worst, differences, drift, wrong_replay
+from gradserve_layers._reversible.fingerprints import Fingerprints
 from gradserve_layers._reversible.frame import Frame, changed_since_forward
-from gradserve_layers._reversible.snapshot import KernelChoice, version
-from gradserve_layers._reversible.steps import Applied, Call, State, Step, run
+from gradserve_layers._reversible.naming import locate, naming
+from gradserve_layers._reversible.settings import CachedWeights, KernelChoice
+from gradserve_layers._reversible.snapshot import version
+from gradserve_layers._reversible.steps import Applied, Call, Split, State, Step, halves, run
 from gradserve_layers._torch_internals import (
     after_running_pass,
     in_func_transform,
@@ -31,60 +34,76 @@ from gradserve_layers._torch_internals import (
 )
 
 
-def can_record() -> bool:
-    """torch.func's transforms do not allow saved tensors to be replaced."""
-    return torch.is_grad_enabled() and not in_func_transform()
-
-
 class Tape:
     def __init__(self, call: Call, start: State, report: Callable[[float], None]) -> None:
-        (x,) = start.values
-        self._call, self._report, self._device = call, report, x.device
-        self._start = self._end = State((x.detach().clone(),))
+        device = start.values[0].device
+        self._call, self._report = call, report
+        values = tuple(value.detach().clone() for value in start.values)
+        self._start = self._end = State(values, start.counts, start.nesting)
         self._arguments = [
             (it, version(it)) for it in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor)
         ]
-        self._autocast, self._kernels, self._random = AutocastState(x.device), KernelChoice(), RandomState(x.device)
+        self._autocast, self._kernels = AutocastState(device), KernelChoice()
+        self._fingerprints, self._cached = Fingerprints(device), CachedWeights()
         self._frames: list[Frame] = []
         self._has_tickets = False
         # The sweep has undone the steps from `_position` on, and `_state` is that step's input.
         self._position, self._state = 0, self._end
         self._pending: Callable[[], object] = lambda: None
+        self._pending_pass = -1
         self._lock = threading.RLock()
 
     def record(self, steps: list[Step], start: State) -> Applied:
         end, logdet = run(steps, start, self._call, self._apply)
-        (y,) = end.values
-        self._end = State((y.detach(),), end.counts)
+        self._end = State(tuple(value.detach() for value in end.values), end.counts, end.nesting)
+        self._fingerprints.keep([row for frame in self._frames for row in frame.prints])
+        for frame in self._frames:
+            frame.prints = []
+        if steps and isinstance(steps[0], Split) and not start.counts:
+            # The first function needs no rebuilt argument. That may be zero padding, where drift is all there is.
+            read = int(not self._call.inverse)
+            self._frames[1].true_inputs[read] = halves(self._start, steps[0].dim).values[read]
         self._rewind()
-        y = y.clone()  # the caller may write to it
+        outputs = tuple(value.clone() for value in end.values)  # the caller may write to them
         # The tickets keep the tape alive, so that it is freed with the graph's other buffers.
         tape = weakref.ref(self) if self._has_tickets else lambda: self
 
         def on_backward(_: object) -> None:
-            if (alive := tape()) is not None:
+            if (alive := tape()) is not None and alive._pending_pass != running_pass():
                 alive._finish_after_backward()
 
-        if y.grad_fn is not None and steps:
-            y.grad_fn.register_prehook(on_backward)
-        return State((y,)), logdet
+        for output in outputs if steps else ():
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(on_backward)
+        return State(outputs, (), end.nesting), logdet
 
-    def reconstruction_error(self) -> float:
-        """Go on to the input, wherever the backward pass stopped: only there can the drift be measured."""
+    def checked_error(self) -> float:
+        """Go on to the input, wherever the backward pass stopped, and return its error if the replay was sound."""
         with self._lock, self._as_in_forward():
             self._undo_down_to(0)
-            error = relative_error(self._state.values[0], self._start.values[0])
+            error = largest_error(self._state.values, self._start.values)
             self._rewind()
+            self._report(error)
+            tol, found = self._call.tol, differences(self._frames, self._fingerprints)
+            if max(error, found.of_any.error) > tol:
+                worst = Worst(error, None) if error > tol else found.harmful
+                if failure := self._diagnose(worst):
+                    raise failure
             return error
 
+    def _diagnose(self, worst: Worst) -> LayerError | None:
+        failure = wrong_replay(self._frames, self._fingerprints, self._start)
+        if failure is None and worst.error > self._call.tol:
+            return drift(self._frames, self._start, worst)
+        return failure
+
     def _apply(self, step: Step, state: State) -> Applied:
-        frame, position = Frame(step, state), len(self._frames)
+        frame, position = Frame(step, state, self._fingerprints, self._cached), len(self._frames)
         self._frames.append(frame)
-        with saved_tensors_hooks(lambda tensor: (position, frame.save(tensor)), self._redeem):
+        with saved_tensors_hooks(lambda tensor: (position, frame.save_first(tensor)), self._redeem):
             applied = frame.apply(state)
         self._has_tickets |= bool(frame.saved)
-        before, self._random = self._random, RandomState(self._device)
-        frame.close(None if before.same_as(self._random) else before)
+        frame.close()
         return applied
 
     def _redeem(self, ticket: tuple[int, int]) -> Tensor:
@@ -103,15 +122,12 @@ class Tape:
             return
         finish = self._finish
         after_running_pass(finish)
+        self._pending_pass = running_pass()
         self._pending = weakref.ref(finish)  # it dies with the backward pass, even one that fails
 
     def _finish(self) -> None:
         self._pending = lambda: None
-        error = self.reconstruction_error()
-        self._report(error)
-        if error > self._call.tol:
-            with self._lock, self._as_in_forward():
-                raise diagnose(self._frames, self._start, self._end, error)
+        self.checked_error()
 
     def _undo_down_to(self, position: int) -> None:
         for argument, then in self._arguments:
@@ -128,9 +144,17 @@ class Tape:
             # The step that noticed may only have been handed the drift, or the NaN, of another.
             self._rewind()
             self._report(failure.details["error"])
-            raise diagnose(self._frames, self._start, self._end, failure.details["error"]) from None
-        except BaseException:
+            raise self._diagnose(Worst(failure.details["error"], None)) or failure from None
+        except BaseException as error:
+            step = self._frames[self._position].step
             self._rewind()
+            if isinstance(error, Exception):
+                place = f"This happened while the backward pass undid {step.place}."
+                if self._call.args and len(self._end.values) > 1:
+                    place += (
+                        " Several input tensors go in one tuple, as in net((a, b)). Other arguments reach every block."
+                    )
+                locate(error, place, in_message=True)
             raise
 
     def _rewind(self) -> None:
@@ -146,5 +170,11 @@ class Tape:
         # A backward pass under vmap batches the gradients, never the activations.
         transformed = in_func_transform()
         untransformed = outside_func_transforms() if transformed else nullcontext()
-        with untransformed, torch.no_grad(), self._autocast.replayed(), self._kernels.replayed():
+        with (
+            naming(self._call.layer),
+            untransformed,
+            torch.no_grad(),
+            self._autocast.replayed(),
+            self._kernels.replayed(),
+        ):
             yield

@@ -120,6 +120,16 @@ def _backward_hook_tables(tables_of: Any) -> bool:
     return list(map(len, tables_of(module))) == [1, 1]
 
 
+def _swaps_parametrization_cache(swap: Any) -> bool:
+    module = parametrizations.weight_norm(nn.Linear(1, 1))
+    old = swap((1, {}))
+    try:
+        weight = module.weight
+    finally:
+        _, cache = swap(old)
+    return [id(value) for value in cache.values()] == [id(weight)] and module.weight is not weight
+
+
 def _proxy_module(proxy_of: Any) -> bool:
     model = nn.BatchNorm1d(1)
     proxy = proxy_of(model).double()
@@ -356,6 +366,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "forward_pre_hooks": _is_live_table(lambda module: module.register_forward_pre_hook(print)),
     "backward_hook_tables": _backward_hook_tables,
     "weight_loaders": lambda loaders: all(map(callable, loaders(nn.BatchNorm1d(1)))),
+    "swap_parametrization_cache": _swaps_parametrization_cache,
     "ProxyModule": _proxy_module,
     "AnyBatchNorm": _is_base_of(nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm),
     "AnyRunningNorm": _is_base_of(nn.BatchNorm2d, nn.InstanceNorm2d),
