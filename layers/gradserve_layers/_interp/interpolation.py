@@ -53,7 +53,9 @@ def interpolate(given: Sequence[Tensor], variables: Sequence[Tensor], extrapolat
     is_traced = running_tracer() is not None
     batch = batch_shape(x, y, xnew)
     dtype, working = _dtypes(x, y, xnew)
-    knots, y, queries = variables[0].to(working), variables[1], torch.atleast_1d(variables[2]).to(working)
+    knots, y, queries = variables[0].to(working), variables[1], variables[2].to(working)
+    if not xnew.ndim:
+        queries = queries[None]
 
     if is_traced or not _can_branch(x, xnew, extrapolate):
         each = torch.atleast_1d(xnew)

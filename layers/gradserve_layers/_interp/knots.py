@@ -1,5 +1,7 @@
 """Rows of knots: checked, put in ascending order, and searched."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,15 @@ class Knots:
             at_low, at_high = x == x[..., :1], x == x[..., -1:]
             if (at_low[..., 1] | at_high[..., -2]).any():
                 self.outer_segments = at_low.sum(-1, keepdim=True) - 1, (~at_high).sum(-1, keepdim=True) - 1
-        self._x, self.low, self.high = x, x[..., :1], x[..., -1:]
+        self._x = x
+
+    @cached_property
+    def low(self) -> Tensor:
+        return self._x[..., :1]
+
+    @cached_property
+    def high(self) -> Tensor:
+        return self._x[..., -1:]
 
     def ascending(self, values: Tensor) -> Tensor:
         """`values`, one for each knot, in the order of ascending knots."""
@@ -52,4 +62,7 @@ def _strictly_ascending(x: Tensor) -> bool:
         return True
     # Not by `tolist`, which off the CPU fails inside `torch.func` on torch 2.10.
     narrowest, widest = x.diff().aminmax()
-    return bool((narrowest > 0) & (widest < torch.finfo(x.dtype).max / x.shape[-1]))
+    limit = torch.finfo(x.dtype).max / x.shape[-1]
+    if x.is_cpu:  # where reading a number costs less than an operation
+        return narrowest.item() > 0 and widest.item() < limit
+    return bool((narrowest > 0) & (widest < limit))
