@@ -50,26 +50,31 @@ class Fingerprints:
     def sample(self, tensor: Tensor) -> Tensor:
         key = (tensor.numel(), tensor.device)
         if (positions := self._positions.get(key)) is None:
-            spread = [int(index * GOLDEN_RATIO % 1 * key[0]) for index in range(WIDTH)]
+            size = key[0]
+            spread = [index % size if size <= WIDTH else int(index * GOLDEN_RATIO % 1 * size) for index in range(WIDTH)]
             positions = self._positions[key] = torch.tensor(spread, device=tensor.device)
         values = tensor.detach().take(positions)
         return values.real + values.imag if values.is_complex() else values
 
     def project(self, tensor: Tensor) -> Tensor:
         """Rows of the tensor times weights of mean 0 and variance 1, which keeps squared norms on average."""
+        if tensor.numel() <= WIDTH:
+            return self.sample(tensor)
         flat = tensor.detach()
-        flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
         if flat.dtype not in (torch.float32, torch.float64):
-            flat = flat.float()
-        columns, left_over = divmod(len(flat), WIDTH)
+            flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat.float()
+        flat = flat.contiguous()
+        columns = flat.numel() // WIDTH
         key = (columns, flat.device, flat.dtype)
         if (weights := self._weights.get(key)) is None:
             # The low digits of a sine are as good as random, and draw from no generator.
             steps = torch.arange(1, columns + 1, device=flat.device, dtype=flat.dtype)
             weights = self._weights[key] = steps.sin_().mul_(1e4).frac_().mul_(math.sqrt(3))
-        body, tail = flat.split_with_sizes([len(flat) - left_over, left_over])
-        result = torch.constant_pad_nd(tail, (0, WIDTH - left_over))
-        return result.addmv_(body.view(WIDTH, columns), weights) if columns else result  # in place, so no autocast
+        rows = flat.as_strided((WIDTH, columns), (columns, 1))
+        last = flat.as_strided((WIDTH,), (1,), int(flat.storage_offset()) + flat.numel() - WIDTH)  # what the rows miss
+        if is_autocast(flat):
+            return last.clone().addmv_(rows, weights)  # autocast passes by what works in place
+        return torch.addmv(last, rows, weights)
 
     def keep(self, originals: Sequence[Tensor]) -> None:
         """In the host's memory, so that the device's does not grow with depth."""

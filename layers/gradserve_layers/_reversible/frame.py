@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from gradserve_layers._reversible.fingerprints import Fingerprints, Role, is_rea
 from gradserve_layers._reversible.settings import CachedWeights
 from gradserve_layers._reversible.snapshot import Snapshot, version
 from gradserve_layers._reversible.steps import Applied, State, Step, WholeBlock
-from gradserve_layers._torch_internals import base_of, nodes_recorded
+from gradserve_layers._torch_internals import base_of, nodes_recorded, number_of
 
 UNSEEN_STATE = (
     "A replay restores the attributes, buffers and arguments of a block, and the default generators. Whatever else it "
@@ -76,10 +76,14 @@ class Frame:
         self._signature, self.saved = self._saved_signature(), None
 
     def save_first(self, tensor: Tensor) -> int:
-        index, node = self.save(tensor), nodes_recorded()
+        index = self.save(tensor)
+        if self._snapshot is None or self._snapshot.is_stock:  # it reads nothing that is not replayed
+            return index
+        node = nodes_recorded()
         # An operation saves its input first. Statistics and workspaces follow, which may be noise or hold anything.
         is_input, self._last_node = node != self._last_node, node
-        if (tensor.requires_grad or is_input) and is_activation(tensor):
+        is_statistic = tensor.output_nr > 0 and tensor.grad_fn is not None and number_of(tensor.grad_fn) == node - 1
+        if (tensor.requires_grad or is_input) and not is_statistic and is_activation(tensor):
             self._sampled.append((index, Role.ACTIVATION if tensor.requires_grad else Role.CONSTANT))
         return index
 
@@ -154,22 +158,21 @@ class Frame:
             finally:
                 self.step.call.computed = None
 
-    @contextmanager
-    def _as_it_was(self, for_inverse: bool) -> Iterator[None]:
-        call = self.step.call
-        arguments = call.args, call.kwargs
-        if self._arguments is not None:
-            call.args, call.kwargs = Copier(clones_tensors=False)(self._arguments)
-        try:
-            with (
-                nullcontext() if self._snapshot is None else self._snapshot.restored(for_inverse),
-                self._cached.replayed(self._cache_mark),
-                nullcontext() if self._random is None else self._random.replayed(),
-                nullcontext() if self._lazy_draws is None else self._lazy_draws.skipped(),
-            ):
-                yield
-        finally:
-            call.args, call.kwargs = arguments
+    def _as_it_was(self, for_inverse: bool) -> AbstractContextManager[object]:
+        with ExitStack() as stack:
+            if self._arguments is not None:
+                call = self.step.call
+                stack.callback(vars(call).update, args=call.args, kwargs=call.kwargs)
+                call.args, call.kwargs = Copier(clones_tensors=False)(self._arguments)
+            if self._snapshot is not None and not self._snapshot.is_current():
+                stack.enter_context(self._snapshot.restored(for_inverse))
+            if self._cached.matters(self._cache_mark):
+                stack.enter_context(self._cached.replayed(self._cache_mark))
+            if self._random is not None:
+                stack.enter_context(self._random.replayed())
+            if self._lazy_draws is not None:
+                stack.enter_context(self._lazy_draws.skipped())
+            return stack.pop_all()
 
     def _check_operations(self) -> None:
         if self._saved_signature() == self._signature:

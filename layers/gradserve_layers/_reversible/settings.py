@@ -26,13 +26,13 @@ class CachedWeights:
         self._entries += [(key, None if weight is None else without_history(weight)) for key, weight in new]
         return len(self._entries)
 
+    def matters(self, mark: int | None) -> bool:
+        """Whether the cache was on at the mark, or is now."""
+        return mark is not None or swap_parametrization_cache()[0] > 0
+
     @contextmanager
     def replayed(self, mark: int | None) -> Iterator[None]:
-        now = swap_parametrization_cache()
-        if mark is None and not now[0]:
-            yield
-            return
-        swap_parametrization_cache((0, {}) if mark is None else (1, dict(self._entries[:mark])))
+        now = swap_parametrization_cache((0, {}) if mark is None else (1, dict(self._entries[:mark])))
         try:
             yield
         finally:

@@ -6,6 +6,7 @@ By the backward pass its buffers and attributes have moved on, it may be in anot
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from gradserve_layers._reversible.copies import MOST_ITEMS, Copier
+from gradserve_layers._reversible.copies import MOST_ITEMS, SCALARS, Copier
 from gradserve_layers._reversible.read_only import is_stock
 from gradserve_layers._torch_internals import buffer_table, child_table, parameter_table, version_of
 
@@ -21,6 +22,8 @@ from gradserve_layers._torch_internals import buffer_table, child_table, paramet
 ALWAYS_COPIED = 16384
 
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+
+SIZES_AND_FLAGS = SCALARS | {tuple}
 
 Table = dict[str, Any]
 
@@ -35,15 +38,33 @@ def version(tensor: Tensor) -> int:
 class Held:
     """The state of one module, without that of its children."""
 
-    __slots__ = ("attributes", "buffers", "children", "module", "trained", "weights")
+    __slots__ = ("attributes", "buffers", "children", "is_simple", "module", "trained", "weights")
 
-    def __init__(self, module: nn.Module, copier: Copier) -> None:
+    def __init__(self, module: nn.Module, copier: Copier, stock: bool = False) -> None:
         self.module = module
-        self.attributes = {name: copier(value) for name, value in attributes_of(module).items()}
+        self.attributes = attributes_of(module)
+        # torch's own layers keep only sizes in their tuples.
+        self.is_simple = stock and SIZES_AND_FLAGS.issuperset(map(type, self.attributes.values()))
+        if not self.is_simple:
+            self.attributes = {name: copier(value) for name, value in self.attributes.items()}
         self.children = dict(child_table(module).items())
         self.weights = dict(parameter_table(module).items())
         self.trained = [weight is not None and weight.requires_grad for weight in self.weights.values()]
         self.buffers = dict(buffer_table(module).items())
+
+    def is_current(self) -> bool:
+        """Whether the module is still like this, and will be after it has run."""
+        module = self.module
+        if not self.is_simple or self.buffers or child_table(module) != self.children:
+            return False
+        own, weights = vars(module), parameter_table(module)
+        for name, value in self.attributes.items():
+            if own.get(name) is not value:
+                return False
+        for (name, weight), trained in zip(self.weights.items(), self.trained, strict=True):
+            if weights.get(name) is not weight or (weight is not None and weight.requires_grad != trained):
+                return False
+        return True
 
 
 class Snapshot:
@@ -55,7 +76,7 @@ class Snapshot:
         copier, modules = Copier(), list(module.modules())
         self.is_stock = all(map(is_stock, modules))
         self.lazy_layers: list[nn.Module] = [] if self.is_stock else list(filter(is_uninitialised, modules))
-        self._before = self._after = [Held(part, copier) for part in modules]
+        self._before = self._after = [Held(part, copier, self.is_stock) for part in modules]
         self._watched: list[tuple[str, Tensor, int]] = []
         self._large_buffers: list[tuple[Held, str, Tensor, int]] = []
         for held in self._before:
@@ -88,6 +109,9 @@ class Snapshot:
             copier = Copier()
             self._after = [left_for_inverse(held, copier) for held in self._before]
 
+    def is_current(self) -> bool:
+        return all(map(Held.is_current, self._before))
+
     def changed(self) -> str | None:
         """The name of a tensor that has been written to since."""
         for name, tensor, then in self._watched:
@@ -108,7 +132,7 @@ class Snapshot:
             refill(table, then)
 
         try:
-            for held in states:
+            for held in filterfalse(Held.is_current, states):
                 module = held.module
                 if not isinstance(module, torch.jit.ScriptModule):
                     own = vars(module)
