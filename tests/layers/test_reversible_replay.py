@@ -292,3 +292,13 @@ def test_a_recurrent_layer_and_notes_on_a_weight():
     net, x = Reversible(*couplings(Recurrent, 1)).double(), randn(5, 4)
     net[0].f.gain.multiplier = net[0].g.gain.multiplier = 0.5
     close(*(torch.autograd.grad(y.sin().sum(), [*net.parameters()]) for y in (net(x), stored(net, x))))
+
+
+def test_a_small_block_of_torchs_own_layers_is_checked_too():
+    net = Reversible(*couplings(smooth)).double()
+    for weight in net[1].f[2].parameters():
+        weight.data *= 1e-9
+    y = net(randn(50, 4))
+    net[1].f[0].weight.data.neg_()
+    with pytest.raises(InversionError, match="block 1 computed something else"):
+        y.sum().backward()

@@ -1,8 +1,8 @@
 """A few numbers for each tensor that a block computes, which show how far a replay is from the first run.
 
-A block's result is projected as a whole, so an error anywhere in it shows. But a zero last layer gives the same result
-whatever went before, and the gradient depends on that too. So the activations inside are sampled, which costs the same
-at any size.
+The result of a user's block is projected as a whole, so an error anywhere in it shows. But a zero last layer gives the
+same result whatever went before, and the gradient depends on that too. So the activations inside are sampled, which
+costs the same at any size.
 """
 
 import math

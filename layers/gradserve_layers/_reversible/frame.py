@@ -36,6 +36,8 @@ class Frame:
         self._inputs = [(value.shape, value.dtype, value.requires_grad) for value in state.values]
         self._nesting, self._device = state.nesting, state.values[0].device
         self._snapshot = None if step.module is None else Snapshot(step.module)
+        self.is_stock = self._snapshot is None or self._snapshot.is_stock
+        """torch's own layers read nothing that is not replayed. They can only drift, which a sample shows."""
         call = step.call
         self._arguments = Copier(clones_tensors=False)((call.args, call.kwargs)) if call.args or call.kwargs else None
         self._random: RandomState | None = None
@@ -50,7 +52,7 @@ class Frame:
         """The first run."""
         if self._snapshot is None:
             return self.step.apply(state)
-        host = not self._snapshot.is_stock
+        host = not self.is_stock
         random = RandomState(self._device, host=host)
         with (
             nullcontext() if self._draws is None else self._draws.noted(),
@@ -76,10 +78,8 @@ class Frame:
         self._signature, self.saved = self._saved_signature(), None
 
     def save_first(self, tensor: Tensor) -> int:
-        index = self.save(tensor)
-        if self._snapshot is None or self._snapshot.is_stock:  # it reads nothing that is not replayed
-            return index
-        node = nodes_recorded()
+        """`save`, and choose the activations to sample."""
+        index, node = self.save(tensor), nodes_recorded()
         # An operation saves its input first. Statistics and workspaces follow, which may be noise or hold anything.
         is_input, self._last_node = node != self._last_node, node
         is_statistic = tensor.output_nr > 0 and tensor.grad_fn is not None and number_of(tensor.grad_fn) == node - 1
@@ -191,7 +191,8 @@ class Frame:
     def _take_prints(self) -> None:
         assert self.saved is not None
         results, self._results = self._results, []
-        self.prints = [self._fingerprints.project(result) for result in results if is_readable(result)]
+        of_result = self._fingerprints.sample if self.is_stock else self._fingerprints.project
+        self.prints = [of_result(result) for result in results if is_readable(result)]
         self.prints += [self._fingerprints.sample(self.saved[index][0]) for index, _ in self._sampled]
 
     def _saved_signature(self) -> int:

@@ -100,7 +100,8 @@ class Tape:
     def _apply(self, step: Step, state: State) -> Applied:
         frame, position = Frame(step, state, self._fingerprints, self._cached), len(self._frames)
         self._frames.append(frame)
-        with saved_tensors_hooks(lambda tensor: (position, frame.save_first(tensor)), self._redeem):
+        save = frame.save if frame.is_stock else frame.save_first
+        with saved_tensors_hooks(lambda tensor: (position, save(tensor)), self._redeem):
             applied = frame.apply(state)
         self._has_tickets |= bool(frame.saved)
         frame.close()
