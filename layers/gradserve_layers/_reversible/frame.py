@@ -46,7 +46,6 @@ class Frame:
         self._lazy_draws = LazyDraws(lazy_layers, self._device) if lazy_layers else None
         self._signature, self._last_node = 0, -1
         self._sampled: list[tuple[int, Role]] = []
-        self._results: list[Tensor] = []
 
     def apply(self, state: State) -> Applied:
         """The first run."""
@@ -58,11 +57,11 @@ class Frame:
             nullcontext() if self._draws is None else self._draws.noted(),
             nullcontext() if self._lazy_draws is None else self._lazy_draws.noted(),
         ):
-            self.step.call.computed = self._results
+            self.step.call.listener = self._note_result
             try:
                 applied = self.step.apply(state)
             finally:
-                self.step.call.computed = None
+                self.step.call.listener = None
         if random.same_as(RandomState(self._device, host=host)):
             self._draws = self._lazy_draws = None
         else:
@@ -72,9 +71,8 @@ class Frame:
 
     def close(self) -> None:
         """Forget the activations of the first run, all but their fingerprints."""
-        self.roles = [Role.RESULT for result in self._results if is_readable(result)]
-        self.roles += [role for _, role in self._sampled]
-        self._take_prints()
+        self.roles = [Role.RESULT] * len(self.prints) + [role for _, role in self._sampled]
+        self._sample_activations()
         self._signature, self.saved = self._saved_signature(), None
 
     def save_first(self, tensor: Tensor) -> int:
@@ -152,11 +150,11 @@ class Frame:
     @contextmanager
     def recording(self) -> Iterator[None]:
         with self._as_it_was(for_inverse=False), torch.enable_grad(), saved_tensors_hooks(self.save, self.load):
-            self.step.call.computed = self._results = []
+            self.prints, self.step.call.listener = [], self._note_result
             try:
                 yield
             finally:
-                self.step.call.computed = None
+                self.step.call.listener = None
 
     def _as_it_was(self, for_inverse: bool) -> AbstractContextManager[object]:
         with ExitStack() as stack:
@@ -176,7 +174,7 @@ class Frame:
 
     def _check_operations(self) -> None:
         if self._saved_signature() == self._signature:
-            self._take_prints()
+            self._sample_activations()
             if len(self.prints) == len(self.roles):
                 return
         raise InversionError(
@@ -188,11 +186,13 @@ class Frame:
             tol=self.step.call.tol,
         )
 
-    def _take_prints(self) -> None:
+    def _note_result(self, result: Tensor) -> None:
+        if is_readable(result):
+            fingerprints = self._fingerprints
+            self.prints.append(fingerprints.sample(result) if self.is_stock else fingerprints.project(result))
+
+    def _sample_activations(self) -> None:
         assert self.saved is not None
-        results, self._results = self._results, []
-        of_result = self._fingerprints.sample if self.is_stock else self._fingerprints.project
-        self.prints = [of_result(result) for result in results if is_readable(result)]
         self.prints += [self._fingerprints.sample(self.saved[index][0]) for index, _ in self._sampled]
 
     def _saved_signature(self) -> int:

@@ -71,13 +71,14 @@ class Call:
         x = start.values[0]
         floats = [value for value in start.values if value.is_floating_point() or value.is_complex()] or [x]
         self.tol = max(map(default_tolerance, floats)) if tol is None else tol
-        self.computed: list[Tensor] | None = None
-        """Where a step leaves what its module returned, while a frame is listening."""
+        self.listener: Callable[[Tensor], None] | None = None
+        """Is shown each tensor that a step's module returns."""
         self._channels_last = x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
 
     def note(self, *results: Tensor) -> None:
-        if self.computed is not None:
-            self.computed += results
+        if self.listener is not None:
+            for result in results:
+                self.listener(result)
 
     def widened(self, state: State) -> State:
         """Under autocast the streams are float32, where a term in half precision is added with next to no rounding."""
