@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.nn.utils import parametrize
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 pytree = _pytree
+DispatchMode = _python_dispatch.TorchDispatchMode
 AnyBatchNorm = nn.modules.batchnorm._BatchNorm
 
 parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -51,6 +52,15 @@ def swap_parametrization_cache(new: tuple[int, dict[Any, Any]] | None = None) ->
     if new is not None:
         parametrize._cache_enabled, parametrize._cache = new
     return old
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def group_named(name: Any) -> Any:
+    """The process group that a functional collective means."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def after_running_pass(callback: Callable[[], None]) -> None:

@@ -119,7 +119,7 @@ def test_the_model_whose_backward_hook_reenters_itself(scales):
     deq = DEQ(cell, tol=1e-12)
     loss_of(deq(x)).backward()
     assert_close([tensor.grad for tensor in inputs], list(expected))
-    assert recorded == [False] * deq.report.forward.evaluations + [True]
+    assert recorded == [True] + [False] * (deq.report.forward.evaluations - 1) + [True]
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -35,6 +35,10 @@ class System:
     def theta(self) -> slice:
         return slice(len(self.layout.shapes), None)
 
+    def transposed(self, u: Tensor) -> Tensor:
+        """Jᵀu, in the layout's form."""
+        return self.layout.join(self.graph.vjp(self.layout.split(u), self.z))
+
     def require_complete(self) -> None:
         if not self.complete:
             raise InputError(
@@ -89,12 +93,7 @@ class _FixedPoint(torch.autograd.Function):
 @torch.no_grad()
 @rehearsal()
 def _adjoint(system: System, g: Gradients) -> list[Tensor]:
-    layout = system.layout
-
-    def transposed(u: Tensor) -> Tensor:
-        return layout.join(system.graph.vjp(layout.split(u), system.z))
-
-    return layout.split(system.solve(transposed, layout.join(g)))
+    return system.layout.split(system.solve(system.transposed, system.layout.join(g)))
 
 
 @rehearsal()

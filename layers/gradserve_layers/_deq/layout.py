@@ -19,7 +19,7 @@ class Layout:
         self.dtype = reduce(torch.promote_types, self.dtypes, torch.float32)
         batched = len({shape[:1] for shape in self.shapes}) == 1 and max(map(len, self.shapes)) > 1
         self._rows = max(self.shapes[0][0], 1) if batched else 1
-        self._widths = [shape.numel() // self._rows for shape in self.shapes]
+        self.widths = tuple(shape.numel() // self._rows for shape in self.shapes)
 
     def join(self, parts: Sequence[Tensor | None]) -> Tensor:
         """None stands for zeros, as it does in autograd."""
@@ -27,11 +27,11 @@ class Layout:
             torch.zeros(self._rows, width, dtype=self.dtype, device=self.device)
             if part is None
             else part.reshape(self._rows, width).to(self.dtype)
-            for part, width in zip(parts, self._widths, strict=True)
+            for part, width in zip(parts, self.widths, strict=True)
         ]
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        columns = pairwise(accumulate(self._widths, initial=0))
+        columns = pairwise(accumulate(self.widths, initial=0))
         blocks = zip((matrix[:, start:end] for start, end in columns), self.shapes, self.dtypes, strict=True)
         return [block.to(dtype).contiguous().view(shape) for block, shape, dtype in blocks]

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradserve_layers._deq.cell import SteadyCell
 from gradserve_layers._deq.graph import Graph, fresh_input, is_fresh_input
-from gradserve_layers._torch_internals import parameter_table, pytree
+from gradserve_layers._errors import InputError
+from gradserve_layers._torch_internals import number_of, parameter_table, pytree
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,6 @@ class Recording:
     outputs: list[Tensor]
     dependencies: list[Tensor]
     complete: bool  # false if the cell also read a tensor where no view could be put in its place
-
-
-class Reads(TorchFunctionMode):
-    """Under `no_grad`, a tensor that requires a gradient has come from outside: this finds a cell's closure."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: dict[int, Tensor] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.is_grad_enabled():
-            for leaf in pytree.tree_leaves((args, kwargs)):
-                if isinstance(leaf, Tensor) and leaf.requires_grad:
-                    self.tensors[id(leaf)] = leaf
-        return func(*args, **(kwargs or {}))
 
 
 class _Views(TorchFunctionMode):
@@ -54,7 +40,9 @@ class _Views(TorchFunctionMode):
         if not tensor.requires_grad:
             return tensor
         if id(tensor) not in self.made:
-            self.made[id(tensor)] = tensor, tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+            # A DEQ around this one puts its own view in the place of the tensor only where an operator reads it.
+            dependency = _alias(tensor) if id(tensor) in self.closure else tensor
+            self.made[id(tensor)] = dependency, _alias(dependency)
         return self.made[id(tensor)][1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,19 +53,27 @@ class _Views(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def record(cell: SteadyCell, z: Sequence[Tensor], x: Any, reads: Reads) -> Recording:
+def _alias(tensor: Tensor) -> Tensor:
+    """Unlike `view_as`, it passes on a sparse gradient."""
+    return tensor[...] if tensor.layout == torch.strided else tensor.clone()
+
+
+def record(cell: SteadyCell, z: Sequence[Tensor], x: Any) -> Recording:
     state = [fresh_input(part) for part in z]
-    views = _Views(reads.tensors)
+    views = _Views(cell.reads.tensors)
     x = pytree.tree_map_only(Tensor, views.of, x)
+    # What the cell keeps of this evaluation is cut off from the fixed point. It then gets another, from the caller.
+    evaluate = cell.rehearse if cell.keeps_tensors else cell.final
     # Parameters are swapped in their modules, which also reaches TorchScript and a custom Function's arguments.
     with _parameters_replaced(cell.modules, views.of), views if views.closure else nullcontext():
-        outputs = cell.evaluate(state, x)
+        outputs = evaluate(state, x)
     outputs = [output.to(part.dtype) for output, part in zip(outputs, z, strict=True)]
 
     state_edges = [get_gradient_edge(part) for part in state]
     candidates = [(tensor, get_gradient_edge(view)) for tensor, view in views.made.values()]
     known = {edge.node for edge in state_edges} | {edge.node for _, edge in candidates}
-    ends = _ends([get_gradient_edge(output) for output in outputs if output.requires_grad], known)
+    roots = [get_gradient_edge(output) for output in outputs if output.requires_grad]
+    ends = _ends(roots, known, since=number_of(state_edges[0].node))
     used = [(tensor, edge) for tensor, edge in candidates if edge.node in ends]
     graph = Graph.of(outputs, [*state_edges, *(edge for _, edge in used)])
     return Recording(graph, outputs, [tensor for tensor, _ in used], complete=ends <= known)
@@ -96,14 +92,19 @@ def _parameters_replaced(modules: Iterable[nn.Module], replacement: Callable[[Te
             parameters[name] = parameter
 
 
-def _ends(outputs: Iterable[GradientEdge], known: set[Node]) -> set[Node]:
-    """Where the paths back from `outputs` end: at a known node, or at a leaf."""
+def _ends(outputs: Iterable[GradientEdge], known: set[Node], since: int) -> set[Node]:
+    """Where the paths back from `outputs` end: at a known node, or at a leaf. The recording began with node `since`."""
     pending = [edge.node for edge in outputs]
     seen, ends = set(pending), set()
     while pending:
         node = pending.pop()
-        if node not in known and is_fresh_input(node):
+        if node not in known and is_fresh_input(node) and number_of(node) > since:
             continue  # the state of a DEQ inside the cell
+        if node.name() == "CheckpointFunctionBackward" and number_of(node) > since:
+            raise InputError(
+                "The DEQ's cell has a reentrant checkpoint, through which the adjoint solve cannot take derivatives.",
+                "Pass use_reentrant=False, or drop the checkpoint: the layer records only one evaluation anyway.",
+            )
         if node in known or not node.next_functions:
             ends.add(node)
             continue

@@ -16,7 +16,9 @@ class LayerReports:
     """By each layer's name in the model. One that is the model, or wraps it, is `deq` or `reversible`."""
 
     def __init__(self, model: nn.Module, wrapper: nn.Module | None = None) -> None:
-        modules = [*model.named_modules(), *([("", wrapper)] if wrapper is not None else [])]
+        inside = {layer: name for name, layer in model.named_modules()}
+        around = [] if wrapper is None else [layer for layer in wrapper.modules() if layer not in inside]
+        modules = [*((name, layer) for layer, name in inside.items()), *(("", layer) for layer in around)]
         self._names = {
             layer: name or ("deq" if isinstance(layer, DEQ) else "reversible")
             for name, layer in modules

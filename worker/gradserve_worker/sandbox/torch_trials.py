@@ -153,6 +153,14 @@ def _numbers_count_nodes(_: object) -> bool:
     return True
 
 
+def _group_named(find: Any) -> bool:
+    """A sandbox can make no group, so all that can be tried is that none is found."""
+    try:
+        return not torch.distributed.is_available() or find("absent") is None
+    except RuntimeError:
+        return True
+
+
 def _saved_tensor_hooks(top: Any) -> bool:
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         inside = top()
@@ -424,6 +432,7 @@ TRIALS: dict[str, Callable[[Any], object]] = {
     "in_forward_mode": _in_forward_mode,
     "in_custom_forward": lambda is_in: _in_forward(is_in) and not is_in(),
     "saved_tensor_hooks": _saved_tensor_hooks,
+    "group_named": _group_named,
     "active_modes": _active_modes,
     "hidden_settings": _hidden_settings,
     # Saved files

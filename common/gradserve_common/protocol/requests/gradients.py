@@ -24,15 +24,19 @@ class GradRequest(WrtRequest, FreshNoise):
 
 
 class DeqRequest(LossRequest, FreshNoise):
-    """The fixed point of the model, a cell `f(z, x)`, and the gradient through it."""
+    """The fixed point of the model, a cell `f(z, x)` or a `DEQ`, and the gradient through it.
+
+    An option that is left out is the `DEQ`'s own, or its default.
+    """
 
     kind: Literal["deq"]
-    tol: Tolerance = 1e-5
-    max_iter: Count = 200
-    solver: Literal["auto", "fixed_point", "anderson", "broyden"] = "auto"
-    on_unconverged: Literal["raise", "warn"] = "raise"
+    tol: Tolerance | None = None
+    max_iter: Count | None = None
+    solver: Literal["auto", "fixed_point", "anderson", "broyden"] | None = None
+    on_unconverged: Literal["raise", "warn"] | None = None
     backward_tol: Tolerance | None = None
     backward_max_iter: Count | None = None
+    phantom_steps: Count | None = None
 
 
 class InvertibleRequest(LossRequest, FreshNoise):

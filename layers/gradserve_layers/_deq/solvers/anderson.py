@@ -6,21 +6,24 @@ The next point is Σ αᵢ f(zᵢ) over the latest iterates, where α minimises 
 import torch
 from torch import Tensor
 
+from gradserve_layers._deq.ranks import Ranks
+from gradserve_layers._deq.solvers.growth import GrowingModes
 from gradserve_layers._deq.solvers.interface import Iterate
 
 
 class Anderson:
     name = "anderson"
 
-    def __init__(self, memory: int = 12, period: int = 1) -> None:
+    def __init__(self, ranks: Ranks, memory: int = 12, period: int = 1, *, keeps_stable: bool = False) -> None:
         assert memory % period == 0, "the iterates of one period must lie side by side in the history"
-        self._memory, self._period = memory, period
+        self._ranks, self._memory, self._period, self._keeps_stable = ranks, memory, period, keeps_stable
         self._steps = 0
 
     def step(self, at: Iterate) -> Tensor:
         if self._steps == 0:
             self._f, self._r = (at.z.new_empty(self._memory, *at.z.shape) for _ in range(2))
             self._gram = at.z.new_empty(len(at.z), self._memory, self._memory)
+            self._modes = GrowingModes(len(at.z), self._memory, self._period, at.z) if self._keeps_stable else None
         slot = self._steps % self._memory
         self._f[slot], self._r[slot] = at.f, at.r
         self._steps += 1
@@ -29,13 +32,13 @@ class Anderson:
 
         known, new = slice(self._steps), slice(slot + 1 - self._period, slot + 1)
         f, r = self._f[known].transpose(0, 1), self._r[known].transpose(0, 1)
-        products = torch.bmm(r[:, new], r.mT)
+        products = self._ranks.total(torch.bmm(r[:, new], r.mT))
         self._gram[:, new, known], self._gram[:, known, new] = products, products.mT
-        alpha = _weights(self._gram[:, known, known], slot)
+        gram = self._gram[:, known, known]
+        alpha = _weights(gram, slot)
+        if self._modes is not None:
+            alpha = self._modes.allowed(alpha, gram, new, at.residuals)
         return at.moved_to(torch.bmm(alpha.unsqueeze(1), f).squeeze(1))
-
-    def retreat(self) -> None:
-        return None
 
 
 def _weights(gram: Tensor, latest: int) -> Tensor:

@@ -28,9 +28,6 @@ class Broyden:
         self._previous = at
         return at.moved_to(at.z + self._times(self._u, self._v, at.r))
 
-    def retreat(self) -> None:
-        return None
-
     def _update(self, s: Tensor, y: Tensor) -> None:
         if self._rank == self._memory:
             self._rank = 0  # each term corrects the earlier ones, so none can be dropped alone

@@ -10,6 +10,3 @@ class FixedPoint:
 
     def step(self, at: Iterate) -> Tensor:
         return at.f
-
-    def retreat(self) -> None:
-        return None

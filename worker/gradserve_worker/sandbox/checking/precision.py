@@ -50,7 +50,7 @@ def settle(model: nn.Module) -> None:
         if isinstance(module, DEQ):
             module.tol = module.backward_tol = SOLVER_TOL
             module.max_iter = module.backward_max_iter = max(module.max_iter, SOLVER_STEPS)
-            module.on_unconverged = "warn"
+            module.on_unconverged, module.phantom_steps = "warn", None
         elif isinstance(module, Reversible):
             module.exact = False
         elif isinstance(module, SpectralNormParametrization):  # its singular vectors count as converged

@@ -15,15 +15,20 @@ from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.splitting import refuse_pieces
 from gradserve_worker.sandbox.wrapped_gradient import gradient_through
 
-OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter"}
+OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter", "phantom_steps"}
 
 
-class _CalledByBatch(DEQ):
+class _CalledByBatch(nn.Module):
     """A batch passes a tuple by position, but to a DEQ it is the scales of one input."""
 
+    def __init__(self, layer: DEQ) -> None:
+        super().__init__()
+        self.layer = layer
+
     def forward(self, *scales: Tree, z0: Tree = None) -> Any:
+        x = scales[0] if len(scales) == 1 else scales
         try:
-            return super().forward(scales[0] if len(scales) == 1 else scales, z0)
+            return self.layer(x) if z0 is None else self.layer(x, z0)
         except RuntimeError as error:
             if z0 is None and re.search(r"shape|size|channels", str(error)):
                 error.add_note("With no z0 in the batch, z starts as zeros like x. If z has another shape, send a z0.")
@@ -33,13 +38,15 @@ class _CalledByBatch(DEQ):
 def run(job: Job[DeqRequest]) -> Outcome:
     refuse_pieces(job)  # the solver stops by a batch's worst sample
     request, loss = job.request, load_loss(job)
-    cell, options = loss["model"], request.model_dump(include=OPTIONS)
-    if isinstance(cell, DEQ):  # sent already wrapped: its options hold where the job gives none
-        given = request.model_dump(include=OPTIONS & request.model_fields_set)
-        cell, options = cell.cell, {name: getattr(cell, name) for name in OPTIONS} | given
-    _check_is_cell(cell)
-    layer = (_CalledByBatch if request.objective is None else DEQ)(cell, **options)
-    return gradient_through(job, loss, layer)
+    layer, options = loss["model"], request.model_dump(include=OPTIONS, exclude_none=True)
+    if isinstance(layer, DEQ):  # its own options hold where the job gives none
+        vars(layer).update(options)
+    else:
+        _check_is_cell(layer)
+        layer = DEQ(layer, **options)
+        layer.training = loss["model"].training
+    takes_scales = request.objective is None and list(inspect.signature(layer.forward).parameters)[1:2] == ["z0"]
+    return gradient_through(job, loss, _CalledByBatch(layer) if takes_scales else layer)
 
 
 def _check_is_cell(cell: nn.Module) -> None:
