@@ -60,7 +60,8 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 
 def group_named(name: Any) -> Any:
     """The process group that a functional collective means."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(name)
 
 
 def after_running_pass(callback: Callable[[], None]) -> None:

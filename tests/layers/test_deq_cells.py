@@ -258,3 +258,13 @@ def test_a_cell_that_draws_from_python_keeps_one_draw(x):
     gain = random.random()
     assert_close(z, unrolled(lambda z, x: gain * cell(z, x), x))
     assert later == random.random()
+
+
+def test_an_inner_cell_with_a_closure_has_a_second_derivative(x):
+    gain = torch.rand(4, requires_grad=True)
+
+    def network(solve):
+        solve = solve if solve is not unrolled else lambda cell, x: unrolled(cell, x, 25)
+        return loss_of(solve(lambda z, x: solve(lambda u, c: torch.tanh(0.2 * gain * u + c), 0.2 * z + x), x))
+
+    assert_same_derivatives(network, [x, gain], orders=2)

@@ -43,7 +43,8 @@ class Buffers:
     @contextmanager
     def copied(self) -> Iterator[None]:
         """New copies each time, since a graph or a cache may keep them."""
-        self._copies = copies = {}
+        copies: dict[int, Tensor] = {}
+        self._copies = copies
         self._lend(self._slots)
         try:
             yield

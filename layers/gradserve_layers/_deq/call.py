@@ -20,7 +20,7 @@ from gradserve_layers._deq.ranks import Ranks
 from gradserve_layers._deq.recording import record
 from gradserve_layers._deq.refusals import refuse_several_gradients
 from gradserve_layers._deq.report import DEQReport
-from gradserve_layers._deq.saved import unpacked_together
+from gradserve_layers._deq.saved import hidden_from_hooks, unpacked_together
 from gradserve_layers._deq.solvers import Task
 from gradserve_layers._deq.solving import solve
 from gradserve_layers._deq.verdict import judge
@@ -117,7 +117,8 @@ class Call:
                 point = fixed_point(system, point, recording.dependencies, recording.outputs)
         self.recorded = Recorded(system, [*point, *recording.dependencies], cell.ranks)
         if cell.keeps_tensors:
-            cell.final(point, self._x)
+            with hidden_from_hooks(), rehearsal():  # only what the loss reads of it counts
+                cell.final(point, self._x)
         return point
 
 

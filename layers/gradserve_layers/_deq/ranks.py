@@ -51,7 +51,7 @@ class Ranks:
 
 class _Collectives(DispatchMode):
     def __init__(self, groups: "dict[str, dist.ProcessGroup]") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._groups = groups
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
