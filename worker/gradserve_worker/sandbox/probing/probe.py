@@ -122,10 +122,10 @@ class Probe:
             tensors = [tracked(leaf) if is_float(leaf) else leaf for _, leaf in leaves]
         else:
             self._ran[name] = True
-            number = self._calls[name] + 1
-            if not is_rehearsal():
-                self._calls[name] = number
-            call = name if number == 1 else f"{name}#{number}"
+            if not is_rehearsal():  # which goes under the latest call's name, and is left out unless the loss reads it
+                self._calls[name] += 1
+            number = self._calls[name]
+            call = name if number <= 1 else f"{name}#{number}"
             tensors = [self._tap(call, path, leaf, module, entry) if is_float(leaf) else leaf for path, leaf in leaves]
         is_same = all(new is old for new, (_, old) in zip(tensors, leaves, strict=True))
         return output if is_same else pytree.tree_unflatten(tensors, structure)
