@@ -21,7 +21,7 @@ services:
         PYTHON_VERSION: ${GRADSERVE_PYTHON:-3.12}
         GRADSERVE_PYTHON_IMAGE:
     environment:
-      GRADSERVE_REDIS_URL: ${GRADSERVE_REDIS_URL:?set it to redis://:PASSWORD@HOST:6379/0 in .env}
+      GRADSERVE_REDIS_URL: ${GRADSERVE_REDIS_URL:?copy its rediss:// line into .env from /secrets/redis/worker.env in the hub's service}
       GRADSERVE_BLOB_URL: ${GRADSERVE_BLOB_URL:?set it to s3://BUCKET/PREFIX in .env}
       AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:?set the bucket's key in .env}
       AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:?set the bucket's key in .env}

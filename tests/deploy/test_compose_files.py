@@ -7,11 +7,12 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
+from gradserve.admin.first_start import TLS_PORT
 from gradserve_common.settings import Settings
 from tests.deploy.compose import ROOT, config
 
 BUCKET = {"GRADSERVE_BLOB_URL": "s3://team/blobs", "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}
-REMOTE = BUCKET | {"GRADSERVE_REDIS_URL": "redis://:password@127.0.0.1:6379/0"}
+REMOTE = BUCKET | {"GRADSERVE_REDIS_URL": "rediss://:password@127.0.0.1:6379/0"}
 HUB = BUCKET | {"GRADSERVE_REDIS_PUBLISH": "127.0.0.1:6379"}
 VARIANTS = {
     ("",): {},
@@ -69,6 +70,20 @@ def test_the_worker_alone_is_the_same_worker():
     for worker in (at_home, alone):
         del worker["volumes"], worker["environment"]["GRADSERVE_REDIS_URL"]
     assert alone == at_home
+
+
+def test_the_hub_publishes_only_the_port_for_tls_and_has_a_certificate_made_for_its_addresses():
+    services = config("", "s3", "hub", **HUB, GRADSERVE_REDIS_HOSTS="hub.test")["services"]
+    (port,) = services["redis"]["ports"]
+    assert (port["host_ip"], port["published"], port["target"]) == ("127.0.0.1", "6379", TLS_PORT)
+    addresses = {"GRADSERVE_REDIS_PUBLISH": "127.0.0.1:6379", "GRADSERVE_REDIS_HOSTS": "hub.test"}
+    for name in ("first-start", "redis"):
+        assert addresses.items() <= services[name]["environment"].items()
+
+
+def test_redis_forks_for_no_snapshots():
+    command = config("")["services"]["redis"]["command"]
+    assert command[command.index("--save") + 1] == ""
 
 
 def test_the_volumes_keep_their_names_and_the_port_is_loopback_unless_published():

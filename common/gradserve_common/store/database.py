@@ -22,6 +22,10 @@ log = structlog.get_logger()
 
 RETRY_SECONDS = 0.25
 REPLY_SECONDS = 15
+HUB_LINE = "GRADSERVE_REDIS_URL from the hub's /secrets/redis/worker.env"
+SPEAK_TLS = f"If this Redis speaks TLS, write rediss://; for docker-compose.hub.yml, copy {HUB_LINE}"
+ASK_THE_HUB = f"Copy {HUB_LINE} again. To use another address, add it to the hub's GRADSERVE_REDIS_HOSTS"
+NAME_THE_CA = "For a private CA, add ?ssl_ca_certs=FILE to GRADSERVE_REDIS_URL"
 
 
 class DatabaseDown(Exception):
@@ -42,6 +46,8 @@ class Database:
             url, max_connections=32, timeout=None, decode_responses=True, socket_timeout=None, socket_connect_timeout=5
         )
         self.redis = Redis.from_pool(pool)
+        self._is_plain = url.startswith("redis://")
+        self._tls_advice = ASK_THE_HUB if "ssl_ca_data" in pool.connection_kwargs else NAME_THE_CA
 
     async def __aenter__(self) -> Self:
         return self
@@ -62,10 +68,9 @@ class Database:
         except (RedisError, OSError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 fault = "it is for another host" if "mismatch" in str(error) else _verdict(str(error))
-                raise DatabaseUntrusted(
-                    f"Redis's certificate is not trusted: {fault}. "
-                    "For a private CA, add ?ssl_ca_certs=FILE to GRADSERVE_REDIS_URL"
-                ) from error
+                raise DatabaseUntrusted(f"Redis's certificate is not trusted: {fault}. {self._tls_advice}") from error
+            if self._is_plain and isinstance(error.__context__, ConnectionResetError):
+                raise DatabaseDown(f"{error}. {SPEAK_TLS}") from error
             kind = DatabaseFull if "No space left" in str(error) else DatabaseDown
             raise kind(str(error) or f"no answer in {REPLY_SECONDS} s") from error
 
@@ -91,6 +96,13 @@ def check_certificates(url: str) -> None:
             raise Misconfigured("GRADSERVE_REDIS_URL has ssl_ options, so it must start with rediss://.")
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if certificate := options.get("ssl_ca_data"):
+            context.load_verify_locations(cadata=certificate)
+    except (ssl.SSLError, TypeError):
+        raise Misconfigured(
+            "GRADSERVE_REDIS_URL: ssl_ca_data is not a whole certificate, in percent-encoded PEM. Copy the line again."
+        ) from None
     try:
         if path := options.get(name := "ssl_ca_certs"):
             context.load_verify_locations(path)

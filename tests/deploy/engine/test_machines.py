@@ -81,10 +81,8 @@ def machines(new_machine, base_images, tmp_path_factory):
             KnownJob(client).right_record(client)
         hub.compose("rm", "--stop", "--force", "--volumes", "worker")
 
-        shared |= {
-            "COMPOSE_FILE": "docker-compose.worker.yml",
-            "GRADSERVE_REDIS_URL": f"redis://:{hub.redis_password()}@{address}/0",
-        }
+        name, _, url = hub.shell(hub.commands_in("docs/deploy.md", "worker.env")).partition("=")
+        shared |= {"COMPOSE_FILE": "docker-compose.worker.yml", name: url}
         workers = [stack.enter_context(new_machine(**shared)) for _ in range(2)]
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda worker: worker.compose("up", "--build", "--wait"), workers))
@@ -104,6 +102,17 @@ def test_the_blobs_are_in_the_bucket_and_the_workers_caches_alone(team):
     assert team.hub.exec("service", "find", "/blobs", "-type", "f") == ""
     for worker in team.workers:
         assert worker.exec("worker", "find", "/cache", "-type", "f", "-size", "+300k")
+
+
+def test_redis_publishes_only_tls(machines):
+    hub, _, _ = machines
+    (published,) = docker("port", hub.container("redis")).splitlines()
+    host, port = published.split()[-1].split(":")
+    with redis.Redis(host, int(port), retry=None) as plain, pytest.raises(redis.ConnectionError) as caught:
+        plain.ping()
+    assert not isinstance(caught.value, redis.AuthenticationError)
+    with redis.Redis.from_url(hub.exec("service", "cat", "/secrets/redis/worker.env").partition("=")[2]) as encrypted:
+        assert encrypted.config_get("save") == {"save": ""}
 
 
 def test_a_worker_is_cut_off_and_comes_back(team):
