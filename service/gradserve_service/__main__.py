@@ -6,6 +6,7 @@ import sys
 import structlog
 import uvicorn
 
+from gradserve_common.descriptors import raise_descriptor_limit
 from gradserve_common.logs import configure_logging, log_refusal
 from gradserve_common.settings import MISCONFIGURED, Misconfigured, load_settings
 from gradserve_common.store import check_configured
@@ -17,6 +18,7 @@ from gradserve_service.app import create_app
 def main() -> None:
     settings = load_settings()
     configure_logging(settings)
+    raise_descriptor_limit()
     open_bucket(check_configured(settings)[1])
     if sys.argv[1:]:
         listener = socket.socket(fileno=int(sys.argv[1]))

@@ -59,7 +59,7 @@ class Runner:
         with suppress(EOFError, ConnectionError):
             while self._settings is None or self._settings == global_state.settings():
                 self._supervisor.sendall(frame(Ready()))
-                if self._has_spare_heap and not select.select([self._supervisor], [], [], KEEP_HEAP_SECONDS)[0]:
+                if self._has_spare_heap and not self._hears_within(KEEP_HEAP_SECONDS):
                     self._give_heap_back()
                 match receive(self._supervisor):
                     case Tidy(), _:
@@ -73,6 +73,11 @@ class Runner:
                         self._host.finish(done.model_copy(update={"confinement": self._confinement}))
                     case Run() as run, (result, *blobs):
                         self._run(run, result, blobs)
+
+    def _hears_within(self, seconds: float) -> bool:
+        events = select.poll()
+        events.register(self._supervisor, select.POLLIN)
+        return bool(events.poll(1000 * seconds))
 
     def _rehearse(self) -> None:
         with rehearsal.stage(self._script, self._host.scratch) as (request, host, result):
