@@ -17,6 +17,7 @@ from gradserve_service.context import Context
 from gradserve_service.dashboard import assets, pages, reference, signing_in
 from gradserve_service.gate import Gate
 from gradserve_service.keyring import Keyring
+from gradserve_service.methods import HeadAsGet, Methods
 from gradserve_service.routes import blobs, health, jobs, metrics, outputs, submit
 
 
@@ -34,17 +35,22 @@ def create_app(settings: Settings) -> FastAPI:
     app = FastAPI(
         title="gradserve",
         summary="Send a PyTorch model and batches; get derivatives that are right, or an error that says why not.",
+        description="Every route that takes `GET` takes `HEAD` too.",
         version=version("gradserve"),
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
         responses=openapi.REFUSALS,
     )
-    for routes in (submit, jobs, outputs, blobs, health, metrics):
-        app.include_router(routes.router)
-    for routes in (pages, signing_in, reference, assets):  # last, so that no API request is matched against them
-        app.include_router(routes.router, include_in_schema=False)
-    problems.install(app)
+    api = [routes.router for routes in (submit, jobs, outputs, blobs, health, metrics)]
+    dashboard = [routes.router for routes in (pages, signing_in, reference, assets)]
+    methods = Methods([app.router, *api, *dashboard])
+    for router in api:
+        app.include_router(router)
+    for router in dashboard:  # last, so that no API request is matched against them
+        app.include_router(router, include_in_schema=False)
+    problems.install(app, methods)
     openapi.install(app)
+    app.add_middleware(HeadAsGet, methods=methods)
     app.add_middleware(Gate)
     return app

@@ -37,7 +37,9 @@ def header(name: str, description: str) -> dict[str, Any]:
     return {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
 
 
-PREFER = header("Prefer", "`wait=N` waits up to N seconds for the job to end; `result` adds a small result.")
+PREFER = header(
+    "Prefer", "`wait=N` waits up to N seconds for the job to end; `result` adds a small result. All else is ignored."
+)
 
 
 def install(app: FastAPI) -> None:

@@ -19,6 +19,7 @@ from gradserve_common.store.buckets.s3_access import S3Refuses
 from gradserve_common.store.database import DatabaseDown, DatabaseUntrusted
 from gradserve_service.dashboard.addresses import is_page
 from gradserve_service.dashboard.rendering import refusal_page
+from gradserve_service.methods import Methods
 
 MEDIA_TYPE = "application/problem+json"
 HEADERS = {
@@ -46,10 +47,12 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
     return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
 
 
-def install(app: FastAPI) -> None:
+def install(app: FastAPI, methods: Methods) -> None:
     async def answer(request: Request, error: Exception) -> Response:
-        headers = error.headers if isinstance(error, HTTPException) else None
-        return problem(request, refusal_for(request, error), headers)
+        refusal = refusal_for(request, error)
+        if refusal.code == "method_not_allowed":  # the router's own `Allow` has only the first route of that path
+            return problem(request, refusal, {"Allow": methods.allow_header(request.scope["path"])})
+        return problem(request, refusal)
 
     expected = Refusal, RequestValidationError, HTTPException, ClientDisconnect, DatabaseDown, BucketDown
     for kind in (*expected, Exception):

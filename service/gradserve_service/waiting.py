@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from fastapi import Request, Response
 
-from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.records import JobRecord, JobReply
 from gradserve_common.store.buckets.bucket import BucketDown, result_key
 from gradserve_common.store.changes import Watch
 from gradserve_service.context import caller
 
 SMALL_RESULT_BYTES = 128 * 1024
+BETWEEN_COMMAS = re.compile(r'(?:[^,"]|"(?:[^"\\]|\\.)*+"?)++')  # a quoted string may hold one
+SECONDS = re.compile(r"\d+(\.\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,14 @@ class Preferences:
 
 
 def preferences(request: Request) -> Preferences:
-    wishes = {}
-    for wish in ",".join(request.headers.getlist("prefer")).split(","):
-        name, _, value = wish.partition(";")[0].partition("=")
-        wishes[name.strip().lower()] = value.strip(' "')
-    wait = wishes.get("wait", "0")
-    if not re.fullmatch(r"\d+(\.\d+)?", wait, re.ASCII):
-        raise Refusal("invalid_request", f"Prefer: wait must be a number of seconds, such as wait=60, not {wait!r}.")
-    return Preferences(min(float(wait), caller(request)[0].settings.max_wait_seconds), "result" in wishes)
+    """As RFC 7240 says, the first of a name counts, and one that is not understood is ignored."""
+    wishes: dict[str, str] = {}
+    for line in request.headers.getlist("prefer"):
+        for wish in BETWEEN_COMMAS.findall(line):
+            name, _, value = wish.partition(";")[0].partition("=")
+            wishes.setdefault(name.strip().lower(), value.strip(' \t"'))
+    wait = float(wishes["wait"]) if SECONDS.fullmatch(wishes.get("wait", "")) else 0
+    return Preferences(min(wait, caller(request)[0].settings.max_wait_seconds), "result" in wishes)
 
 
 async def wait_for_end(request: Request, record: JobRecord, watch: Watch, seconds: float) -> JobRecord:
@@ -53,4 +54,4 @@ async def reply(request: Request, record: JobRecord, wishes: Preferences, status
             key = result_key(tenant, record.id, record.attempts)
             with await context.store.bucket.open_whole(key, record.result_bytes) as file:
                 record = JobReply(**record.__dict__, result=base64.b64encode(file.read()).decode())
-    return Response(record.model_dump_json(), status, media_type="application/json")
+    return Response(record.model_dump_json(), status, {"Vary": "Prefer"}, "application/json")

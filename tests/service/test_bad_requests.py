@@ -68,11 +68,10 @@ def test_a_wrong_query_is_named(idle, query):
     assert refusal(idle.http.get(f"/v1/jobs{query}"), 422, "invalid_request").startswith(f"{name}: ")
 
 
-def test_wrong_routes_methods_and_preferences(idle):
+def test_wrong_routes_and_methods(idle):
     refusal(idle.http.get("/v2/jobs"), 404, "not_found")
     refusal(idle.http.get("/v1/jobs/%00%ff"), 404, "not_found")
     refusal(idle.http.put("/v1/jobs"), 405, "method_not_allowed")
-    assert "Prefer" in refusal(send(idle.http, {"Prefer": "wait=soon"}), 422, "invalid_request")
 
 
 def test_each_limit_is_named(idle):

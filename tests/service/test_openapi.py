@@ -85,5 +85,9 @@ def test_a_real_job_gets_answers_that_the_document_describes(service, document, 
         document["/v1/jobs/{id}/result"]["GET"].Case(**own, query={"format": "json"}),
         document["/v1/jobs"]["GET"].Case(),
     ]:
-        check(service, case)
+        got = check(service, case)
+        head = service.http.head(got.request.url)
+        assert (head.status_code, head.content) == (got.status_code, b"")
+        for name in ("content-type", "content-length", "content-disposition", "vary"):
+            assert head.headers.get_list(name) == got.headers.get(name, [])
     assert check(service, document["/v1/jobs/{id}"]["DELETE"].Case(**own)).status_code == 204

@@ -104,7 +104,7 @@ def test_one_key_is_one_job(idle):
     once = {"Idempotency-Key": "k"}
     with ThreadPoolExecutor(8) as threads:
         (only,) = set(threads.map(lambda _: send(idle.http, once).json()["id"], range(16)))
-    assert only in refusal(send(idle.http, once, seed=1), 409, "conflict")
+    assert only in refusal(send(idle.http, once, seed=1), 422, "invalid_request")
     assert [record["id"] for record in idle.http.get("/v1/jobs").json()["items"]] == [only]
 
 

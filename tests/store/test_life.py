@@ -110,7 +110,7 @@ class Life(RuleBasedStateMachine):
         if earlier and earlier.tag == tag:
             assert self.run(self.send(tenant, key, tag)).id == earlier.id
         elif earlier:
-            self.assert_refused("conflict", self.send(tenant, key, tag))
+            self.assert_refused("invalid_request", self.send(tenant, key, tag))
         elif len(self.having("queued", tenant)) >= MAX_QUEUED:
             self.assert_refused("queue_full", self.send(tenant, key, tag))
         else:

@@ -60,7 +60,8 @@ class Jobs:
             message = (
                 f"This Idempotency-Key was used for job {answer}, with other content. Use a new key for a new job."
             )
-            raise Refusal("conflict", message, job=answer)
+            fields = [{"field": "Idempotency-Key", "message": message}]
+            raise Refusal("invalid_request", message, job=answer, fields=fields)
         if verdict == "blob_missing":
             message = f"{len(answer)} of the job's blobs are not here, such as {answer[0]}. Upload them to /v1/blobs."
             raise Refusal("blob_missing", message, blobs=answer)

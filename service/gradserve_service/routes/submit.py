@@ -15,7 +15,7 @@ from gradserve_service.waiting import preferences, reply, wait_for_end
 
 log = structlog.get_logger()
 router = APIRouter(tags=["jobs"])
-ONCE = header("Idempotency-Key", "Sending the same job again with the same key gives the first one's record.")
+ONCE = header("Idempotency-Key", "With the same key, the same job gives the first one's record, and another is 422.")
 
 
 @router.post(
