@@ -41,5 +41,8 @@ class FolderHost:
     def progress(self, done, total, unit):
         self.steps.append((done, total, unit))
 
+    def declare_vectors(self, vectors):
+        pass
+
     def declare_code(self, filename, text):
         self.code[filename] = text

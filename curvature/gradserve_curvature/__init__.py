@@ -15,6 +15,7 @@ from gradserve_curvature._estimators.convergence import ConvergenceError
 from gradserve_curvature._estimators.density import DensityResult, density
 from gradserve_curvature._estimators.diagonal import DiagonalResult, diagonal
 from gradserve_curvature._estimators.eigen import EigenResult, eigen
+from gradserve_curvature._estimators.room import Workspace, watching_workspaces
 from gradserve_curvature._estimators.solve import SolveResult, solve
 from gradserve_curvature._estimators.trace import TraceResult, trace
 from gradserve_curvature._fisher import Fisher
@@ -23,6 +24,7 @@ from gradserve_curvature._gradient import gradient
 from gradserve_curvature._hessian import Hessian
 from gradserve_curvature._influence import InfluenceResult, influence
 from gradserve_curvature._jvp import jvp
+from gradserve_curvature._names import NameIndex
 from gradserve_curvature._operator import Curvature
 from gradserve_curvature._outputs import BatchOutput, DataOutput, forward
 from gradserve_curvature._per_sample import per_sample_gradient
@@ -46,12 +48,14 @@ __all__ = [
     "Hessian",
     "InfluenceResult",
     "ModelError",
+    "NameIndex",
     "NonFiniteError",
     "NotDifferentiableError",
     "Pieces",
     "SolveResult",
     "TraceResult",
     "UnsplittableError",
+    "Workspace",
     "count_samples",
     "density",
     "diagonal",
@@ -64,4 +68,5 @@ __all__ = [
     "per_sample_gradient",
     "solve",
     "trace",
+    "watching_workspaces",
 ]

@@ -1,12 +1,12 @@
 """Choosing parameters, and reading vectors that are shaped like them."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._names import NameIndex
 from gradserve_curvature._trees import Tree, describe
 
 
@@ -21,10 +21,11 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping
     else:
         every_name = dict(model.named_parameters(remove_duplicate=False))
         wanted: set[int] = set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            matches = {id(it) for name, it in every_name.items() if fnmatchcase(name, pattern)}
+        of_model, of_loss = NameIndex(every_name), NameIndex(held)
+        for pattern in [patterns] if isinstance(patterns, str) else dict.fromkeys(patterns):
+            matches = {id(every_name[name]) for name in of_model.matching(pattern)}
             if pattern.startswith(("loss.", "objective.")):
-                matches |= {id(it) for name, it in held.items() if fnmatchcase(name, pattern)}
+                matches |= {id(held[name]) for name in of_loss.matching(pattern)}
             if not matches:
                 raise ModelError(
                     f"The pattern {pattern!r} in params matches no parameter. The model has {listed(every_name)}.",

@@ -83,9 +83,10 @@ def _type(field):
     if "enum" in field or "const" in field:
         return ", ".join(f"`{json.dumps(value)}`" for value in field.get("enum") or [field["const"]])
     if field.get("type") == "array":
-        return f"list of {'one ' if field.get('maxItems') == 1 else ''}{_type(field['items'])}"
+        most = field.get("maxItems")
+        return f"list of {'one ' if most == 1 else f'up to {most:,} ' if most else ''}{_type(field['items'])}"
     if "minimum" in field:  # a kind has raised the floor of a shared type
         field = {key: value for key, value in field.items() if key != "exclusiveMinimum"}
     # The bounds that only keep a number within a machine word are left out.
-    bounds = [f"{sign} {field[key]:g}" for key, sign in BOUNDS.items() if abs(field.get(key, 2**31)) < 2**31]
+    bounds = [f"{sign} {field[key]:,.10g}" for key, sign in BOUNDS.items() if abs(field.get(key, 2**31)) < 2**31]
     return f"{field.get('type', 'anything')} {' and '.join(bounds)}".strip()

@@ -73,3 +73,14 @@ def test_a_refusal_gives_its_reason(jobs, kind, size, fields, reason):
     with pytest.raises(JobFailure) as raised:
         jobs.run(kind, batch(size), loss="cross_entropy", **fields)
     assert (raised.value.code, raised.value.details) == ("out_of_memory", {"unsplittable": reason})
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_an_estimator_splits_the_smallest_batches(jobs, size):
+    """Its first rerun cut nothing, so its second has still to try."""
+    data = batch(size)
+    with pytest.warns(UserWarning, match="split into up to 8 pieces"):
+        split = jobs.run("diagonal", data, loss="cross_entropy", pieces=8)
+    torch.testing.assert_close(split.tensors, jobs.run("diagonal", data, loss="cross_entropy").tensors)
+    with pytest.raises(JobFailure, match="single sample"):
+        jobs.run("diagonal", data, loss="cross_entropy", pieces=32)

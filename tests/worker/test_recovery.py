@@ -44,3 +44,24 @@ def test_batch_norm_in_train_mode_fails_with_the_peak_and_the_limit(client):
         client.grad(model.train(), batch, loss="cross_entropy", limits=LIMITS)
     assert raised.value.details["limit_mib"] == 200
     assert raised.value.details["peak_mib"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "count"),
+    [("trace", "max_products", 400), ("density", "probes", 100), ("diagonal", "max_products", 196)],
+)
+def test_an_estimators_own_vectors_are_not_blamed_on_the_batch(client, kind, option, count):
+    """Each vector takes 1 MiB. The last job is let in, and runs out of memory all the same."""
+    model = nn.Sequential(nn.Linear(511, 512), nn.Tanh())
+    with pytest.raises(gradserve.OutOfMemory, match=f"{option}={count}.* for its own vectors") as raised:
+        getattr(client, kind)(
+            model, (torch.randn(2, 511), torch.randn(2, 512)), loss="mse", limits=LIMITS, **{option: count}
+        )
+    assert raised.value.hint.startswith(f"Lower {option}")
+    assert "sample" not in raised.value.message
+
+
+def test_density_does_without_a_basis_that_does_not_fit(client):
+    batch = torch.randn(4, 511), torch.randn(4, 512)
+    result = client.density(nn.Linear(511, 512), batch, loss="mse", steps=40, probes=2, limits={"memory_mib": 80})
+    assert not result.warnings

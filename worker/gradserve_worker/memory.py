@@ -4,9 +4,13 @@ import os
 import re
 from typing import NamedTuple
 
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import ErrorInfo, JobFailure
+from gradserve_worker.messages import Vectors
 
+MIB = 2**20
+NOTABLE_SHARE = 0.25  # of a limit
 FIELDS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s*(\d+)", re.MULTILINE)
+SINGLE_SAMPLES = "even a single sample does not fit"
 KEPT_GRAPHS_HINT = (
     "If your code keeps results of autograd.grad(create_graph=True), each keeps its whole graph: detach them, or use "
     "kind hvp, whose memory stays flat over any number of batches."
@@ -45,3 +49,31 @@ def out_of_memory(place: str, limit_mib: int, peak_mib: float, wanted_mib: float
         limit_mib=limit_mib,
         peak_mib=round(peak_mib, 1),
     )
+
+
+def too_many_vectors(vectors: Vectors, limit_mib: int) -> JobFailure:
+    return JobFailure(
+        "out_of_memory",
+        f"{vectors.asked} needs at least {vectors.mib:,} MiB for its own vectors, whatever the batches, and the job's "
+        f"limit is {limit_mib:,} MiB.",
+        _fewer_vectors(vectors),
+        memory=vectors.memory,
+        limit_mib=limit_mib,
+        peak_mib=0,
+        vectors_mib=vectors.mib,
+        unsplittable="the estimator's own vectors do not fit",
+    )
+
+
+def name_vectors(error: ErrorInfo, vectors: Vectors) -> None:
+    """In an out-of-memory of which they were a large part."""
+    limit_mib = error.details.get("limit_mib")
+    is_theirs = error.details.get("memory") == vectors.memory and "vectors_mib" not in error.details
+    if is_theirs and isinstance(limit_mib, int) and vectors.mib >= NOTABLE_SHARE * limit_mib:
+        error.message += f" {vectors.asked} needs at least {vectors.mib:,} MiB for its own vectors."
+        error.hint, error.details["vectors_mib"] = _fewer_vectors(vectors), vectors.mib
+
+
+def _fewer_vectors(vectors: Vectors) -> str:
+    limit = "device_memory_mib" if vectors.memory == "device" else "memory_mib"
+    return f"{vectors.cure} Or raise limits.{limit}, up to the worker's own limit (see /v1/workers)."

@@ -120,6 +120,16 @@ class Advanced(BaseModel):
     unit: str = Field(max_length=40)
 
 
+class Vectors(BaseModel):
+    """What an estimator is about to hold for itself, at the least. No cutting of batches lessens it."""
+
+    type: Literal["vectors"] = "vectors"
+    mib: int = Field(ge=0, lt=2**63)
+    memory: Literal["host", "device"]
+    asked: str = Field(max_length=200)  # such as "trace with max_products=500"
+    cure: str = Field(max_length=200)
+
+
 class Imports(BaseModel):
     """The libraries that could have been imported before the job began, in its order."""
 
@@ -146,7 +156,7 @@ class Done(BaseModel):
 ToZygote = Fork | Deadline
 FromZygote = Forked | Exited
 ToSandbox = Probe | StartDevice | Tidy | Run | Opened
-FromSandbox = Ready | OwnCode | Open | Code | Advanced | Done
+FromSandbox = Ready | OwnCode | Open | Code | Advanced | Vectors | Done
 Message = ToZygote | FromZygote | ToSandbox | FromSandbox
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 

@@ -20,6 +20,8 @@ from gradserve_common.wire import tensors
 from gradserve_common.wire.torch_internals import AnyRunningNorm
 from gradserve_common.wire.trees import Tree, Unsendable, flatten, rebuild
 
+MOST_JOBS = 1000
+
 
 @dataclass(frozen=True)
 class Share:
@@ -35,8 +37,10 @@ class Spread:
         self.kind, self.jobs, self.per_sample = kind, fields.pop("spread"), fields.get("per_sample") is True
         if kind not in ("grad", "hvp"):
             raise RequestError(f"spread applies to grad and hvp, whose results add up over batches, not to {kind}.")
-        if not isinstance(self.jobs, int) or isinstance(self.jobs, bool) or self.jobs < 1:
-            raise RequestError(f"spread: expected a number of jobs, 1 or more, not {self.jobs!r}.")
+        if not isinstance(self.jobs, int) or isinstance(self.jobs, bool) or not 1 <= self.jobs <= MOST_JOBS:
+            raise RequestError(
+                f"spread: expected a number of jobs, 1 or more and at most {MOST_JOBS:,}, not {self.jobs!r}."
+            )
         if kind == "grad" and (names := _running_statistics(fields.get("model"), fields.get("mode"))):
             raise changes_buffers(names)
         self._first_batch = fields.pop("first_batch", None) or 0

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from gradserve_common.protocol.counts import NEW_JOB
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.models import Model
 from gradserve_common.protocol.requests import JOB_REQUEST, JobRequest, Request
@@ -25,7 +26,7 @@ FORMATS = _by_tag(Model, "format")
 
 def parse_request(text: str | bytes) -> Request:
     try:
-        request = JOB_REQUEST.validate_json(text)
+        request = JOB_REQUEST.validate_json(text, context=NEW_JOB)
     except ValidationError as error:
         raise invalid_request(error.errors(include_url=False)) from None
     if ignored := request.ignored_fields():

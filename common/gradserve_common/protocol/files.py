@@ -5,6 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gradserve_common.protocol.counts import AtMost
+
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 
@@ -46,7 +48,7 @@ class Shard(File):
 class Shards(Tensors):
     """A parameter-shaped value, which may be spread over several files that are merged by key."""
 
-    shards: Annotated[list[Shard], Field(min_length=1)] | None = None
+    shards: Annotated[list[Shard], Field(min_length=1), AtMost(100_000, "Join some of them")] | None = None
 
 
 def files_in(value: object) -> Iterator[File]:

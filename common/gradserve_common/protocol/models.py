@@ -4,10 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.files import File, Shards, Strict
 
 # A name in a file, such as `Net`, or in a module of an archive, such as `nets.resnet:build`.
 CodeName = Annotated[str, Field(pattern=r"^([^\W\d][\w.]*:)?[^\W\d][\w.]*$", max_length=500)]
+FEW_LAYERS = AtMost(100_000, "Send the code that builds them, in the source format")
 
 
 class ModuleModel(Strict):
@@ -59,7 +61,7 @@ class Layer(Strict):
     name: Annotated[str, Field(pattern=r"^[^.]+$", max_length=200)] | None = None
     args: list[Any] = Field(default_factory=list)
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    layers: list["Layer"] | None = None
+    layers: Annotated[list["Layer"], FEW_LAYERS] | None = None
 
     @model_validator(mode="after")
     def _has_layers_or_arguments(self) -> Self:
@@ -72,7 +74,7 @@ class LayersModel(_Built):
     """A stack of `torch.nn` modules, which needs no code."""
 
     format: Literal["layers"]
-    layers: Annotated[list[Layer], Field(min_length=1)]
+    layers: Annotated[list[Layer], Field(min_length=1), FEW_LAYERS]
 
 
 class TransformersModel(Strict):

@@ -13,11 +13,15 @@ from torch import Tensor
 from gradserve_curvature._estimators.precision import in_enough_precision
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count
 from gradserve_curvature._estimators.real_form import real_form
+from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, orthonormalise
 
 _GRID_POINTS = 1024
 _KERNEL_WIDTH = 0.005  # of the range of the nodes
 _MOST_BASIS_BYTES = 2**29
+_MOST_PADDED_STEPS = 256
+_NODES_AT_ONCE = 512  # each takes a column as long as the grid
+_BYTES_OF_A_RUN = 1000  # Python's and torch's own objects
 
 
 @dataclass(frozen=True)
@@ -26,32 +30,63 @@ class DensityResult:
     density: Tensor
     """The quadrature under a Gaussian kernel, whose deviation is 0.5% of the range of the nodes. It integrates to 1."""
     nodes: Tensor
-    """(probes, steps), ascending. A probe that needs fewer steps repeats its last node, with no weight."""
+    """(probes, steps), ascending. A probe that needs fewer steps repeats its last node, with no weight.
+
+    With over 256 `steps`, there are no more columns than the matrix has.
+    """
     weights: Tensor
     """(probes, steps); each probe's sum to 1."""
     products: int
 
 
 def density(
-    op: SymmetricOperator, *, steps: int = 64, probes: int = 4, seed: int = 0, progress: Progress | None = None
+    op: SymmetricOperator,
+    *,
+    steps: int = 64,
+    probes: int = 4,
+    memory_budget: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
 ) -> DensityResult:
-    """Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps."""
+    """Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps.
+
+    `memory_budget` is in bytes, for the vectors that are kept to reorthogonalise against. It is at most 512 MiB.
+    """
     check_count("steps", steps)
     check_count("probes", probes)
-    return in_enough_precision(op, lambda matrix: _density(real_form(matrix), steps, probes, seed, progress))
+    if memory_budget is not None:
+        check_count("memory_budget", memory_budget, least=0)
+    budget = _MOST_BASIS_BYTES if memory_budget is None else min(memory_budget, _MOST_BASIS_BYTES)
+    return in_enough_precision(op, lambda matrix: _density(real_form(matrix), steps, probes, budget, seed, progress))
 
 
-def _density(op: SymmetricOperator, steps: int, probes: int, seed: int, progress: Progress | None) -> DensityResult:
+def _density(
+    op: SymmetricOperator, steps: int, probes: int, budget: int, seed: int, progress: Progress | None
+) -> DensityResult:
     most_steps = min(steps, op.size)
     products = Products(op, probes * most_steps, progress)
     # Without reorthogonalisation a node may come twice, but the copies share its weight and the rule stays good.
-    fits = probes * most_steps * op.size * op.dtype.itemsize <= _MOST_BASIS_BYTES
-    runs = [_Lanczos(probe, most_steps if fits else 2) for probe in Draws(op, seed).signs(probes)]
+    fits = probes * most_steps * op.size * op.dtype.itemsize <= budget
+    remembered = most_steps if fits else 2
+    columns = steps if steps <= _MOST_PADDED_STEPS else most_steps
+    make_room(
+        op,
+        f"density with probes={probes:,} and steps={steps:,}",
+        "Lower probes or steps",
+        vectors=probes * (remembered + 3),  # the latest, its copy in the stack, and its product
+        host_bytes=probes * (_BYTES_OF_A_RUN + 16 * columns),
+    )
+    runs = [_Lanczos(probe, remembered) for probe in Draws(op, seed).signs(probes)]
     for _ in range(most_steps):
-        if going := [run for run in runs if not run.has_ended]:
-            for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
-                run.step(image)
-    nodes, weights = (torch.stack(it) for it in zip(*(run.quadrature(steps) for run in runs), strict=True))
+        if not (going := [run for run in runs if not run.has_ended]):
+            break
+        for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
+            run.step(image)
+    # The tridiagonal matrix, its eigenvectors, and LAPACK's room for two more.
+    taken = max(run.steps for run in runs)
+    if taken > _MOST_PADDED_STEPS:
+        make_room(op, f"density with steps={steps:,}", "Lower steps", vectors=0, host_bytes=4 * 8 * taken**2)
+    nodes, weights = (torch.stack(it) for it in zip(*(run.quadrature(columns) for run in runs), strict=True))
     grid, smoothed = _smoothed(nodes.flatten(), weights.flatten() / probes, torch.finfo(op.dtype).eps)
     return DensityResult(grid, smoothed, nodes, weights, products.done)
 
@@ -64,6 +99,11 @@ class _Lanczos:
         self._ring = signs.new_empty(remembered, len(signs))
         self._alphas: list[float] = []
         self._betas: list[float] = []
+        self._matrix_norm = 0.0
+
+    @property
+    def steps(self) -> int:
+        return len(self._alphas)
 
     def step(self, image: Tensor) -> None:
         done = len(self._alphas)
@@ -72,13 +112,13 @@ class _Lanczos:
         components, beta = orthonormalise(self._ring[: done + 1], image)
         self._alphas.append(float(components[at]))
         self._betas.append(beta)
-        matrix_norm = max(map(abs, self._alphas + self._betas))
-        self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * matrix_norm
+        self._matrix_norm = max(self._matrix_norm, abs(self._alphas[-1]), beta)
+        self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * self._matrix_norm
 
-    def quadrature(self, steps: int) -> tuple[Tensor, Tensor]:
+    def quadrature(self, columns: int) -> tuple[Tensor, Tensor]:
         alphas, betas = (torch.tensor(it, dtype=torch.float64) for it in (self._alphas, self._betas[:-1]))
         nodes, vectors = torch.linalg.eigh(alphas.diag() + betas.diag(1) + betas.diag(-1))
-        unused = steps - len(nodes)
+        unused = columns - len(nodes)
         return torch.cat([nodes, nodes[-1].expand(unused)]), torch.cat([vectors[0] ** 2, nodes.new_zeros(unused)])
 
 
@@ -88,5 +128,9 @@ def _smoothed(nodes: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, Tenso
     is_one_point = high - low <= 100 * eps * magnitude
     sigma = _KERNEL_WIDTH * ((magnitude or 1.0) if is_one_point else high - low)
     grid = torch.linspace(low - 6 * sigma, high + 6 * sigma, _GRID_POINTS, dtype=torch.float64)
-    smoothed = torch.exp(-0.5 * ((grid[:, None] - nodes) / sigma) ** 2) @ weights
+    smoothed, counts = torch.zeros_like(grid), weights > 0
+    for some, their_weights in zip(
+        nodes[counts].split(_NODES_AT_ONCE), weights[counts].split(_NODES_AT_ONCE), strict=True
+    ):
+        smoothed += torch.exp(-0.5 * ((grid[:, None] - some) / sigma) ** 2) @ their_weights
     return grid, smoothed / torch.trapezoid(smoothed, grid)

@@ -30,7 +30,7 @@ def diagonal(
 
 
 def _diagonal(op: SymmetricOperator, max_products: int, seed: int, progress: Progress | None) -> DiagonalResult:
-    products = Products(op, planned_products(op, max_products), progress)
+    products = Products(op, planned_products(op, "diagonal", max_products), progress)
     if products.most == op.size:
         flat = exact_diagonal(products)
     else:

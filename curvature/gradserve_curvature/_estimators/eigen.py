@@ -25,6 +25,7 @@ from gradserve_curvature._estimators.precision import (
 )
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
 from gradserve_curvature._estimators.real_form import for_both_parts, real_form
+from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, norm
 from gradserve_curvature._trees import Tree
 from gradserve_curvature._widening import dtype_name
@@ -75,7 +76,9 @@ def eigen(
         products = Products(real, max_products, progress)
         scaling = None if preconditioner is None else _inverse_root(real, for_both_parts(matrix, preconditioner))
         goal = tol / 2 if half else tol  # the rest is for rounding
-        lanczos = _Lanczos(products, scaling, k, _SIDES[which], goal, _capacity(real, k, memory_budget), seed)
+        capacity = _capacity(real, k, memory_budget)
+        make_room(real, f"eigen with k={k:,}", "Lower k", vectors=capacity + (k if eigenvectors else 0))
+        lanczos = _Lanczos(products, scaling, k, _SIDES[which], goal, capacity, seed)
         is_complete = lanczos.run(None if start is None else _unit_start(real, start))
         wanted, known = lanczos.ritz.taken(slice(k)), lanczos.basis.known
         residuals = lanczos.residuals(wanted)

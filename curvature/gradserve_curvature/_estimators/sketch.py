@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import Products, SymmetricOperator, check_count
+from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import orthonormalise
 
 
@@ -24,10 +25,16 @@ class Sketch(NamedTuple):
     s: Tensor
 
 
-def planned_products(op: SymmetricOperator, max_products: int) -> int:
+def planned_products(op: SymmetricOperator, estimator: str, max_products: int) -> int:
     """One for each column where that is affordable, and otherwise two for each probe, of which there must be two."""
     check_count("max_products", max_products, least=min(4, op.size))
-    return op.size if max_products >= op.size else max_products // 2 * 2
+    if max_products >= op.size:
+        return op.size
+    probes = max_products // 2
+    # Ω and Q, and R. Z has as many rows again, unless the matrix has a lower rank.
+    asked = f"{estimator} with max_products={max_products:,}"
+    make_room(op, asked, "Lower max_products", vectors=2 * probes, host_bytes=8 * probes**2)
+    return 2 * probes
 
 
 def sketch(products: Products, probes: Tensor) -> Sketch:

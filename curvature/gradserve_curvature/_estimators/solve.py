@@ -19,10 +19,13 @@ from gradserve_curvature._estimators.minres import Minres, Outcome, in_lockstep
 from gradserve_curvature._estimators.precision import asked_for_half, can_widen, for_measuring, in_enough_precision
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
 from gradserve_curvature._estimators.real_form import real_form
+from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import norm
 from gradserve_curvature._rounding import TooCoarse
 from gradserve_curvature._trees import Tree
 from gradserve_curvature._widening import dtype_name
+
+_VECTORS_OF_MINRES = 9  # for each right-hand side, with itself and its product
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,9 @@ def solve_as_it_is(
     rows = torch.atleast_2d(flat)
     if not len(rows):
         raise DataError("The stack of vectors is empty.", "Give at least one vector.")
+    asked = "A solve for one vector" if len(rows) == 1 else f"A solve for {len(rows):,} vectors"
+    fewer = "Allow more memory" if len(rows) == 1 else "Solve for fewer vectors at once"
+    make_room(op, asked, fewer, vectors=_VECTORS_OF_MINRES * len(rows))
     products = Products(op, max_products * len(rows), progress)
     goal = tol / 2 if half else tol  # the rest is for rounding
     outcomes = in_lockstep([Minres(max_products).solve(b, goal) for b in rows], products)

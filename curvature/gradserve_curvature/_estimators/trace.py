@@ -35,7 +35,7 @@ def trace(
 
 def _trace(matrix: SymmetricOperator, max_products: int, seed: int, progress: Progress | None) -> TraceResult:
     op = real_form(matrix)
-    products = Products(op, planned_products(op, max_products), progress)
+    products = Products(op, planned_products(op, "trace", max_products), progress)
     if products.most == op.size:
         shares, std_error = exact_diagonal(products).double(), 0.0
     else:

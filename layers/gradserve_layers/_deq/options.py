@@ -11,6 +11,8 @@ from gradserve_layers._errors import InputError
 
 SolverName = Literal["auto", "fixed_point", "anderson", "broyden"]
 
+MOST_PHANTOM_STEPS = 10_000  # each keeps its graph
+
 
 class CallOptions(TypedDict, total=False):
     tol: float
@@ -65,7 +67,8 @@ def options_of(layer: nn.Module, given: Mapping[str, object]) -> Options:
         require(f"{prefix}max_iter", is_count(values[f"{prefix}max_iter"]), "a whole number above 0")
     require("on_unconverged", values["on_unconverged"] in ("raise", "warn"), '"raise" or "warn"')
     steps = values["phantom_steps"]
-    require("phantom_steps", steps is None or is_count(steps), "a whole number above 0, or None")
+    is_few = steps is None or (is_count(steps) and steps <= MOST_PHANTOM_STEPS)
+    require("phantom_steps", is_few, f"a whole number from 1 to {MOST_PHANTOM_STEPS:,}, or None")
     return Options(**values)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradserve_common.protocol.files import File
-from gradserve_worker.messages import Advanced, Code, Done, Open, OwnCode, frame, receive
+from gradserve_worker.messages import Advanced, Code, Done, Open, OwnCode, Vectors, frame, receive
 from gradserve_worker.sandbox.sendable import framed, printable
 
 MAX_CODE_CHARACTERS = 2**20
@@ -63,6 +63,9 @@ class SupervisorHost:
         self._last_step = step if done == total else b""  # it goes with the answer, to wake the supervisor once
         if done != total:
             self._supervisor.sendall(step)
+
+    def declare_vectors(self, vectors: Vectors) -> None:
+        self._supervisor.sendall(frame(vectors))
 
     def declare_code(self, filename: str, text: str) -> None:
         self.declare_own_code()

@@ -10,6 +10,7 @@ from gradserve_common.protocol.files import File
 from gradserve_common.protocol.plots import Panel
 from gradserve_common.protocol.requests import Request
 from gradserve_common.wire.trees import Tree
+from gradserve_worker.messages import Vectors
 
 R_co = TypeVar("R_co", bound=Request, covariant=True)
 
@@ -26,6 +27,9 @@ class Host(Protocol):
 
     def progress(self, done: int, total: int, unit: str) -> None:
         """Tell the user how far the job is."""
+
+    def declare_vectors(self, vectors: Vectors) -> None:
+        """Before they are allocated, so that running out of memory is not blamed on the batch alone."""
 
     def declare_code(self, filename: str, text: str) -> None:
         """Before it runs, mark code compiled under `filename` as the user's, so that errors can quote it."""

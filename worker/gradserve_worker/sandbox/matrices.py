@@ -7,11 +7,14 @@ from typing import Any
 
 from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.requests import IterativeRequest, MatrixRequest
-from gradserve_curvature import GGN, Curvature, Fisher, Hessian
+from gradserve_curvature import GGN, Curvature, Fisher, Hessian, Workspace, watching_workspaces
+from gradserve_worker.memory import MIB, too_many_vectors
+from gradserve_worker.messages import Vectors
 from gradserve_worker.sandbox.derivatives import Progress, over_data
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.splitting import FIRST_RERUN
 
 MATRICES: dict[str, Callable[..., Curvature]] = {
     "hessian": Hessian,
@@ -21,7 +24,7 @@ MATRICES: dict[str, Callable[..., Curvature]] = {
 }
 # Of a job's memory. The rest is for the model, and for the batch in hand.
 SHARE_FOR_GRAPHS, SHARE_FOR_VECTORS = 0.4, 0.25
-FIRST_RERUN = 2  # in pieces
+SHARE_FOR_REORTHOGONALISING = 0.5  # all or nothing, so it is given more
 
 
 def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], damping: float = 0.0) -> Outcome:
@@ -34,7 +37,8 @@ def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], d
     def with_matrix(batches: Batches, after_batch: Progress) -> Outcome:
         matrix = MATRICES[job.request.matrix](data=batches, damping=damping, memory_budget=budget, **loss)
         matrix.on_batch = after_batch
-        outcome = compute(matrix)
+        with watching_workspaces(partial(_declare, job)):
+            outcome = compute(matrix)
         outcome.values.update(loss=matrix.loss, loss_weight=matrix.loss_weight, parameters=list(matrix.parameters))
         job.host.progress(matrix.products, matrix.products, "products")
         return outcome
@@ -42,6 +46,19 @@ def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], d
     outcome, reports = over_data(job, loss, with_matrix)
     outcome.values["reports"] = reports
     return outcome
+
+
+def _declare(job: Job[MatrixRequest], workspace: Workspace) -> None:
+    vectors = Vectors(
+        mib=min(workspace.bytes // MIB, 2**62),
+        memory="device" if job.device.type == "cuda" else "host",
+        asked=workspace.asked,
+        cure=workspace.cure,
+    )
+    if job.memory_bytes is not None and workspace.bytes > job.memory_bytes:
+        raise too_many_vectors(vectors, job.memory_bytes // MIB)
+    if vectors.mib:
+        job.host.declare_vectors(vectors)
 
 
 def share_of_memory(job: Job[MatrixRequest], share: float) -> int | None:

@@ -15,6 +15,7 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File
 from gradserve_common.wire import tensors
 from gradserve_common.wire.modules import pack
+from gradserve_worker.messages import Vectors
 from gradserve_worker.sandbox.job import Host, Outcome
 from gradserve_worker.sandbox.torch_trials import changed_internals
 
@@ -66,6 +67,9 @@ class _MemoryHost:
 
     def progress(self, done: int, total: int, unit: str) -> None:
         """No one is watching."""
+
+    def declare_vectors(self, vectors: Vectors) -> None:
+        """It runs no estimator."""
 
     def declare_code(self, filename: str, text: str) -> None:
         """None of it is a user's."""

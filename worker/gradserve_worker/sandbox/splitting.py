@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
-from gradserve_common.protocol.requests import Request
+from gradserve_common.protocol.requests import HvpRequest, MatrixRequest, Request
 from gradserve_curvature import UnsplittableError, count_samples
 from gradserve_layers import DEQ
+from gradserve_worker.memory import SINGLE_SAMPLES
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
 
 GROWTH = 4  # the supervisor tries 2 pieces, then 8, 32, …
+FIRST_RERUN = 2  # in pieces
 
 
 def refuse_pieces(job: Job[Request]) -> None:
@@ -24,8 +26,10 @@ def refuse_pieces(job: Job[Request]) -> None:
 def refuse_spent_pieces(job: Job[Request]) -> None:
     """The last try may have cut every batch to single samples already."""
     last_try = max(1, job.pieces // GROWTH)
+    if last_try == FIRST_RERUN and isinstance(job.request, MatrixRequest) and not isinstance(job.request, HvpRequest):
+        last_try = 1  # an estimator spends that try on whole batches, with no graph kept
     if all(count_samples(batch) <= last_try for batch in Batches(job)):
-        raise _unsplittable("even a single sample does not fit")
+        raise _unsplittable(SINGLE_SAMPLES)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from gradserve_common.store.attempts import Claim
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.database import DatabaseDown, persist
 from gradserve_common.store.views import Ending
+from gradserve_worker.memory import name_vectors
 from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.allowance import allowance
 from gradserve_worker.supervisor.devices import Device
@@ -87,6 +88,8 @@ class Attempt:
                     done = await self._execution.run(sandbox, text, allowed, manner)
                     if sandbox.imports and done.error is not None and done.error.code == "sandbox_violation":
                         done = Done(restart="other_imports")  # a library may have kept its nursery's HOME
+                    if done.error is not None and self._execution.vectors:
+                        name_vectors(done.error, self._execution.vectors)
                     if done.restart is None and manner.retraces is None:
                         await self._keep_what_it_made(sandbox, outline, done, ending)
                 except BaseException:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from gradserve_common.protocol.records import Progress
 from gradserve_common.store.buckets.bucket import BucketFull
-from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run
+from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run, Vectors
 from gradserve_worker.supervisor import post_mortem
 from gradserve_worker.supervisor.allowance import Allowance
 from gradserve_worker.supervisor.job_files import JobFiles
@@ -30,6 +30,7 @@ class Execution:
         self._spent_s = 0.0
         self.progress = Progress()
         self.sandbox: Sandbox | None = None
+        self.vectors: Vectors | None = None
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -91,6 +92,8 @@ class Execution:
                     return message
                 case Advanced(done=done, total=total, unit=unit):
                     self.progress = Progress(done=done, total=total, unit=unit)
+                case Vectors():
+                    self.vectors = message
                 case OwnCode():
                     sandbox.has_own_code = True
                 case Code():

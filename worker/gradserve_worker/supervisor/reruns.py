@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
+from gradserve_worker.memory import SINGLE_SAMPLES
 from gradserve_worker.messages import Done, Restart
 
 PIECES = tuple(2 * 4**step for step in range(12))
@@ -45,7 +46,7 @@ async def run_with_reruns(run: Running, is_crowded: Callable[[], bool]) -> Done:
     if first.error is not None and first.error.details.get("memory") == "device" and is_crowded():
         first = await run(manner := Manner(without_spares=True))
     if first.error is not None and first.error.code == "out_of_memory":
-        return await _in_pieces(run, first, first.error)
+        return first if "unsplittable" in first.error.details else await _in_pieces(run, first, first.error)
     if first.error is not None and first.error.details.get("cuda_error") in LATE_CUDA_ERRORS:
         located = await run(Manner(blocking=True))
         if located.error is None:
@@ -85,6 +86,8 @@ async def _in_pieces(run: Running, first: Done, error: ErrorInfo) -> Done:
         if done.error is None or done.error.code not in ("out_of_memory", "timeout"):
             return await _retraced(run, done, Manner(pieces=pieces))
         reason = "the job's time ran out" if done.error.code == "timeout" else done.error.details.get("unsplittable")
+        if reason == SINGLE_SAMPLES and "vectors_mib" in error.details:
+            reason = "those vectors leave no room for the rest of the job"
         if reason:
             error.message += f" Smaller pieces are no way out: {reason}."
             error.details["unsplittable"] = reason

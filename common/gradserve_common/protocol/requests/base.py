@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
+from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.environment import NAME_PATTERN, is_sandboxes_own
 from gradserve_common.protocol.files import Strict, Tensors
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
@@ -17,11 +18,12 @@ Loss = Annotated[
 Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
 Tolerance = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(gt=0, lt=2**31)]
+Count = Annotated[int, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 VariableName = Annotated[str, Field(pattern=NAME_PATTERN)]
 VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=2**16)]
 
+FEW_PATTERNS = AtMost(100_000, "Let a wildcard stand for several, as in 'blocks.*'")
 DRAWN_SEEDS = 2**53  # every reader of JSON keeps these exact
 LOSS_ARGS = {
     "cross_entropy": {"ignore_index", "weight", "label_smoothing"},
@@ -53,7 +55,7 @@ class Request(Strict):
     dtype: Literal["float32", "float64", "bfloat16"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     seed: Seed = 0
-    first_batch: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    first_batch: Annotated[int, Field(ge=0), AtMost(2**31 - 1, "For other random numbers, change the seed")] = 0
     limits: Limits = Field(default_factory=Limits)
     isolation: Literal["warm", "fresh"] = "warm"
     tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=32)] = Field(
@@ -78,7 +80,7 @@ class ModelRequest(Request):
     """The fields of every kind that has a model."""
 
     model: Model
-    params: Annotated[list[Pattern], Field(min_length=1)] | None = None
+    params: Annotated[list[Pattern], Field(min_length=1), FEW_PATTERNS] | None = None
     mode: Literal["train", "eval"] | None = None
     autocast: Literal["bfloat16", "float16"] | None = None
     env: Annotated[dict[VariableName, VariableValue], Field(max_length=200)] | None = None

@@ -4,8 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.files import Tensors
 from gradserve_common.protocol.requests.base import (
+    FEW_PATTERNS,
     Count,
     FreshNoise,
     LossRequest,
@@ -14,6 +16,8 @@ from gradserve_common.protocol.requests.base import (
     Tolerance,
     WrtRequest,
 )
+
+Iterations = Annotated[Count, AtMost(1_000_000)]
 
 
 class GradRequest(WrtRequest, FreshNoise):
@@ -31,12 +35,12 @@ class DeqRequest(LossRequest, FreshNoise):
 
     kind: Literal["deq"]
     tol: Tolerance | None = None
-    max_iter: Count | None = None
+    max_iter: Iterations | None = None
     solver: Literal["auto", "fixed_point", "anderson", "broyden"] | None = None
     on_unconverged: Literal["raise", "warn"] | None = None
     backward_tol: Tolerance | None = None
-    backward_max_iter: Count | None = None
-    phantom_steps: Count | None = None
+    backward_max_iter: Iterations | None = None
+    phantom_steps: Annotated[Count, AtMost(10_000)] | None = None
 
 
 class InvertibleRequest(LossRequest, FreshNoise):
@@ -66,5 +70,5 @@ class ProbeRequest(LossRequest, FreshNoise):
     """The gradient at the outputs of chosen modules, which may be replaced on its way back."""
 
     kind: Literal["probe"]
-    taps: list[Pattern] = Field(default_factory=list)
+    taps: Annotated[list[Pattern], FEW_PATTERNS] = Field(default_factory=list)
     replace: Tensors | None = None

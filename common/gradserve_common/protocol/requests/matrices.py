@@ -4,10 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.files import Shards, Tensors
 from gradserve_common.protocol.requests.base import Count, LossRequest, Tolerance, WrtRequest
 
 Matrix = Literal["hessian", "ggn", "fisher", "empirical_fisher"]
+FEW_PRODUCTS = AtMost(1_000_000)
 
 
 class MatrixRequest(LossRequest):
@@ -48,7 +50,7 @@ class IterativeRequest(MatrixRequest):
     """The fields of the kinds that multiply until a relative residual is below `tol`."""
 
     tol: Tolerance = 1e-4
-    max_products: Count = 1000
+    max_products: Annotated[Count, FEW_PRODUCTS] = 1000
     on_unconverged: Literal["raise", "warn"] = "raise"
 
 
@@ -56,7 +58,7 @@ class EigenRequest(IterativeRequest):
     """The most extreme eigenvalues, and their eigenvectors."""
 
     kind: Literal["eigen"]
-    k: Count = 1
+    k: Annotated[Count, AtMost(10_000)] = 1
     which: Literal["largest", "smallest", "magnitude"] = "largest"
     preconditioner: Shards | None = None
     start: Shards | None = None
@@ -67,22 +69,22 @@ class TraceRequest(MatrixRequest):
     """An estimate of the trace, with its standard error."""
 
     kind: Literal["trace"]
-    max_products: Annotated[Count, Field(ge=4)] = 100
+    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = 100
 
 
 class DiagonalRequest(MatrixRequest):
     """An estimate of the diagonal."""
 
     kind: Literal["diagonal"]
-    max_products: Annotated[Count, Field(ge=4)] = 100
+    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = 100
 
 
 class DensityRequest(MatrixRequest):
     """An estimate of the density of the eigenvalues."""
 
     kind: Literal["density"]
-    steps: Count = 64
-    probes: Count = 4
+    steps: Annotated[Count, AtMost(100_000)] = 64
+    probes: Annotated[Count, AtMost(10_000)] = 4
 
 
 class SolveRequest(IterativeRequest):

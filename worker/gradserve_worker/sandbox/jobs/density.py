@@ -4,7 +4,7 @@ from gradserve_common.protocol.requests import DensityRequest
 from gradserve_curvature import Curvature, density
 from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.matrices import estimate, products_progress
+from gradserve_worker.sandbox.matrices import SHARE_FOR_REORTHOGONALISING, estimate, products_progress, share_of_memory
 
 
 def run(job: Job[DensityRequest]) -> Outcome:
@@ -12,7 +12,12 @@ def run(job: Job[DensityRequest]) -> Outcome:
 
     def compute(matrix: Curvature) -> Outcome:
         found = density(
-            matrix, steps=request.steps, probes=request.probes, seed=request.seed, progress=products_progress(job)
+            matrix,
+            steps=request.steps,
+            probes=request.probes,
+            memory_budget=share_of_memory(job, SHARE_FOR_REORTHOGONALISING),
+            seed=request.seed,
+            progress=products_progress(job),
         )
         tensors = {"grid": found.grid, "density": found.density, "nodes": found.nodes, "weights": found.weights}
         size = sum(it.numel() * (2 if it.is_complex() else 1) for it in matrix.parameters.values())

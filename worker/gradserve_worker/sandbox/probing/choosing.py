@@ -1,11 +1,11 @@
 """The modules that a probe's patterns choose."""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
+from gradserve_curvature import NameIndex
 from gradserve_layers import Reversible
 
 IN_FIXED_POINT = "An exact Reversible carries its state from block to block in fixed point, which cannot be tapped."
@@ -17,8 +17,9 @@ def matching(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
     modules = {name: it for name, it in model.named_modules() if name and type(it).forward is not nn.Module.forward}
     exact = {block for it in model.modules() if isinstance(it, Reversible) and it.exact for block in _blocks(it)}
     chosen: set[str] = set()
-    for pattern in patterns:
-        names = [name for name in modules if fnmatchcase(name, pattern)]
+    index = NameIndex(modules)
+    for pattern in dict.fromkeys(patterns):
+        names = index.matching(pattern)
         if not names:
             message = (
                 f"The pattern {pattern!r} in taps matches no module. The model has {', '.join(list(modules)[:20])}."
