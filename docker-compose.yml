@@ -58,7 +58,8 @@ services:
     user: redis
     group_add: ["10001"]  # gradserve's, which may read the password
     # With the default `appendfsync everysec`, a killed Redis can lose a change that it has confirmed.
-    command: [redis-server, /secrets/redis/redis.conf, --port, "6379", --dir, /data, --save, "", --appendonly, "yes", --appendfsync, "no"]
+    # `syslog-ident gradserve` lets the service switch to `always` for a moment, before it confirms a job.
+    command: [redis-server, /secrets/redis/redis.conf, --port, "6379", --dir, /data, --save, "", --appendonly, "yes", --appendfsync, "no", --syslog-ident, gradserve]
     environment:
       GRADSERVE_REDIS_PASSWORD:  # not read here, but a change then replaces the container
     mem_limit: ${GRADSERVE_REDIS_MEMORY:-4g}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fastapi import Request, Response
 
 from gradserve_common.protocol.records import JobRecord, JobReply
-from gradserve_common.store.buckets.bucket import BucketDown, result_key
+from gradserve_common.store.buckets.bucket import BucketDown
 from gradserve_common.store.changes import Watch
 from gradserve_service.context import caller
 
@@ -51,7 +51,6 @@ async def reply(request: Request, record: JobRecord, wishes: Preferences, status
     if wishes.result and record.status == "succeeded" and record.result_bytes <= SMALL_RESULT_BYTES:
         context, tenant = caller(request)
         with suppress(FileNotFoundError, BucketDown):  # asking for the result itself says what is wrong
-            key = result_key(tenant, record.id, record.attempts)
-            with await context.store.bucket.open_whole(key, record.result_bytes) as file:
-                record = JobReply(**record.__dict__, result=base64.b64encode(file.read()).decode())
+            content = await context.store.results.read(tenant, record)
+            record = JobReply(**record.__dict__, result=base64.b64encode(content).decode())
     return Response(record.model_dump_json(), status, {"Vary": "Prefer"}, "application/json")

@@ -115,7 +115,8 @@ def test_the_services_image_and_an_sdk_alone(cluster, tmp_path):
 def test_each_way_for_redis_to_be_wrong(cluster):
     url = cluster.settings["redis_url"]
     for option, value, status, advice in [
-        ("appendfsync", "everysec", "warning", "appendfsync no"),
+        ("no-appendfsync-on-rewrite", "yes", "warning", "while it rewrites"),
+        ("appendfsync", "everysec", "warning", "WAITAOF"),
         ("appendonly", "no", "broken", "appendonly yes"),
         ("save", "3600 1", "warning", "last snapshot"),
         ("maxmemory-policy", "allkeys-lru", "warning", "noeviction"),

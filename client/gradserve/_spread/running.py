@@ -14,13 +14,18 @@ from gradserve_common.protocol.records import JobReply
 
 
 def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
-    shares = spread.shares(batches, spread.jobs)
+    shares, has_uploaded = spread.shares(batches, spread.jobs), False
     while True:
         ids: list[str] = []
         try:
             records = yield from flows.canceling_on_failure(api, ids, _run_shares(api, shares, ids))
             break
         except JobError as error:
+            if error.code == "blob_missing" and not has_uploaded:  # the storage lost a file, and so perhaps others
+                for share in shares:
+                    yield from flows.upload(api, share.order.payloads.values())
+                has_uploaded = True
+                continue
             # A share whose labels are all ignored has no mean, though the whole may. Longer shares take it in.
             if isinstance(error, InvalidData) and error.details.get("loss_weight") == 0 and len(shares) > 1:
                 shares = spread.shares(batches, len(shares) // 2)

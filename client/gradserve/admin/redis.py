@@ -17,6 +17,7 @@ from redis.exceptions import BusyLoadingError, ConnectionError, ResponseError
 
 from gradserve.admin import CannotStart
 from gradserve.admin.children import Child
+from gradserve_common.fsync import flush_the_way_to
 
 POLL_SECONDS = 0.01
 
@@ -44,6 +45,7 @@ class EmbeddedRedis:
                 # With `everysec`, Redis answers but holds its writes back while a sync is under way, and a kill
                 # then loses them. This way each write reaches the kernel before its answer leaves.
                 "appendfsync no",
+                "syslog-ident gradserve",  # lets the service have the log synced, as store/redis_log.py explains
                 'save ""',
                 "",
             ]
@@ -58,6 +60,7 @@ class EmbeddedRedis:
             if child.process.poll() is not None:
                 raise CannotStart(f"Redis could not start. See {self.log}.")
             time.sleep(POLL_SECONDS)
+        flush_the_way_to(self.log.parent)  # Redis syncs only the folder of its log
 
     def is_listening(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -48,6 +48,7 @@ class JobRecord(BaseModel):
     values: dict[str, Any] = Field(default_factory=dict)
     tensors: dict[str, TensorInfo] = Field(default_factory=dict)
     result_bytes: int = 0
+    result_digest: str | None = Field(default=None, description="Of the result's file, as `xxh3-128:HEX`.")
     has_plot: bool = False
     warnings: list[str] = Field(default_factory=list)
     warning_codes: list[str] = Field(default_factory=list, description="One for each of `warnings`, in their order.")

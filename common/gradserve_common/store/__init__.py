@@ -14,6 +14,8 @@ from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.database import Database, check_certificates
 from gradserve_common.store.jobs import Jobs
 from gradserve_common.store.metrics import Metrics
+from gradserve_common.store.redis_log import RedisLog
+from gradserve_common.store.results import Results
 from gradserve_common.store.sessions import Sessions
 from gradserve_common.store.tickets import Tickets
 from gradserve_common.store.workers import Workers
@@ -32,6 +34,8 @@ class Store:
     workers: Workers
     metrics: Metrics
     sessions: Sessions
+    results: Results
+    redis_log: RedisLog
 
 
 def check_configured(settings: Settings) -> tuple[str, str]:
@@ -55,6 +59,18 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
     async with Database(redis_url) as database, Tickets(redis_url, settings.lease_seconds) as tickets:
         blobs = Blobs(database, bucket, settings.max_tenant_bytes, cache)
         jobs = Jobs(database, bucket, blobs, tickets, settings.max_queued_jobs)
-        attempts = Attempts(database, tickets, settings.lease_seconds)
+        attempts = Attempts(database, bucket, tickets, settings.lease_seconds)
         workers = Workers(database, settings.lease_seconds)
-        yield Store(database, bucket, blobs, tickets, jobs, attempts, workers, Metrics(database), Sessions(database))
+        yield Store(
+            database,
+            bucket,
+            blobs,
+            tickets,
+            jobs,
+            attempts,
+            workers,
+            Metrics(database),
+            Sessions(database),
+            Results(bucket),
+            RedisLog(database),
+        )

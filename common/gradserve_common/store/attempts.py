@@ -9,6 +9,7 @@ import structlog
 from gradserve_common.protocol.errors import RETRIED, JobFailure
 from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import MIB
+from gradserve_common.store.buckets.bucket import Bucket, BucketDown, result_key
 from gradserve_common.store.database import Database, DatabaseDown, Wait, pairs
 from gradserve_common.store.tickets import Pool, Tickets
 from gradserve_common.store.views import Ending
@@ -35,7 +36,8 @@ class Claim:
 
 
 class Attempts:
-    def __init__(self, database: Database, tickets: Tickets, lease_seconds: float) -> None:
+    def __init__(self, database: Database, bucket: Bucket, tickets: Tickets, lease_seconds: float) -> None:
+        self._bucket = bucket
         self._database, self._tickets, self._lease = database, tickets, lease_seconds
 
     async def claim_next_to_arrive(self, pool: Pool, slot: str) -> Claim | None:
@@ -58,12 +60,25 @@ class Attempts:
 
     async def finish(self, claim: Claim, progress: Progress, ending: Ending) -> str | None:
         """The job's new status, or None if this attempt no longer counts. Adds the job's wait to `ending`."""
+        status = await self._finish(claim, progress, ending, "unsynced")
+        if status != "unsynced":
+            return status
+        try:
+            await self._bucket.flush([result_key(claim.tenant, claim.job_id, claim.attempt)])
+        except BucketDown as error:
+            log.warning("result not synced", cause=str(error))
+            hint = "Check the disk of the blob storage, then send the job again."
+            ending.error = JobFailure("internal", "The blob storage could not sync the job's result.", hint).info()
+        return await self._finish(claim, progress, ending, "synced")
+
+    async def _finish(self, claim: Claim, progress: Progress, ending: Ending, result_state: str) -> str | None:
         verdict = "succeeded" if ending.error is None else "retry" if ending.error.code in RETRIED else "failed"
         peak_mib = ending.stats.peak_memory_mib
         answer: tuple[str, str] | None = await self._database.run(
             "finish",
             *(claim.job_id, claim.attempt, verdict, progress.model_dump_json(), ending.model_dump_json()),
             *(ending.error.code if ending.error else "", "" if peak_mib is None else round(peak_mib * MIB)),
+            result_state,
         )
         if answer is None:
             return None

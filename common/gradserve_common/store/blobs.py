@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, discard, storage_errors
-from gradserve_common.store.buckets.cache import Cache, Corrupt
+from gradserve_common.store.buckets.cache import Cache
 from gradserve_common.store.database import Database
+from gradserve_common.store.soundness import Soundness
 
 BUFFER_BYTES = 2**20
 
@@ -59,6 +60,7 @@ class Incoming:
 class Blobs:
     def __init__(self, database: Database, bucket: Bucket, quota: int, cache: Cache | None = None) -> None:
         self._database, self._bucket, self.quota, self.cache = database, bucket, quota, cache
+        self._soundness = Soundness(database, bucket)
 
     async def check_room(self, tenant: str, size: int) -> None:
         """Refuse before a blob of this size is sent."""
@@ -101,13 +103,14 @@ class Blobs:
     async def write(self, tenant: str, blob: Incoming) -> None:
         """Store the file alone. Accepting a job that names it makes it known."""
         key = blob_key(tenant, blob.digest)
-        if await self._bucket.size(key) == blob.size:
+        if not await self._soundness.needs_writing(tenant, blob.digest, blob.size):
             return
         if blob.draft is None:
             await self._bucket.put(key, bytes(blob.buffer))
         else:
             await blob.spill()
             await self._bucket.adopt(key, blob.draft, blob.size)
+        await self._soundness.vouch_for(tenant, blob.digest, blob.size)
 
     async def write_all(self, tenant: str, blobs: Iterable[Incoming]) -> None:
         await self._bucket.each(partial(self.write, tenant), {blob.digest: blob for blob in blobs}.values())
@@ -116,23 +119,28 @@ class Blobs:
         await self._database.run("blob_expire", tenant, keep_seconds, grace_seconds, *digests)
 
     async def renew(self, tenant: str, digest: str) -> int | None:
-        """The blob's size if it is there, and whole."""
+        """The blob's size if it is there, and sound."""
         size = await self._database.run("blob_renew", tenant, digest)
         if size is None:
             return None
-        if await self._bucket.size(blob_key(tenant, digest)) != int(size):
+        if not await self._soundness.holds(tenant, digest, int(size)):
             await self._database.run("blob_drop", tenant, digest)
             return None
         return int(size)
 
+    async def drop_damaged(self, tenant: str, digests: Iterable[str]) -> None:
+        """Forget those that a folder has lost, so that they are uploaded again. In S3 only a download would tell."""
+        for digest in digests if self.cache is None else ():
+            if not await self._soundness.holds(tenant, digest, None):
+                await self._database.run("blob_drop", tenant, digest)
+            await asyncio.sleep(0)  # a job may name thousands
+
     async def open(self, tenant: str, digest: str, size: int) -> BinaryIO:
-        """Raises `FileNotFoundError` unless the blob is there, and whole."""
+        """Raises `FileNotFoundError` unless the blob is there, and sound."""
         try:
             if self.cache is not None:
                 return await self.cache.open(tenant, digest, size)
-            return await self._bucket.open_whole(blob_key(tenant, digest), size)
-        except FileNotFoundError as error:
+            return await self._soundness.open(tenant, digest, size)
+        except FileNotFoundError:
             await self._database.run("blob_drop", tenant, digest)
-            if isinstance(error, Corrupt):  # its size is right, so an upload would not replace it
-                await self.delete_unless_known(tenant, digest)
             raise

@@ -14,7 +14,7 @@ from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord
 from gradserve_common.protocol.requests import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
 from gradserve_common.store.blobs import Blobs, Incoming
-from gradserve_common.store.buckets.bucket import Bucket, log_key, result_key
+from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
 from gradserve_common.store.database import Database, DatabaseDown
 from gradserve_common.store.tickets import Tickets
 from gradserve_common.store.views import VERSION, to_record
@@ -29,9 +29,19 @@ class Jobs:
         self._max_queued = max_queued
 
     async def submit(
-        self, tenant: str, request: Request, parts: Collection[Incoming] = (), *, job_id: str = "", once: str = ""
+        self,
+        tenant: str,
+        request: Request,
+        parts: Collection[Incoming] = (),
+        *,
+        job_id: str = "",
+        once: str = "",
+        to_keep: bool = False,
     ) -> JobRecord:
-        """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key."""
+        """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key.
+
+        With `to_keep`, its files are checked and synced first, since its sender will not be there to send them again.
+        """
         started, text = time.monotonic(), request.model_dump_json(exclude_defaults=True)
         # Of the request as it was sent, so that sending it again with its key is the same job.
         fingerprint = _hash(text if len(text) <= MAX_REQUEST_IN_REDIS else f"sha256:{_digest(text)}")
@@ -44,6 +54,9 @@ class Jobs:
         if len(text) > MAX_REQUEST_IN_REDIS:
             text, size = await self._store_request(tenant, text)
             sizes[text] = size
+        if to_keep:
+            await self._blobs.drop_damaged(tenant, [digest for digest, size in sizes.items() if size == ""])
+            await self._bucket.flush(blob_key(tenant, digest) for digest in sizes)
         job_id = job_id or new_job_id()
         variables = sorted(request.env or ()) if isinstance(request, ModelRequest) else []
         known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}

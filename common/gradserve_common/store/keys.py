@@ -22,6 +22,7 @@ from pydantic import BaseModel, Field
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.settings import TENANT, Misconfigured, Settings
 from gradserve_common.store.database import RETRY_SECONDS, Database, DatabaseDown, pairs
+from gradserve_common.store.redis_log import RedisLog
 
 VERSION = 1
 KEYLESS_TENANT = "default"
@@ -122,6 +123,7 @@ class Keys:
 
     async def _write(self, key: Key) -> None:
         await self._database.run("keys_write", secrets.token_hex(8), key.id, key.model_dump_json())
+        await RedisLog(self._database).sync()
         await asyncio.sleep(TRUST_SECONDS * CLOCK_RATE_MARGIN)
 
 

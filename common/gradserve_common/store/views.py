@@ -22,6 +22,7 @@ class Ending(BaseModel):
     values: dict[str, Any] = Field(default_factory=dict)
     tensors: dict[str, TensorInfo] = Field(default_factory=dict)
     result_bytes: int = 0
+    result_digest: str | None = None
     has_plot: bool = False
     warnings: list[str] = Field(default_factory=list)
     warning_codes: list[str] = Field(default_factory=list)

@@ -12,7 +12,9 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, PlotData
 from gradserve_common.protocol.records import JobRecord
-from gradserve_common.store.buckets.bucket import Bucket, log_key, result_key
+from gradserve_common.protocol.tensorfile import TensorFileError
+from gradserve_common.store.buckets.bucket import log_key
+from gradserve_common.store.results import Results
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
 from gradserve_service.plots import as_svg, plot_in
@@ -39,13 +41,15 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
     if format == "json":
         excess = "format: JSON is for small results, and this one has more than {:,} bytes"
         enforce(context.settings, "max_job_bytes", record.result_bytes, excess, "Ask for safetensors")
-        content = b"".join([piece async for piece in await _result(context.store.bucket, tenant, record)])
-        return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
+        content = b"".join([it async for it in await _result(context.store.results, tenant, record, check_first=True)])
+        with suppress(TensorFileError):  # an old result has no digest to show the damage
+            return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
+        raise Refusal("not_found", f"The result of job {id} is damaged in the blob storage. Run it again.")
     headers = {
         "Content-Length": str(record.result_bytes),
         "Content-Disposition": f'attachment; filename="{record.id}.safetensors"',
     }
-    pieces = await _result(context.store.bucket, tenant, record)
+    pieces = await _result(context.store.results, tenant, record)
     return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
 
 
@@ -63,7 +67,7 @@ async def read_plot_data(request: Request, id: str) -> PlotData:
     _require_success(record, "plot")
     if not record.has_plot:
         raise Refusal("not_found", f"Job {id} has no plot. {WHICH_HAVE_PLOTS}")
-    return await plot_in(await _result(context.store.bucket, tenant, record), record)
+    return await plot_in(await _result(context.store.results, tenant, record, check_first=True), record)
 
 
 @router.get("/{id}/logs", response_class=PlainTextResponse)
@@ -84,10 +88,13 @@ def _require_success(record: JobRecord, wanted: str) -> None:
         raise Refusal("conflict", f"Job {record.id} has no {wanted}: its status is {record.status}. {advice}")
 
 
-async def _result(bucket: Bucket, tenant: str, record: JobRecord) -> AsyncGenerator[bytes]:
+async def _result(
+    results: Results, tenant: str, record: JobRecord, *, check_first: bool = False
+) -> AsyncGenerator[bytes]:
     with suppress(FileNotFoundError):
-        return await bucket.stream(result_key(tenant, record.id, record.attempts), record.result_bytes)
-    raise Refusal("not_found", f"The result of job {record.id} is no longer whole in the blob storage. Run it again.")
+        return await results.stream(tenant, record, check_first=check_first)
+    message = f"The result of job {record.id} is no longer whole in the blob storage: it is damaged or gone."
+    raise Refusal("not_found", f"{message} Run it again.")
 
 
 async def _as_text(pieces: AsyncIterator[bytes]) -> AsyncIterator[str]:

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from gradserve_common.protocol.records import JobReply
 from gradserve_common.store.database import DatabaseDown
 from gradserve_common.store.jobs import new_job_id
+from gradserve_service.confirming import confirm_or_refuse
 from gradserve_service.context import caller
 from gradserve_service.openapi import JOB_BODY, PREFER, header
 from gradserve_service.submission import Submission
@@ -33,7 +34,9 @@ async def submit_job(request: Request) -> Response:
         with Submission(context.settings, context.store.bucket) as submission:
             job = await submission.read(request.headers.get("content-type", ""), request.stream())
             once = request.headers.get("idempotency-key", "")
-            record = await context.store.jobs.submit(tenant, job, submission.parts.values(), job_id=job_id, once=once)
+            record = await context.store.jobs.submit(
+                tenant, job, submission.parts.values(), job_id=job_id, once=once, to_keep=not wishes.wait
+            )
         # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
         with suppress(DatabaseDown):
             if record.id == job_id:
@@ -43,6 +46,9 @@ async def submit_job(request: Request) -> Response:
                 with context.changes.watch(record.id, only_end=True) as earlier:
                     earlier.wake()
                     record = await wait_for_end(request, record, earlier, wishes.wait)
-    response = await reply(request, record, wishes, 200 if wishes.wait and record.ended else 202)
+    status = 200 if wishes.wait and record.ended else 202
+    if status == 202:
+        await confirm_or_refuse(context.store, tenant, record.id)
+    response = await reply(request, record, wishes, status)
     response.headers["Location"] = f"/v1/jobs/{record.id}"
     return response

@@ -50,6 +50,7 @@ class Attempt:
             await self._execute(ending)
         except Exception as error:
             ending.error = self._explain(error).info()
+            await self._files.opened.find_other_losses()
         finally:
             reporting.cancel()
         ending.stats.run_s = round(time.monotonic() - started - self._waited_s, 6)
@@ -86,6 +87,7 @@ class Attempt:
                 self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
+                    await self._files.opened.check_unchanged()
                     if sandbox.imports and done.error is not None and done.error.code == "sandbox_violation":
                         done = Done(restart="other_imports")  # a library may have kept its nursery's HOME
                     if done.error is not None and self._execution.vectors:
@@ -116,7 +118,8 @@ class Attempt:
         ending.stats.peak_memory_mib = max(peak, ending.stats.peak_memory_mib or 0)
         try:
             if done.error is None:
-                ending.tensors, ending.result_bytes, ending.has_plot = await self._files.save_result()
+                saved = await self._files.save_result()
+                ending.tensors, ending.result_bytes, ending.result_digest, ending.has_plot = saved
         finally:  # after the result, which has sat out any outage
             await self._files.save_log(sandbox.output)
 

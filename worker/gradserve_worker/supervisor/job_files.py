@@ -15,7 +15,9 @@ from gradserve_common.store.attempts import Claim
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull, discard, log_key, result_key, storage_errors
 from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.results import result_digest
 from gradserve_worker.supervisor.link import Garbled
+from gradserve_worker.supervisor.opened_blobs import OpenedBlobs
 from gradserve_worker.supervisor.tail import Tail
 from gradserve_worker.supervisor.transfers import Transfers
 
@@ -29,6 +31,7 @@ class JobFiles:
         self._logged: tuple[int, int] | None = None
         self._logging: asyncio.Task[None] | None = None
         self._saved = False
+        self.opened = OpenedBlobs(claim, store)
         self.transfers = Transfers(claim, store.bucket, store.blobs) if isinstance(store.bucket, S3) else None
         self.blobs = [digest for digest in claim.blob_sizes if digest != claim.request]
 
@@ -58,19 +61,14 @@ class JobFiles:
             raise Garbled("a request for a blob that is not its job's")
         try:
             if self.transfers:
-                return await self.transfers.fetch(digest)
-            return await self._store.blobs.open(self._claim.tenant, digest, self._claim.blob_sizes[digest])
+                return self.opened.note(digest, await self.transfers.fetch(digest))
+            file = await self._store.blobs.open(self._claim.tenant, digest, self._claim.blob_sizes[digest])
+            return self.opened.note(digest, file)
         except BucketFull as full:
             hint = "Give the workers more disk, then send the job again."
             raise JobFailure("storage_full", f"There is no room for the job's files: {full}.", hint) from None
         except FileNotFoundError:
-            raise JobFailure(
-                "blob_missing",
-                f"The blob {digest} is gone from the blob storage, cut short or damaged.",
-                "Send the job again, which uploads it anew. If that does not help, check that the service and "
-                "the workers have the same GRADSERVE_BLOB_URL.",
-                blob=digest,
-            ) from None
+            raise self.opened.lost(digest) from None
 
     async def check_room(self) -> None:
         """Raises `BucketFull` if a result is being written to a disk that has no room for it."""
@@ -84,8 +82,8 @@ class JobFiles:
             await self._store.blobs.cache.tidy()
             self._store.bucket.check_room()
 
-    async def save_result(self) -> tuple[dict[str, TensorInfo], int, bool]:
-        """The arrays in the result, its size, and whether it has a plot that can be drawn."""
+    async def save_result(self) -> tuple[dict[str, TensorInfo], int, str, bool]:
+        """The arrays in the result, its size, its digest, and whether it has a plot that can be drawn."""
         await self.check_room()
         size = os.fstat(self.result).st_size
         try:
@@ -100,11 +98,12 @@ class JobFiles:
                 f"The job's result cannot be read: {error}.",
                 "Does its code write to descriptors not its own?",
             ) from None
+        digest = await result_digest(self.result, size)
         adopt = partial(self._store.bucket.adopt, result_key(*self._names), self._draft, size)
         await (self.transfers.wait_for("saving the job's result", adopt) if self.transfers else adopt())
         self._saved = True
         arrays = {name: TensorInfo(shape=entry.shape, dtype=entry.dtype) for name, entry in entries.items()}
-        return arrays, size, read_plot(metadata.get(PLOT_KEY)) is not None
+        return arrays, size, digest, read_plot(metadata.get(PLOT_KEY)) is not None
 
     async def withdraw(self) -> None:
         """The attempt has no result that counts. Its log stays only while there is a record that leads to it."""

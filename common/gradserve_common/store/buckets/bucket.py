@@ -15,6 +15,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
 from gradserve_common.store.buckets.drafts import Drafts
+from gradserve_common.store.buckets.stamps import Stamp
 
 T = TypeVar("T")
 
@@ -124,11 +125,19 @@ class Bucket(ABC):
         """Store a draft. It is gone afterwards, unless this fails."""
 
     @abstractmethod
-    async def size(self, key: str) -> int | None: ...
+    async def flush(self, keys: Iterable[str]) -> None:
+        """Return once those of these files that exist would outlast a power cut."""
+
+    @abstractmethod
+    async def stamp(self, key: str) -> Stamp | None: ...
+
+    async def size(self, key: str) -> int | None:
+        stamp = await self.stamp(key)
+        return None if stamp is None else stamp.size
 
     @abstractmethod
     async def open_whole(self, key: str, size: int | None) -> BinaryIO:
-        """A file of another size, as a power cut can leave, counts as missing. From S3 it is held in memory."""
+        """A file of another size counts as missing. From S3 it is held in memory."""
 
     @abstractmethod
     async def stream(self, key: str, size: int | None) -> AsyncGenerator[bytes]:

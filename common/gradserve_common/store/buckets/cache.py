@@ -2,22 +2,17 @@
 
 import asyncio
 import hashlib
-import os
 import time
 from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gradserve_common.store.buckets.bucket import PIECE_BYTES, Bucket, blob_key, file_key, storage_errors
-from gradserve_common.store.buckets.cache_room import PARTIAL, Place, Room, open_held
+from gradserve_common.store.buckets.bucket import Bucket, blob_key, file_key, storage_errors
+from gradserve_common.store.buckets.cache_room import PARTIAL, Place, Room, note_use, open_held
+from gradserve_common.store.buckets.stamps import SMALL_BYTES, Corrupt, Stamps, has_sha256, stamp_of
 
 POLL_SECONDS = 0.05
 STALLED_SECONDS = 10  # after which we no longer wait for another's download
-MAX_REMEMBERED = 200_000
-
-
-class Corrupt(FileNotFoundError):
-    """What the bucket holds under a digest has another."""
 
 
 class Cache:
@@ -25,11 +20,12 @@ class Cache:
         self._bucket, self._folder = bucket, folder
         self._room = Room(folder, bound, min_free_bytes)
         # Each process checks a file once, and again if it changes. So nothing needs syncing against a power cut.
-        self._checked: set[tuple[str, int, int]] = set()
+        self._checked = Stamps()
+        self._damaged_at: dict[Path, float] = {}
 
     async def open(self, tenant: str, digest: str, size: int) -> BinaryIO:
         """A read-only file with a descriptor of its own."""
-        path = self._folder / file_key(tenant, "cached", digest.removeprefix("sha256:"))
+        path = self._path(tenant, digest)
         with storage_errors():
             while (file := await self._open_cached(path, size)) is None:
                 if place := await asyncio.to_thread(self._room.reserve, path, size, keep=not _is_stalled(path)):
@@ -37,18 +33,33 @@ class Cache:
                 await asyncio.sleep(POLL_SECONDS)
             return file
 
+    async def was_damaged(self, tenant: str, digest: str, size: int, since: float) -> bool:
+        """Whether a copy that was opened at that time has gone bad."""
+        path = self._path(tenant, digest)
+        with storage_errors():
+            if file := await self._open_cached(path, size):
+                file.close()
+        return self._damaged_at.get(path, since) > since
+
     async def tidy(self) -> None:
         with storage_errors():
             await asyncio.to_thread(self._room.tidy)
 
+    def _path(self, tenant: str, digest: str) -> Path:
+        return self._folder / file_key(tenant, "cached", digest.removeprefix("sha256:"))
+
     async def _open_cached(self, path: Path, size: int) -> BinaryIO | None:
         with suppress(FileNotFoundError), ExitStack() as unless_sound:
             file = unless_sound.enter_context(open_held(path))
-            whole = os.fstat(file.fileno()).st_size == size
-            if whole and (_identity(path, file) in self._checked or await _digest(file) == path.name):
-                self._note_use(path, file)
+            stamp = stamp_of(file.fileno())
+            is_known = size > SMALL_BYTES and self._checked.has(str(path), stamp)
+            if stamp.size == size and (is_known or await has_sha256(file, size, path.name)):
+                if not is_known:
+                    self._checked.add(str(path), stamp)
+                note_use(path)
                 unless_sound.pop_all()
                 return file
+            self._damaged_at[path] = time.monotonic()
             await asyncio.to_thread(path.unlink)
         return None
 
@@ -69,37 +80,14 @@ class Cache:
             if place.path is not None:
                 with suppress(FileNotFoundError):  # someone has emptied the folder, as they may
                     place.path.rename(path)
-                self._note_use(path, place.reader)
+                self._checked.add(str(path), stamp_of(place.reader.fileno()))
+                note_use(path)
         except BaseException:
             if place.path is not None:
                 place.path.unlink(missing_ok=True)
             place.reader.close()
             raise
         return place.reader
-
-    def _note_use(self, path: Path, file: BinaryIO) -> None:
-        if len(self._checked) >= MAX_REMEMBERED:
-            self._checked.clear()
-        self._checked.add(identity := _identity(path, file))
-        os.utime(file.fileno(), ns=(time.time_ns(), identity[2]))
-
-
-def _identity(path: Path, file: BinaryIO) -> tuple[str, int, int]:
-    status = os.fstat(file.fileno())
-    return path.name, status.st_ino, status.st_mtime_ns
-
-
-async def _digest(file: BinaryIO) -> str:
-    whole = hashlib.sha256()
-
-    def read_some() -> bool:
-        whole.update(piece := file.read(4 * PIECE_BYTES))
-        return bool(piece)
-
-    while await asyncio.to_thread(read_some):
-        pass
-    file.seek(0)
-    return whole.hexdigest()
 
 
 def _is_stalled(path: Path) -> bool:

@@ -6,6 +6,7 @@ that is never too low, so the folder is walked only when it may be full. Everyth
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,13 +77,14 @@ class Room:
             for name in (path, path.with_suffix("")):  # it may be getting its real name just now
                 with suppress(FileNotFoundError):
                     status = name.stat()
-                    files[status.st_ino] = status.st_atime_ns, _on_disk(status.st_size), name
+                    files[status.st_ino] = _last_use(name, status), _on_disk(status.st_size), name
                     break
         total, free = sum(size for _, size, _ in files.values()), needed + self._headroom()
         for _, size, path in sorted(files.values()):
             if total <= target and self._spare() >= free:
                 break
             if path.suffix != PARTIAL and _remove_unless_held(path):
+                _mark_of(path).unlink(missing_ok=True)
                 total -= size
         return total
 
@@ -101,6 +103,28 @@ def open_held(path: Path) -> BinaryIO:
     with suppress(BlockingIOError):  # it is being evicted, which does not stop us from reading it
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     return file
+
+
+def note_use(path: Path) -> None:
+    """On an empty file beside it, since setting the file's own times would change its stamp."""
+    mark, times = _mark_of(path), (time.time_ns(),) * 2
+    with suppress(OSError):  # then it only goes sooner
+        try:
+            os.utime(mark, ns=times)
+        except FileNotFoundError:
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+            os.utime(mark, ns=times)
+
+
+def _mark_of(path: Path) -> Path:
+    return path.parent.with_name("used") / path.name
+
+
+def _last_use(path: Path, status: os.stat_result) -> int:
+    with suppress(FileNotFoundError):
+        return _mark_of(path).stat().st_mtime_ns
+    return status.st_atime_ns
 
 
 def _create(path: Path, size: int, keep: bool) -> Place:

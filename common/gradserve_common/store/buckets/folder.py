@@ -5,7 +5,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
@@ -13,15 +13,15 @@ from typing import BinaryIO
 from obstore.store import LocalStore
 
 from gradserve_common.store.buckets.bucket import PIECE_BYTES, Bucket, discard, storage_errors
-
-SYNC_FROM_BYTES = 4 * 2**20
+from gradserve_common.store.buckets.flushing import Flusher, flush_each
+from gradserve_common.store.buckets.stamps import SMALL_BYTES, Stamp, stamp_of
 
 
 class Folder(Bucket):
     def __init__(self, root: Path, min_free_bytes: int) -> None:
         (root / "drafts").mkdir(parents=True, exist_ok=True)
         super().__init__(LocalStore(root), root / "drafts", min_free_bytes)
-        self._root = str(root)
+        self._root, self._flusher = str(root), Flusher(root)
 
     async def put(self, key: str, content: bytes) -> None:
         self.check_room(len(content))
@@ -39,17 +39,26 @@ class Folder(Bucket):
     async def adopt(self, key: str, draft: str, size: int) -> None:
         path = f"{self._root}/{key}"
         with storage_errors():
-            if size >= SYNC_FROM_BYTES:
-                await asyncio.to_thread(_sync, draft)
+            if size > SMALL_BYTES:
+                _backdate(draft)
+            # A job that was confirmed may name the old file, so the new one must be as safe before it takes its place.
+            if replaces_blob := key.split("/")[2:3] == ["blobs"] and os.access(path, os.F_OK):
+                await flush_each([draft])
             try:
                 os.rename(draft, path)
             except FileNotFoundError:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 os.rename(draft, path)
+        if replaces_blob:
+            await self.flush([key])
 
-    async def size(self, key: str) -> int | None:
+    async def flush(self, keys: Iterable[str]) -> None:
+        with storage_errors():
+            await self._flusher.flush(f"{self._root}/{key}" for key in keys)
+
+    async def stamp(self, key: str) -> Stamp | None:
         try:
-            return os.stat(f"{self._root}/{key}").st_size
+            return stamp_of(f"{self._root}/{key}")
         except OSError:
             return None
 
@@ -69,7 +78,7 @@ class Folder(Bucket):
 
 
 async def _pieces(file: BinaryIO) -> AsyncGenerator[bytes]:
-    with file:
+    with file, storage_errors():
         while piece := await asyncio.to_thread(file.read, PIECE_BYTES):
             yield piece
 
@@ -78,6 +87,7 @@ def _open_to_read(path: str) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
-def _sync(path: str) -> None:
-    with _open_to_read(path) as file:
-        os.fsync(file.fileno())
+def _backdate(path: str) -> None:
+    """By the least step, so that a write changes the file's stamp even within this tick of the kernel's clock."""
+    status = os.stat(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns - 1))

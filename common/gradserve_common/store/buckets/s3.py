@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
@@ -15,9 +15,10 @@ from obstore.exceptions import BaseError
 
 from gradserve_common.store.buckets.bucket import PIECE_BYTES, Bucket, discard, storage_errors
 from gradserve_common.store.buckets.s3_access import S3Down, connect, s3_errors
+from gradserve_common.store.buckets.stamps import Stamp
 
 if TYPE_CHECKING:
-    from obstore import BytesStream
+    from obstore import BytesStream, ObjectMeta
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -65,7 +66,10 @@ class S3(Bucket):
                 await self._put_in_parts(key, file, size)
         await asyncio.to_thread(discard, draft)
 
-    async def size(self, key: str) -> int | None:
+    async def flush(self, keys: Iterable[str]) -> None:
+        """S3 has a file for good once it has answered."""
+
+    async def stamp(self, key: str) -> Stamp | None:
         # Not HEAD, whose answer has no body to say whether it is the file or the bucket that is missing.
         with suppress(FileNotFoundError), s3_errors():
             try:
@@ -73,10 +77,10 @@ class S3(Bucket):
             except BaseError as error:
                 if not any(sign in str(error) for sign in ("status code: 416", "Range", "NotPartial")):
                     raise
-                return (await obstore.head_async(self._store, key))["size"]  # an empty file has no first byte
-            size = first.meta["size"]
+                return _stamp(await obstore.head_async(self._store, key))  # an empty file has no first byte
+            stamp = _stamp(first.meta)
             await first.bytes_async()  # or the connection could not be used again
-            return size
+            return stamp
         return None
 
     async def open_whole(self, key: str, size: int | None) -> BinaryIO:
@@ -158,3 +162,7 @@ class S3(Bucket):
                 await asyncio.wait_for(uploading, ABORT_SECONDS)
             raise
         uploading.result()
+
+
+def _stamp(meta: "ObjectMeta") -> Stamp:
+    return Stamp(meta["size"], meta["e_tag"] or "", int(meta["last_modified"].timestamp()) * 10**9)

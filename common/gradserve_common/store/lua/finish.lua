@@ -9,6 +9,10 @@ if not job then
   if job and job.attempts == attempt and job.status == ending then return answer(job) end
   return
 end
+-- Any sync of the log may take this change to the disk, so the result must be there first.
+if ending == 'succeeded' and ARGV[#ARGV] == 'unsynced' and call('HEXISTS', job.key, 'confirmed') == 1 then
+  return {'unsynced', 0}
+end
 job.code = code
 observe(job.tenant, 'run', kind_of(job), now - job.started_at)
 if peak_bytes ~= '' then observe(job.tenant, 'peak', kind_of(job), tonumber(peak_bytes)) end

@@ -1,0 +1,82 @@
+"""A result's digest, which its record keeps, and reading that never gives a damaged result whole."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import structlog
+import xxhash
+
+from gradserve_common.protocol.records import JobRecord
+from gradserve_common.store.buckets.bucket import Bucket, result_key
+from gradserve_common.store.buckets.stamps import Corrupt, Stamps, feed
+
+PREFIX = "xxh3-128:"  # ten times as fast as SHA-256, and nothing is looked up by it
+IN_MEMORY_BYTES = 4 * 2**20
+log = structlog.get_logger()
+
+
+async def result_digest(descriptor: int, size: int) -> str:
+    whole = xxhash.xxh3_128()
+    await feed(whole.update, descriptor, size)
+    return PREFIX + whole.hexdigest()
+
+
+class Results:
+    """Raises `FileNotFoundError` for a result that is gone or damaged. One with no digest is checked by its size."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._sound = Stamps()
+        self._damaged: set[str] = set()
+
+    async def read(self, tenant: str, record: JobRecord) -> bytes:
+        """For a small one."""
+        key = result_key(tenant, record.id, record.attempts)
+        with await self._bucket.open_whole(key, record.result_bytes) as file:
+            content = file.read()
+        self._judge(key, record, xxhash.xxh3_128_hexdigest(content))
+        return content
+
+    async def stream(self, tenant: str, record: JobRecord, *, check_first: bool = False) -> AsyncGenerator[bytes]:
+        """A large one is checked as it goes, and raises in place of its last piece.
+
+        It is also checked ahead, so that it can be refused in words, if there is cause to doubt it. A caller that
+        reads only its start must ask to `check_first`.
+        """
+        key = result_key(tenant, record.id, record.attempts)
+        if record.result_bytes <= IN_MEMORY_BYTES:
+            return _each([piece async for piece in await self._open(key, record)])
+        if record.result_digest and record.ended_at and (stamp := await self._bucket.stamp(key)):
+            is_doubted = key in self._damaged or stamp.changed_ns > record.ended_at.timestamp() * 1e9
+            if (check_first or is_doubted) and not self._sound.has(key, stamp):
+                async for _ in await self._open(key, record):
+                    pass
+                self._sound.add(key, stamp)
+        return await self._open(key, record)
+
+    async def _open(self, key: str, record: JobRecord) -> AsyncGenerator[bytes]:
+        return self._checked(key, record, await self._bucket.stream(key, record.result_bytes))
+
+    async def _checked(self, key: str, record: JobRecord, pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+        whole, left = xxhash.xxh3_128(), record.result_bytes
+        async with aclosing(pieces):
+            async for piece in pieces:
+                whole.update(piece)
+                left -= len(piece)
+                if left <= 0:
+                    self._judge(key, record, whole.hexdigest())
+                yield piece
+        if left:
+            raise Corrupt(key)
+
+    def _judge(self, key: str, record: JobRecord, found: str) -> None:
+        if record.result_digest not in (None, PREFIX + found):
+            log.warning("damaged result", job_id=record.id, file=key)
+            self._sound.discard(key)
+            self._damaged.add(key)
+            raise Corrupt(key)
+
+
+async def _each(pieces: list[bytes]) -> AsyncGenerator[bytes]:
+    for piece in pieces:
+        yield piece
