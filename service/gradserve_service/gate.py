@@ -13,7 +13,8 @@ from gradserve_common.settings import is_loopback
 from gradserve_common.store.database import DatabaseDown
 from gradserve_common.store.sessions import Session
 from gradserve_service.context import Context
-from gradserve_service.dashboard.addresses import COOKIE, OPEN_PAGES, cookie_opens, is_page
+from gradserve_service.dashboard.addresses import OPEN_PAGES, is_page
+from gradserve_service.dashboard.credentials import session_of
 from gradserve_service.dashboard.rendering import PRIVATE
 from gradserve_service.keyring import Credential, Keyring
 from gradserve_service.problems import problem, refusal_for
@@ -81,9 +82,9 @@ async def _admit(context: Context, scope: Scope, headers: Headers) -> tuple[str 
     tenant, session = None, None
     if path not in OPEN_PATHS:
         tenant = await context.keyring.tenant_of(key)
-        if tenant is None and not key and cookie_opens(method, path) and (session := await _session(context, scope)):
+        if tenant is None and not key and (session := await session_of(Request(scope), context.store.sessions)):
             tenant = await context.keyring.tenant_of(session)
-            scope["state"]["by_cookie"] = True
+            scope["state"]["session"] = session
         if tenant is None:
             raise _unauthorized(key)
     if context.keyring.keyless:
@@ -91,11 +92,6 @@ async def _admit(context: Context, scope: Scope, headers: Headers) -> tuple[str 
     if method not in READING and (context.keyring.keyless or is_page(path)):
         _refuse_other_origins(headers, must_tell=session is not None)
     return tenant, session or key
-
-
-async def _session(context: Context, scope: Scope) -> Session | None:
-    token = Request(scope).cookies.get(COOKIE)
-    return await context.store.sessions.find(token) if token else None
 
 
 def _privately(send: Send) -> Send:

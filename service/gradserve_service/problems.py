@@ -8,6 +8,7 @@ from typing import Any
 import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from structlog.contextvars import bind_contextvars
@@ -17,7 +18,8 @@ from gradserve_common.protocol.faults import invalid_request
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.buckets.s3_access import S3Refuses
 from gradserve_common.store.database import DatabaseDown, DatabaseUntrusted
-from gradserve_service.dashboard.addresses import is_page
+from gradserve_service.dashboard.addresses import is_page, page_with
+from gradserve_service.dashboard.credentials import is_browser_opening
 from gradserve_service.dashboard.rendering import refusal_page
 from gradserve_service.methods import Methods
 
@@ -36,6 +38,8 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
         page = refusal_page(request, refusal)
         page.headers.update(headers)
         return page
+    if refusal.code == "unauthorized" and (address := page_with(request.scope["path"])) and is_browser_opening(request):
+        return RedirectResponse(address, 303)
     status = REFUSAL_STATUS[refusal.code]
     body = Problem(
         title=HTTPStatus(status).phrase,

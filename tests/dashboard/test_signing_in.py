@@ -1,31 +1,34 @@
-import re
+import hashlib
+import json
 
 import httpx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gradserve_common.store.keys import Keys
 from gradserve_common.store.sessions import MAX_PER_KEY, Sessions
-from gradserve_service.dashboard.addresses import own_address
+from gradserve_service.dashboard.credentials import PROOF
 from tests.cluster import free_port
-from tests.dashboard.visitor import Page, cookie_for, sign_in, with_store
+from tests.dashboard.visitor import Page, ended_job, session_for, sign_in, with_store
 from tests.service.line_job import refusal, send
 
+PAGES = {("GET", path) for path in ("/", "/signed-in", "/jobs/{id}", "/jobs/{id}/log")}
+PAGES |= {("POST", "/jobs/{id}/cancel")}
 
-def test_the_cookie_is_guarded_and_holds_nothing_of_the_key(site):
-    reply = sign_in(site.url, " a-key ", next="/?status=failed")
-    assert (reply.status_code, reply.headers["location"]) == (303, "/?status=failed")
-    pair, *flags = reply.headers["set-cookie"].lower().split("; ")
-    assert {"httponly", "samesite=strict"} <= set(flags)
-    assert "secure" not in flags
-    assert "a-key" not in pair
-    cookie = cookie_for(site.url)
-    token = cookie["Cookie"].partition("=")[2]
-    refusal(site.http.get("/v1/jobs", headers={"Authorization": f"Bearer {token}"}), 401, "unauthorized")
-    assert not any(token in name for name in site.redis.keys("*"))
+
+def test_a_session_is_guarded_and_holds_nothing_of_the_key(site):
+    reply = sign_in(site.url, " a-key ")
+    assert (reply.status_code, reply.headers["cache-control"]) == (204, "no-store")
+    pair, *flags = reply.headers["set-cookie"].split("; ")
+    assert {"HttpOnly", "SameSite=strict"} <= set(flags)
+    assert "Secure" not in flags
+    assert "a-key" not in str(reply.headers.raw)
+    page = site.http.get("/", headers={"Cookie": pair, PROOF: reply.headers[PROOF], "Authorization": ""})
+    stored = str([(name, site.redis.get(name)) for name in site.redis.keys("gs:session:*")])
+    for secret in (pair.partition("=")[2], reply.headers[PROOF]):
+        refusal(site.http.get("/v1/jobs", headers={"Authorization": f"Bearer {secret}"}), 401, "unauthorized")
+        assert secret not in stored + page.text + site.log.read_text()
     assert all(site.redis.ttl(name) > 0 for name in site.redis.keys("gs:session*"))
-    assert "a-key" not in site.http.get("/", headers=cookie).text + site.log.read_text()
+    assert "a-key" not in page.text + site.log.read_text()
 
 
 def test_behind_tls_the_cookie_is_secure(site):
@@ -35,16 +38,13 @@ def test_behind_tls_the_cookie_is_secure(site):
 
 @pytest.mark.parametrize("key", ["", "wrong-key", "é\x00"])
 def test_a_wrong_key_is_refused_and_not_repeated(site, key):
-    reply = sign_in(site.url, key, next="/jobs/12")
-    page = Page(reply, 401)
-    assert "not known here" in page.text
-    assert (page.all("value"), reply.headers.get("set-cookie")) == (["/jobs/12"], None)
+    reply = sign_in(site.url, key)
+    assert (Page(reply, 401).all("value"), {"set-cookie", PROOF.lower()} & set(reply.headers)) == ([], set())
 
 
 def test_a_key_in_the_address_neither_admits_nor_comes_back(site):
-    assert Page(site.http.get("/?key=a-key&kind=hvp", headers={"Authorization": ""}), 401).all("value") == [
-        "/?kind=hvp"
-    ]
+    reply = site.http.get("/?key=a-key", headers={"Authorization": ""})
+    assert (reply.status_code, "a-key" in reply.text) == (401, False)
 
 
 def test_a_huge_form_or_another_origins_is_refused(site):
@@ -52,50 +52,82 @@ def test_a_huge_form_or_another_origins_is_refused(site):
     Page(sign_in(site.url, headers={"Origin": "http://127.0.0.1:1"}), 403)
 
 
-@pytest.mark.parametrize("wanted", ["//example.test", "https://example.test/", "/\\example.test", "/\t/example.test"])
-def test_signing_in_leads_nowhere_else(site, wanted):
-    assert sign_in(site.url, next=wanted).headers["location"] == "/"
-
-
-@given(st.sampled_from(["", "/", "/?tag=", "/jobs/", "/jobs/a"]), st.text())
-def test_any_address_becomes_one_of_ours(start, rest):
-    assert re.fullmatch(r"/|/jobs/[0-9a-z]+|/\?[\w%+.~=&-]+", own_address(start + rest), re.ASCII)
-
-
-def test_the_cookie_opens_only_what_the_pages_need(site):
-    id = send(site.http).json()["id"]
-    cookie = cookie_for(site.url) | {"Origin": site.url, "Sec-Fetch-Site": "same-origin"}
-    answers = {
-        (method, path): site.http.request(method, path.replace("{id}", id), headers=cookie).status_code
-        for path, route in site.http.get("/openapi.json").json()["paths"].items()
-        for method in route
-        if path not in ("/healthz", "/readyz")
+def opened_by(site, headers, id, query=""):
+    """Every route that needs a key, and that these headers open."""
+    paths = site.http.get("/openapi.json").json()["paths"]
+    routes = {(method.upper(), path) for path in paths.keys() - {"/healthz", "/readyz"} for method in paths[path]}
+    routes |= PAGES
+    routes |= {("HEAD", path) for method, path in routes if method == "GET"}
+    headers = headers | {"Origin": site.url, "Sec-Fetch-Site": "same-origin"}
+    return {
+        (method, path)
+        for method, path in routes
+        if site.http.request(method, path.replace("{id}", id) + query, headers=headers).status_code != 401
     }
-    opened = {route for route, status in answers.items() if status != 401}
-    assert opened == {("get", f"/v1/jobs/{{id}}/{name}") for name in ("result", "logs", "plot.svg")}
-    headers = site.http.get(f"/v1/jobs/{id}/logs", headers=cookie).headers
-    assert (headers["cache-control"], headers["x-frame-options"]) == ("no-store", "DENY")
-    bobs = cookie_for(site.url, "b-key") | {"Origin": site.url}
-    for method, path in (("GET", f"/jobs/{id}"), ("GET", f"/v1/jobs/{id}/logs"), ("POST", f"/jobs/{id}/cancel")):
+
+
+def test_half_a_session_opens_nothing(site):
+    id, session, other = send(site.http).json()["id"], session_for(site.url), session_for(site.url)
+    token = session["Cookie"].partition("=")[2]
+    for spoilt in ({PROOF: ""}, {PROOF: token}, {PROOF: other[PROOF]}, {"Cookie": ""}):
+        assert opened_by(site, session | spoilt, id) == set()
+        site.http.post("/sign-out", headers=session | spoilt)
+        sign_in(site.url, "b-key", session | spoilt)
+    assert "queued" in Page(site.http.get(f"/jobs/{id}", headers=session)).text
+
+
+def test_a_whole_session_opens_only_the_pages_of_its_tenant(site):
+    id = send(site.http).json()["id"]
+    assert {route for route in opened_by(site, session_for(site.url), id) if route[0] != "HEAD"} == PAGES
+    bobs = session_for(site.url, "b-key") | {"Origin": site.url}
+    for method, path in (("GET", f"/jobs/{id}"), ("GET", f"/jobs/{id}/log"), ("POST", f"/jobs/{id}/cancel")):
         assert site.http.request(method, path, headers=bobs).status_code == 404
 
 
+def test_a_link_opens_one_file_for_one_session(site):
+    id, other_id = ended_job(site, {}, b"printed"), ended_job(site, {})
+    session = session_for(site.url)
+    cookie = session | {PROOF: ""}
+    page = Page(site.http.get(f"/jobs/{id}/log", headers=session))
+    (link,) = (address for address in page.all("href") if address.startswith("/v1/"))
+    path, query = link[: link.index("?")], link[link.index("?") :]
+
+    reply = site.http.get(link, headers=cookie)
+    assert reply.text == "printed"
+    assert (reply.headers["cache-control"], reply.headers["x-frame-options"]) == ("no-store", "DENY")
+    assert opened_by(site, cookie, id, query) == {(method, "/v1/jobs/{id}/logs") for method in ("GET", "HEAD")}
+    assert opened_by(site, cookie, other_id, query) == set()
+    refusal(site.http.get(f"{path}?signature=é", headers=cookie), 401, "unauthorized")
+    for headers in ({"Authorization": ""}, session_for(site.url)):
+        refusal(site.http.get(link, headers=headers), 401, "unauthorized")
+    site.http.post("/sign-out", headers=session)
+    refusal(site.http.get(link, headers=cookie), 401, "unauthorized")
+
+
+def test_a_session_of_the_first_format_needs_a_new_sign_in(site):
+    session = session_for(site.url)
+    name = "gs:session:" + hashlib.sha256(session["Cookie"].partition("=")[2].encode()).hexdigest()
+    site.redis.set(name, json.dumps({"version": 1, "key_id": json.loads(site.redis.get(name))["key_id"]}))
+    Page(site.http.get("/", headers=session), 401)
+    assert sign_in(site.url, headers=session).status_code == 204
+
+
 def test_only_our_own_page_cancels_or_signs_out(site):
-    id, cookie = send(site.http).json()["id"], cookie_for(site.url)
+    id, session = send(site.http).json()["id"], session_for(site.url)
     others = [{"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}, {"Origin": site.url, "Sec-Fetch-Site": "same-site"}]
     for headers in others:
-        Page(site.http.post("/sign-out", headers=cookie | headers), 403)
+        Page(site.http.post("/sign-out", headers=session | headers), 403)
     for headers in (*others, {}):
-        Page(site.http.post(f"/jobs/{id}/cancel", headers=cookie | headers), 403)
+        Page(site.http.post(f"/jobs/{id}/cancel", headers=session | headers), 403)
     assert site.http.get(f"/v1/jobs/{id}").json()["status"] == "queued"
-    assert site.http.post(f"/jobs/{id}/cancel", headers=cookie | {"Origin": site.url}).status_code == 303
+    assert site.http.post(f"/jobs/{id}/cancel", headers=session | {"Origin": site.url}).status_code == 303
     assert site.http.get(f"/v1/jobs/{id}").json()["status"] == "canceled"
 
 
 def test_a_key_has_only_so_many_sessions(site):
     async def still_open(store):
         sessions = Sessions(store.database)
-        tokens = [await sessions.open("key") for _ in range(MAX_PER_KEY + 1)]
+        tokens = [(await sessions.open("key"))[0] for _ in range(MAX_PER_KEY + 1)]
         return [await sessions.find(token) is not None for token in tokens]
 
     assert with_store(site, still_open) == [False] + [True] * MAX_PER_KEY
@@ -113,7 +145,7 @@ def test_from_keyless_to_keys_on_two_services_to_no_redis(cluster):
     assert "set-cookie" not in sign_in(cluster.url).headers
 
     key, _ = with_store(cluster, lambda store: Keys(store.database, {}).create("ann"))
-    kept, left = cookie_for(cluster.url, key), cookie_for(cluster.url, key)
+    kept, left = session_for(cluster.url, key), session_for(cluster.url, key)
     assert "annSign out" in Page(http.get(other, headers=left)).text
     assert "Max-Age=0" in httpx.post(f"{other}/sign-out", headers=left, trust_env=False).headers["set-cookie"]
     Page(http.get("/", headers=left), 401)

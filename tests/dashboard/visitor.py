@@ -1,6 +1,7 @@
 """A browser without JavaScript, and a worker that writes whatever it is told to."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
 import httpx
@@ -10,6 +11,7 @@ from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
 from gradserve_common.store.buckets.bucket import log_key
 from gradserve_common.store.views import Ending
+from gradserve_service.dashboard.credentials import PROOF
 from tests.service.line_job import send
 
 HOSTILE = "\"'></pre></td><img src=x onerror=document.title='ran'><marquee>{{ 7 * 7 }}"
@@ -38,13 +40,14 @@ class Page(HTMLParser):
         return [id.removeprefix("job-") for id in self.all("id") if id.startswith("job-")]
 
 
-def sign_in(url, key="a-key", headers=None, **form):
-    return httpx.post(f"{url}/sign-in", data={"key": key, **form}, headers=headers, trust_env=False)
+def sign_in(url, key="a-key", headers=None):
+    return httpx.post(f"{url}/sign-in", data={"key": key}, headers=headers, trust_env=False)
 
 
-def cookie_for(url, key="a-key"):
-    """Headers that send the cookie in place of the key."""
-    return {"Cookie": sign_in(url, key).headers["set-cookie"].partition(";")[0], "Authorization": ""}
+def session_for(url, key="a-key"):
+    """The headers that the dashboard's script sends in place of the key."""
+    given = sign_in(url, key).headers
+    return {"Cookie": given["set-cookie"].partition(";")[0], PROOF: given[PROOF], "Authorization": ""}
 
 
 def with_store(cluster, step):
@@ -53,7 +56,8 @@ def with_store(cluster, step):
         async with open_store(settings) as store:
             return await step(store)
 
-    return asyncio.run(run())
+    with ThreadPoolExecutor(1) as thread:  # Playwright keeps a loop running in this one
+        return thread.submit(asyncio.run, run()).result()
 
 
 def ended_job(cluster, ending, log=b"", **fields):

@@ -1,4 +1,4 @@
-"""The style sheet, the script and the icon."""
+"""The style sheet, the scripts and the icon."""
 
 import zlib
 from functools import cache
@@ -7,22 +7,23 @@ from importlib.resources import files
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
+from gradserve_service.dashboard.addresses import ASSETS
 from gradserve_service.dashboard.rendering import HEADERS
 
-MEDIA_TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 router = APIRouter()
 
 
 @router.get("/static/{name}")
 async def read_asset(request: Request, name: str) -> Response:
-    if name not in MEDIA_TYPES:
+    if name not in ASSETS:
         raise HTTPException(404)
     content = _content(name)
     headers = HEADERS | {"Cache-Control": "no-cache", "ETag": f'"{zlib.crc32(content):x}"'}
     if request.headers.get("if-none-match") == headers["ETag"]:
         return Response(None, 304, headers)
-    return Response(content, 200, headers, MEDIA_TYPES[name])
+    return Response(content, 200, headers, MEDIA_TYPES[name.rpartition(".")[2]])
 
 
 @cache

@@ -18,6 +18,7 @@ from gradserve_service.dashboard.wording import brief, clip
 MAX_ROWS = 200
 MAX_DEPTH = 3
 LOG_BYTES = 32 * 1024
+WHOLE_LOG_BYTES = 4 * 1024 * 1024
 HEADLINES = ("eigenvalues", "trace", "loss")
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 FINDINGS = TypeAdapter(list[ErrorInfo])
@@ -91,15 +92,15 @@ class Log:
     is_cut: bool
 
 
-async def read_log(bucket: Bucket, tenant: str, record: JobRecord) -> Log | None:
+async def read_log(bucket: Bucket, tenant: str, record: JobRecord, most: int = LOG_BYTES) -> Log | None:
     """Its end, as a terminal would have left it. None while the blob storage is away."""
     kept, total = b"", 0
     try:
         async for piece in await bucket.stream(log_key(tenant, record.id, record.attempts), None):
-            kept, total = (kept + piece)[-LOG_BYTES:], total + len(piece)
+            kept, total = (kept + piece)[-most:], total + len(piece)
     except FileNotFoundError:
         pass
     except BucketDown:
         return None
     lines = COLOUR.sub("", kept.decode(errors="replace")).split("\n")
-    return Log("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines), total > LOG_BYTES)
+    return Log("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines), total > most)

@@ -9,7 +9,7 @@ from gradserve_common.protocol.faults import KINDS
 from gradserve_common.protocol.records import Status
 from gradserve_service.context import caller
 from gradserve_service.dashboard.addresses import LIST_PARAMETERS
-from gradserve_service.dashboard.job_view import JobView, read_log, rows
+from gradserve_service.dashboard.job_view import WHOLE_LOG_BYTES, JobView, read_log, rows
 from gradserve_service.dashboard.rendering import render
 from gradserve_service.dashboard.signing_in import is_behind_tls
 from gradserve_service.queries import allow_only
@@ -53,6 +53,15 @@ async def show_job(request: Request, id: str) -> Response:
     record = await context.store.jobs.read(tenant, id)
     log = await read_log(context.store.bucket, tenant, record)
     return render(request, "job.html", view=JobView(record), job=record, log=log, rows=rows)
+
+
+@router.get("/jobs/{id}/log")
+async def show_log(request: Request, id: str) -> Response:
+    """A page, since plain text in a tab could not be cleared on signing out."""
+    context, tenant = caller(request)
+    record = await context.store.jobs.read(tenant, id)
+    log = await read_log(context.store.bucket, tenant, record, WHOLE_LOG_BYTES)
+    return render(request, "log.html", job=record, log=log)
 
 
 @router.post("/jobs/{id}/cancel")

@@ -1,6 +1,6 @@
 """From a template to a response, with the headers that keep a page to itself."""
 
-from functools import cache
+from functools import cache, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,13 @@ from fastapi.responses import HTMLResponse
 from gradserve_common.protocol.errors import REFUSAL_STATUS, Refusal
 from gradserve_common.protocol.text import plain
 from gradserve_service.dashboard import wording
-from gradserve_service.dashboard.addresses import list_address, own_address
+from gradserve_service.dashboard.addresses import list_address
+from gradserve_service.dashboard.credentials import signed_link
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-# For all that a cookie fetches: no other origin may embed it, and no cache may keep it.
+# For all that a session fetches: no other origin may embed it, and no cache may keep it.
 PRIVATE = {
     "X-Frame-Options": "DENY",
     "X-Content-Type-Options": "nosniff",
@@ -33,18 +34,17 @@ HEADERS = PRIVATE | {
 
 def render(request: Request, template: str, status: int = 200, /, **shown: Any) -> Response:
     state = request.scope["state"]
-    signed_in = state.get("tenant") if state.get("by_cookie") else None
-    page = _environment().get_template(template).render(signed_in=signed_in, **shown)
+    session = state.get("session")
+    shown |= {"signed_in": state.get("tenant") if session else None, "signed_link": partial(signed_link, session)}
+    page = _environment().get_template(template).render(shown)
     return HTMLResponse(page, status, HEADERS)
 
 
 def refusal_page(request: Request, refusal: Refusal) -> Response:
     status = REFUSAL_STATUS[refusal.code]
     if refusal.code == "unauthorized":
-        wanted = own_address(f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}")
-        # A link from another site arrives without the cookie, which a link on this page will carry.
-        linked = request.headers.get("sec-fetch-site") == "cross-site"
-        return render(request, "sign_in.html", status, next=wanted, wrong=False, linked=linked)
+        request.scope["state"].pop("session", None)  # its key may have been revoked in mid-request
+        return render(request, "sign_in.html", status)
     passing = refusal.code == "unavailable" and request.method == "GET"
     return render(request, "refusal.html", status, title=HTTPStatus(status).phrase, refusal=refusal, live=passing)
 

@@ -1,4 +1,4 @@
-"""Trades a key for a cookie, and takes the cookie back."""
+"""Trades a key for a session, and ends the session. `static/live.js` sends these requests."""
 
 from urllib.parse import parse_qsl
 
@@ -8,8 +8,8 @@ from fastapi.responses import RedirectResponse
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store.sessions import LIFETIME_SECONDS
 from gradserve_service.context import caller
-from gradserve_service.dashboard.addresses import COOKIE, own_address
-from gradserve_service.dashboard.rendering import render
+from gradserve_service.dashboard.credentials import COOKIE, PROOF, session_of
+from gradserve_service.dashboard.rendering import PRIVATE
 
 MAX_FORM_BYTES = 16 * 1024
 
@@ -26,22 +26,28 @@ async def ask_for_key() -> Response:
 async def sign_in(request: Request) -> Response:
     context, _ = caller(request)
     form = await _form(request)
-    wanted = own_address(form.get("next", ""))
     key_id = await context.keyring.id_of(form.get("key", "").strip())
     if context.keyring.keyless:
-        return RedirectResponse(wanted, 303)
+        return Response(None, 204)
     if key_id is None:
-        response = render(request, "sign_in.html", 401, next=wanted, wrong=True, linked=False)
-        response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+        raise Refusal("unauthorized", "This key is not known here, or has been revoked.")
     await _end_session(request)
-    return _leave_cookie(request, wanted, await context.store.sessions.open(key_id), LIFETIME_SECONDS)
+    token, proof = await context.store.sessions.open(key_id)
+    response = _leave_cookie(request, token, LIFETIME_SECONDS)
+    response.headers[PROOF] = proof
+    return response
+
+
+@router.get("/signed-in")
+async def confirm_session() -> Response:
+    """The gate has answered by now if the session is over. A page that is not live asks this instead of itself."""
+    return Response(None, 204, PRIVATE)
 
 
 @router.post("/sign-out")
 async def sign_out(request: Request) -> Response:
     await _end_session(request)
-    return _leave_cookie(request, "/", "", 0)
+    return _leave_cookie(request, "", 0)
 
 
 def is_behind_tls(request: Request) -> bool:
@@ -51,12 +57,13 @@ def is_behind_tls(request: Request) -> bool:
 
 
 async def _end_session(request: Request) -> None:
-    if token := request.cookies.get(COOKIE):
-        await caller(request)[0].store.sessions.close(token)
+    sessions = caller(request)[0].store.sessions
+    if session := await session_of(request, sessions):
+        await sessions.close(session)
 
 
-def _leave_cookie(request: Request, address: str, token: str, seconds: int) -> Response:
-    response = RedirectResponse(address, 303, {"Cache-Control": "no-store"})
+def _leave_cookie(request: Request, token: str, seconds: int) -> Response:
+    response = Response(None, 204, PRIVATE)
     response.set_cookie(COOKIE, token, seconds, secure=is_behind_tls(request), httponly=True, samesite="strict")
     return response
 

@@ -1,61 +1,136 @@
-// Keeps a page live: asks for it again and changes only what differs, so focus, selection and scroll stay put.
+// Fetches a page with the session's proof, keeps it live, and clears it when the session ends.
 
-function patch(node, fresh) {
-  if (node.nodeType !== Node.ELEMENT_NODE) {
-    if (fresh.data.startsWith(node.data)) node.appendData(fresh.data.slice(node.length));
-    else if (!isSelected(node)) node.data = fresh.data;
-    return;
-  }
-  if (node.matches("input, select") || node.isEqualNode(fresh)) return;
-  for (const name of node.getAttributeNames()) {
-    if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
-  }
-  for (const { name, value } of fresh.attributes) {
-    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
-  }
-  // Children are added and removed but never moved, which would take their focus away.
-  const ids = new Set([...fresh.children].map((child) => child.id));
-  for (const child of [...node.children]) if (child.id && !ids.has(child.id)) child.remove();
-  let next = node.firstChild;
-  for (const child of [...fresh.childNodes]) {
-    let match = next;
-    while (match && !isSame(match, child) && (child.id || !match.id)) match = match.nextSibling;
-    if (match && isSame(match, child)) {
-      removeBetween(next, match);
-      patch(match, child);
-      next = match.nextSibling;
-    } else {
-      node.insertBefore(child, next);
-    }
-  }
-  removeBetween(next, null);
+import { patch } from "./patch.js";
+import { HEADER, dropProof, keepProof, send, storedProof } from "./proof.js";
+
+const WRONG_KEY = "This key is not known here, or has been revoked.";
+const NOT_KEPT = "This browser keeps no cookies or storage for this site. Allow both, and sign in again.";
+const NO_ANSWER = "The service is not answering. Try again shortly.";
+
+const byId = (id) => document.getElementById(id);
+const isSignedIn = () => byId("sign-out") !== null;
+const isLive = () => document.body.hasAttribute("data-live");
+const parse = (text) => new DOMParser().parseFromString(text, "text/html");
+const sayStale = () => (byId("stale").hidden = false);
+
+let isEmpty = false;
+let clearings = 0; // an answer to a request from before the last one must not be shown
+
+function clear() {
+  clearings += 1;
+  isEmpty = true;
+  document.title = "gradserve";
+  document.querySelector("main").replaceChildren();
+  byId("sign-out")?.remove();
 }
 
-function removeBetween(node, end) {
-  while (node !== end) {
-    const next = node.nextSibling;
-    node.remove();
-    node = next;
-  }
+function askForKey() {
+  byId("sign-in").hidden = false;
+  byId("key").focus();
 }
 
-const isSame = (node, other) => node.nodeName === other.nodeName && node.id === other.id;
-const isSelected = (node) => !getSelection().isCollapsed && getSelection().containsNode(node);
+// The answer, or null if the page has been cleared since it was asked for.
+async function ask(address, options) {
+  const [proof, asked] = [storedProof(), clearings];
+  const reply = await send(address, proof, options);
+  const text = await reply.text();
+  if (asked !== clearings) return null;
+  if (reply.status === 401) {
+    dropProof(proof); // which tells the other tabs
+    clear();
+  }
+  return { status: reply.status, page: parse(text) };
+}
 
-async function refresh() {
-  const reply = await fetch(location.href, { signal: AbortSignal.timeout(20000) });
-  if (reply.status >= 500) throw new Error(reply.statusText);
-  const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-  document.title = fresh.title;
-  patch(document.body, fresh.body);
+function show(answer) {
+  if (!answer) return;
+  const { status, page } = answer;
+  const isOurs = page.getElementById("stale") !== null; // and not a proxy's
+  if (!isOurs || (status >= 500 && !isEmpty)) return sayStale();
+  page.querySelector("noscript")?.remove();
+  document.title = page.title;
+  patch(document.body, page.body);
+  if (status === 401) askForKey();
+  else if (isEmpty && history.state?.scrollY) scrollTo(0, history.state.scrollY);
+  isEmpty = false;
+}
+
+const refresh = () => ask(location.href).then(show).catch(sayStale);
+
+function startOver() {
+  clear();
+  return refresh();
+}
+
+async function confirmSession() {
+  const answer = await ask("/signed-in").catch(() => null);
+  if (answer?.status === 401) show(answer);
+}
+
+// Why it failed, if it did.
+async function signIn(form) {
+  const body = new URLSearchParams(new FormData(form));
+  const reply = await send("/sign-in", storedProof(), { method: "POST", body }).catch(() => null);
+  if (!reply) return NO_ANSWER;
+  if (reply.status === 401) return WRONG_KEY;
+  if (!reply.ok) return parse(await reply.text()).querySelector("#refusal p")?.textContent ?? NO_ANSWER;
+  try {
+    if (reply.headers.has(HEADER)) keepProof(reply.headers.get(HEADER));
+  } catch {
+    return NOT_KEPT;
+  }
+  await startOver();
+  return byId("sign-in") ? NOT_KEPT : null;
+}
+
+// The proof goes first, so that the session is of no use even if the service cannot be told.
+async function signOut() {
+  const proof = storedProof();
+  dropProof(proof);
+  clear();
+  history.replaceState(null, "", "/");
+  await send("/sign-out", proof, { method: "POST", keepalive: true }).catch(sayStale);
+  await refresh();
+}
+
+addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (form.method !== "post" || !(isSignedIn() || byId("sign-in"))) return;
+  event.preventDefault();
+  if (form.id === "sign-out") return signOut();
+  if (isSignedIn()) return ask(form.action, { method: "POST" }).then(show).catch(sayStale);
+  const fault = await signIn(form);
+  if (fault && byId("refused")) Object.assign(byId("refused"), { textContent: fault, hidden: false });
+});
+
+// Another tab has signed in or out.
+addEventListener("storage", () => (isSignedIn() || byId("sign-in") || isEmpty) && startOver());
+
+// The back button may bring a page back from memory, whatever has happened since, so it is put away empty.
+addEventListener("pagehide", () => isSignedIn() && clear());
+addEventListener("pageshow", (event) => event.persisted && (isEmpty || byId("sign-in")) && startOver());
+
+// The browser would restore the place before the page has its content.
+addEventListener("scrollend", () => isSignedIn() && history.replaceState({ scrollY }, ""));
+
+async function look() {
+  if (isEmpty || (isLive() && !document.hidden)) await refresh();
+  else if (isSignedIn()) await confirmSession();
+}
+
+// A browser slows or stops the timers of a tab that is out of view.
+document.addEventListener("visibilitychange", () => document.hidden || look());
+
+if (byId("sign-in")) {
+  if (storedProof()) await startOver();
+  else askForKey();
 }
 
 let took = 0;
-while (document.body.hasAttribute("data-live")) {
-  const isBusy = document.querySelector(".status.running, .status.queued");
+for (;;) {
+  const isBusy = isLive() && !document.hidden && document.querySelector(".status.running, .status.queued");
   await new Promise((wake) => setTimeout(wake, Math.max(isBusy ? 1000 : 2000, Math.min(5 * took, 10000))));
-  if (document.hidden) continue;
   const started = performance.now();
-  await refresh().catch(() => (document.getElementById("stale").hidden = false));
+  await look();
   took = performance.now() - started;
 }
