@@ -45,6 +45,7 @@ services:
     command: [python, -m, gradserve.admin.first_start, /secrets/redis, /secrets/keys]
     environment:
       GRADSERVE_REDIS_PASSWORD:
+      GRADSERVE_REDIS_MEMORY: ${GRADSERVE_REDIS_MEMORY:-4g}
     restart: "no"
     network_mode: none
     mem_limit: 256m
@@ -90,6 +91,7 @@ services:
       GRADSERVE_MAX_BATCHES:
       GRADSERVE_MAX_QUEUED_JOBS:
       GRADSERVE_MAX_TENANT_BYTES:
+      GRADSERVE_MAX_TENANT_CACHE_BYTES:
       GRADSERVE_KEEP_SECONDS:
     ports:
       - "${GRADSERVE_PUBLISH:-127.0.0.1:8000}:8000"

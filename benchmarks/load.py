@@ -23,9 +23,9 @@ from tests.service.line_job import send
 
 MIB = 2**20
 # Keys that belong to no job. A blob's indexes hold it until it is swept.
-BLOB_KEYS = re.compile(r"gs:blob-[a-z]+(:default)?")
+BLOB_KEYS = re.compile(r"gs:(blob-[a-z]+|cache|cache-bytes)(:default)?")
 QUEUE_KEYS = re.compile(
-    r"gs:(counter|keys|metrics.*|served|workers|alive:\w+"
+    r"gs:(keys|metrics.*|seconds:\w+|workers|alive:\w+"
     r"|tickets:\w+:(stream|workers|leases:redelivery-sweep|(task-workers|worker-tasks):.+))"
 )
 

@@ -66,6 +66,9 @@ class AsyncClient(Kinds):
 
         return upload()
 
+    async def delete_blobs(self, blobs: Uploaded | str) -> None:
+        await self._drive(flows.delete_blobs(self._api, blobs))
+
     def remote(self, model: Any, **fields: Any) -> NoReturn:
         """Only `Client` has it."""
         raise _only_blocking("remote", "Autograd")
@@ -78,9 +81,17 @@ class AsyncClient(Kinds):
         return AsyncJob(self, job_id)
 
     async def jobs(
-        self, *, status: Status | None = None, kind: str | None = None, tag: str | None = None, limit: int = 50
+        self,
+        *,
+        status: Status | None = None,
+        kind: str | None = None,
+        tag: str | None = None,
+        limit: int = 50,
+        brief: bool = False,
     ) -> list[JobRecord]:
-        return await self._drive(flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag}, limit))
+        return await self._drive(
+            flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag, "brief": brief or None}, limit)
+        )
 
     async def workers(self) -> list[WorkerInfo]:
         return await self._drive(flows.workers(self._api))

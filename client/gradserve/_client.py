@@ -62,6 +62,10 @@ class Client(Kinds):
         self._drive(flows.upload(self._api, batches.payloads))
         return batches
 
+    def delete_blobs(self, blobs: Uploaded | str) -> None:
+        """Free the room that an upload takes, or one blob by its digest. A job that has not ended may not name it."""
+        self._drive(flows.delete_blobs(self._api, blobs))
+
     def remote(self, model: "nn.Module", **fields: Any) -> "nn.Module":
         """A module that runs `model` on a worker and takes part in local autograd, to the second order.
 
@@ -88,10 +92,18 @@ class Client(Kinds):
         return Job(self, job_id)
 
     def jobs(
-        self, *, status: Status | None = None, kind: str | None = None, tag: str | None = None, limit: int = 50
+        self,
+        *,
+        status: Status | None = None,
+        kind: str | None = None,
+        tag: str | None = None,
+        limit: int = 50,
+        brief: bool = False,
     ) -> list[JobRecord]:
-        """Your jobs' records, newest first."""
-        return self._drive(flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag}, limit))
+        """Your jobs' records, newest first. With `brief`, a long one has only what a list would show."""
+        return self._drive(
+            flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag, "brief": brief or None}, limit)
+        )
 
     def workers(self) -> list[WorkerInfo]:
         return self._drive(flows.workers(self._api))

@@ -15,10 +15,11 @@ from gradserve._api import Api, Flow, job_path, parse
 from gradserve._meters import job_meter
 from gradserve._order import Order
 from gradserve._results import RESULT_TYPES, Result
+from gradserve._transfers import delete_blobs as delete_blobs
 from gradserve._transfers import download, memory_for, send
 from gradserve._transfers import upload as upload
 from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable, job_error
-from gradserve_common.protocol.records import JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
+from gradserve_common.protocol.records import RETENTION_HEADER, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
     """Name every large file by its digest, and upload only those that the service says it lacks."""
     content_type, body = order.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
+    headers[RETENTION_HEADER] = order.retention
     wishes = {"Prefer": f"wait={wait}, result"} if wait else {}
     rounds = 0
     while True:
@@ -54,25 +56,30 @@ def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
                 reply = yield from api.call("POST", "/v1/jobs", headers=headers, body=body, deadline=deadline)
                 yield from cancel(api, parse(JobRecord, reply).id, deadline)
             raise
-        yield from send(api, [order.payloads[digest] for digest in missing])
+        yield from send(api, [order.payloads[digest] for digest in missing], order.retention)
 
 
 def run(api: Api, order: Order, expected: Container[str] = ()) -> Flow[Result]:
     """Warnings with the `expected` codes are not passed on."""
-    record = yield from _see_through(api, order)
+    record, was_at_once = yield from _see_through(api, order)
     if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
-        yield from upload(api, order.payloads.values())
-        record = yield from _see_through(api, order)
+        yield from upload(api, order.payloads.values(), order.retention)
+        record, was_at_once = yield from _see_through(api, order)
     api.warnings.pass_on(record, but=expected)
-    return (yield from result_of(api, record))
+    is_released = was_at_once and record.result is not None  # by the answer that brought it
+    result = yield from result_of(api, record)
+    if order.retention == "cache" and not is_released:
+        yield from release(api, record.id)
+    return result
 
 
-def _see_through(api: Api, order: Order) -> Flow[JobReply]:
+def _see_through(api: Api, order: Order) -> Flow[tuple[JobReply, bool]]:
+    """The ended job, and whether one request was enough."""
     record = yield from submit(api, order, WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS)
     if record.ended:
-        return record
+        return record, True
     api.warnings.pass_on(record)
-    return (yield from canceling_on_failure(api, [record.id], wait(api, record.id, None, with_result=True)))
+    return (yield from canceling_on_failure(api, [record.id], wait(api, record.id, None, with_result=True))), False
 
 
 def canceling_on_failure(api: Api, ids: Sequence[str], flow: Flow[T]) -> Flow[T]:
@@ -145,11 +152,17 @@ def delete(api: Api, job_id: str) -> Flow[None]:
     yield from api.call("DELETE", job_path(job_id))
 
 
+def release(api: Api, job_id: str) -> Flow[None]:
+    """The result is here, so the service need only cache it."""
+    with suppress(GradserveError, TimeoutError):  # it is then kept for longer
+        yield from api.call("POST", job_path(job_id, "/result/release"), deadline=time.monotonic() + CANCEL_SECONDS)
+
+
 def logs(api: Api, job_id: str) -> Flow[str]:
     return (yield from api.call("GET", job_path(job_id, "/logs"))).text
 
 
-def jobs(api: Api, filters: Mapping[str, str | None], limit: int) -> Flow[list[JobRecord]]:
+def jobs(api: Api, filters: Mapping[str, str | bool | None], limit: int) -> Flow[list[JobRecord]]:
     records: list[JobRecord] = []
     cursor = None
     while len(records) < limit:

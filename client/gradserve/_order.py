@@ -15,6 +15,7 @@ from gradserve._payloads import Payload
 from gradserve._surroundings import variables
 from gradserve.errors import RequestError
 from gradserve_common.batches.reading import Use
+from gradserve_common.protocol.records import Retention
 
 PARAMETER_SHAPED_FIELDS = ("vector", "preconditioner", "start")
 TENSOR_FIELDS = ("input_vector", "replace")
@@ -33,6 +34,8 @@ TORCH_LOSSES = {
 
 class Order:
     """One job, ready to send."""
+
+    retention: Retention = "cache"  # its caller waits, and can send any file again
 
     def __init__(self, kind: str, fields: Mapping[str, Any]) -> None:
         self._files = Files()
@@ -98,6 +101,12 @@ class Order:
         )
         if is_own_loss and "reduction" not in self._job and first_of_all is not None:
             order._job["share_of"] = order._files.add(*first_of_all)
+        return order
+
+    def kept(self) -> "Order":
+        """This job, for a caller who may not have its files when they are next needed."""
+        order = copy.copy(self)
+        order.retention = "keep"
         return order
 
     def copy_tensors(self) -> None:

@@ -45,7 +45,7 @@ class Sending:
         return running.run(api, self._spread, self._batches)
 
     def submit(self, api: Api) -> Flow[JobReply]:
-        return flows.submit(api, self._whole())
+        return flows.submit(api, self._whole().kept())
 
     def _whole(self) -> Order:
         return self._order.with_data(self._batches) if self._has_data else self._order

@@ -29,7 +29,7 @@ def run_in_training(api: Api, order: Order, sent: set[str]) -> Flow[Result]:
     sent.update(order.payloads)
     with suppress(GradserveError):
         yield from expire(api, outdated)
-    return (yield from run_and_forget(api, order, ("unreached", "dropout")))
+    return (yield from run_and_forget(api, order.kept(), ("unreached", "dropout")))
 
 
 class Series:
@@ -40,7 +40,8 @@ class Series:
         self._is_first = True
 
     def run(self, kind: str, **fields: Any) -> Result:
-        result = self._run(self._order.extended(kind, fields))
+        order = self._order.extended(kind, fields)
+        result = self._run(order.kept() if self._is_first else order)
         if self._is_first:
             device = "cpu" if result.stats.device == "cpu" else "cuda"  # another type would draw other dropout masks
             self._order, self._is_first = self._order.extended(kind, {"device": device}).fixed(), False

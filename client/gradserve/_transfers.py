@@ -1,6 +1,7 @@
 """Blobs on their way up, and results on their way down."""
 
 import mmap
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,22 +10,36 @@ from typing import BinaryIO
 from urllib.parse import urlencode
 
 from gradserve._api import Api, Flow, job_path, parse
+from gradserve._inputs import Uploaded
 from gradserve._meters import byte_meter
 from gradserve._payloads import Payload
 from gradserve.errors import RequestError
-from gradserve_common.protocol.records import BlobInfo, JobRecord
+from gradserve_common.protocol.files import DIGEST_PATTERN
+from gradserve_common.protocol.records import RETENTION_HEADER, BlobInfo, JobRecord, Retention
 
 DIGESTS_IN_A_URL = 90  # within the 8 KiB that proxies allow
 
 
-def upload(api: Api, payloads: Iterable[Payload]) -> Flow[None]:
+def upload(api: Api, payloads: Iterable[Payload], retention: Retention = "keep") -> Flow[None]:
     missing = []
     for payload in {payload.digest: payload for payload in payloads}.values():
         try:
-            yield from api.call("HEAD", f"/v1/blobs/{payload.digest}")
+            yield from api.call("HEAD", f"/v1/blobs/{payload.digest}", headers={RETENTION_HEADER: retention})
         except RequestError:  # if it is more than a missing blob, the upload's refusal has the words for it
             missing.append(payload)
-    yield from send(api, missing)
+    yield from send(api, missing, retention)
+
+
+def delete_blobs(api: Api, blobs: Uploaded | str) -> Flow[None]:
+    """Those that are already gone are passed over, so that it can be repeated."""
+    if not isinstance(blobs, Uploaded) and not (isinstance(blobs, str) and re.fullmatch(DIGEST_PATTERN, blobs)):
+        raise RequestError(f"Expected what upload() returned, or a digest such as 'sha256:…', not {blobs!r:.80}.")
+    for digest in [blobs] if isinstance(blobs, str) else dict.fromkeys(it.digest for it in blobs.payloads):
+        try:
+            yield from api.call("DELETE", f"/v1/blobs/{digest}")
+        except RequestError as refusal:
+            if refusal.code != "not_found":
+                raise
 
 
 def expire(api: Api, digests: Sequence[str]) -> Flow[None]:
@@ -55,7 +70,7 @@ def download(api: Api, record: JobRecord, file: BinaryIO | mmap.mmap) -> Flow[No
         yield from api.call("GET", job_path(record.id, "/result"), open_sink=from_start)
 
 
-def send(api: Api, payloads: Sequence[Payload]) -> Flow[None]:
+def send(api: Api, payloads: Sequence[Payload], retention: Retention) -> Flow[None]:
     with byte_meter("Uploading", sum(payload.size for payload in payloads), shown=api.shows_progress) as meter:
 
         def metered(payload: Payload, done: int) -> Iterator[bytes]:
@@ -66,6 +81,7 @@ def send(api: Api, payloads: Sequence[Payload]) -> Flow[None]:
 
         for payload, done in zip(payloads, accumulate((it.size for it in payloads), initial=0), strict=False):
             headers = {"Content-Type": "application/octet-stream", "Content-Length": str(payload.size)}
+            headers[RETENTION_HEADER] = retention
             reply = yield from api.call("POST", "/v1/blobs", headers=headers, body=partial(metered, payload, done))
             if parse(BlobInfo, reply).blob != payload.digest:
                 raise payload.changed()

@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     max_batches: PositiveInt = 100_000
     max_queued_jobs: PositiveInt = 10_000
     max_tenant_bytes: PositiveInt = 500 * GIB
+    max_tenant_cache_bytes: int = Field(default=20 * GIB, ge=0)
     min_free_bytes: int = Field(default=256 * MIB, ge=0)
     keep_seconds: float = Field(default=7 * 24 * 3600, ge=1)
 

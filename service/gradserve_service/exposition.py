@@ -89,8 +89,9 @@ class Exposition(Collector):
             if slot.device_memory_mib:
                 limits[_device(slot), "device"] += slot.device_memory_mib * MIB
         yield _gauge("slot_memory_limit_bytes", "What the live slots may use, together.", ["device", "memory"], limits)
-        blobs = {(tenant,): it.blob_bytes for tenant, it in self.figures.items()}
-        yield _gauge("blob_bytes", "The size of the stored blobs.", ["tenant"], blobs)
+        for name, what in (("blob", "the stored blobs"), ("result", "the stored results"), ("cache", "the cache")):
+            sizes = {(tenant,): getattr(figures, f"{name}_bytes") for tenant, figures in self.figures.items()}
+            yield _gauge(f"{name}_bytes", f"The size of {what}.", ["tenant"], sizes)
         if self.redis_bytes is not None:
             yield GaugeMetricFamily("gradserve_redis_memory_bytes", "What Redis holds.", self.redis_bytes)
 

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from gradserve_common.protocol.errors import Problem
+from gradserve_common.protocol.records import RETENTION_HEADER
 from gradserve_common.protocol.requests import JOB_REQUEST
 from gradserve_service.problems import MEDIA_TYPE
 
@@ -40,6 +41,7 @@ def header(name: str, description: str) -> dict[str, Any]:
 PREFER = header(
     "Prefer", "`wait=N` waits up to N seconds for the job to end; `result` adds a small result. All else is ignored."
 )
+RETENTION = header(RETENTION_HEADER, "`cache` lets the files be evicted, since you can send them again.")
 
 
 def install(app: FastAPI) -> None:

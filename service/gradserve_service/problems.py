@@ -77,7 +77,7 @@ def refusal_for(request: Request, error: Exception) -> Refusal:
             return Refusal("invalid_request", "The request ended before its body did.")
         case BucketFull():
             return Refusal(
-                "storage_full", f"The service's disk is full: {error}. Delete jobs or add room, then try again."
+                "storage_full", f"The service's storage is full: {error}. Delete jobs or add room, then try again."
             )
         case DatabaseDown() | BucketDown():
             part = "Redis" if isinstance(error, DatabaseDown) else "The blob storage"

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fastapi import Request, Response
+from starlette.background import BackgroundTask
 
 from gradserve_common.protocol.records import JobRecord, JobReply
 from gradserve_common.store.buckets.bucket import BucketDown
 from gradserve_common.store.changes import Watch
 from gradserve_service.context import caller
+from gradserve_service.retention import note_download, retention
 
 SMALL_RESULT_BYTES = 128 * 1024
 BETWEEN_COMMAS = re.compile(r'(?:[^,"]|"(?:[^"\\]|\\.)*+"?)++')  # a quoted string may hold one
@@ -53,4 +55,7 @@ async def reply(request: Request, record: JobRecord, wishes: Preferences, status
         with suppress(FileNotFoundError, BucketDown):  # asking for the result itself says what is wrong
             content = await context.store.results.read(tenant, record)
             record = JobReply(**record.__dict__, result=base64.b64encode(content).decode())
-    return Response(record.model_dump_json(), status, {"Vary": "Prefer"}, "application/json")
+    response = Response(record.model_dump_json(), status, {"Vary": "Prefer"}, "application/json")
+    if isinstance(record, JobReply) and retention(request) == "cache":
+        response.background = BackgroundTask(note_download, request, record.id)
+    return response

@@ -129,7 +129,7 @@ def test_no_key_outlives_a_deleted_job(idle):
     assert idle.http.post(f"{path}/cancel").json()["status"] == "canceled"
     assert idle.http.delete(path).status_code == 204
     left = {key for key in idle.redis.scan_iter() if not key.startswith(("gs:tickets", "gs:metrics", "gs:keys"))}
-    assert left == {"gs:blob-bytes", "gs:blob-sizes:ann", "gs:blob-uses:ann"}
+    assert left == {"gs:blob-bytes", "gs:blob-sizes:ann", "gs:blob-uses:ann", "gs:seconds:cpu"}
 
 
 def test_events_follow_the_record_to_its_end(idle):

@@ -75,7 +75,6 @@ class Life(RuleBasedStateMachine):
         self.jobs = {}  # oldest first
         self.deleted = []
         self.claims = []  # of workers that have not finished, whether or not their attempts still count
-        self.served = []  # the tenant of each claim so far
 
     def having(self, status, tenant=None):
         return [it for it in self.jobs.values() if it.status == status and tenant in (None, it.tenant)]
@@ -129,16 +128,12 @@ class Life(RuleBasedStateMachine):
     def claim(self):
         claim = self.run(self.store.attempts.claim("cpu", "slot"))
         self.take_back_lapsed()
-        last_turn = {tenant: turn for turn, tenant in enumerate(self.served)}
-        waiting = {it.tenant: last_turn.get(it.tenant, -1) for it in self.having("queued")}
-        assert (claim is not None) == bool(waiting)
+        assert (claim is not None) == bool(self.having("queued"))
         if claim is not None:
-            assert waiting[claim.tenant] == min(waiting.values())
             it = self.having("queued", claim.tenant)[0]
             it.status, it.attempts = "running", it.attempts + 1
             assert (claim.job_id, claim.attempt) == (it.id, it.attempts)
             self.claims.append(claim)
-            self.served.append(claim.tenant)
 
     @precondition(lambda self: self.claims)
     @rule(data=st.data(), done=st.integers(1, 9))

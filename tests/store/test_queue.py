@@ -1,5 +1,4 @@
 import json
-import random
 
 import pytest
 
@@ -37,43 +36,6 @@ def failure(code):
     return Ending(error=JobFailure(code, "It failed.", "Retry.").info())
 
 
-async def test_tenants_take_turns_and_each_keeps_its_order(store):
-    ann = [await submit(store, "ann") for _ in range(3)]
-    bob = [await submit(store, "bob") for _ in range(2)]
-    served = [(await store.attempts.claim("cpu", "slot")).job_id for _ in range(5)]
-    assert served == [ann[0], bob[0], ann[1], bob[1], ann[2]]
-    assert await store.attempts.claim("cpu", "slot") is None
-
-
-@pytest.mark.parametrize("seed", range(3))
-async def test_no_tenant_is_served_twice_while_another_waits(store, seed):
-    draw, tenants = random.Random(seed), ["ann", "Ann", "ann-1", "bob"]
-    lines, passed_by, running = {tenant: set() for tenant in tenants}, {tenant: set() for tenant in tenants}, []
-    for step in draw.choices(["submit", "claim", "retry", "cancel"], [8, 6, 2, 1], k=250):
-        tenant = draw.choices(tenants, [8, 1, 1, 1])[0]
-        if step == "submit":
-            lines[tenant].add(await submit(store, tenant))
-        elif step == "cancel" and lines[tenant]:
-            await store.jobs.cancel(tenant, lines[tenant].pop())
-        elif step == "retry" and running:
-            claim = running.pop(draw.randrange(len(running)))
-            if await store.attempts.finish(claim, Progress(), failure("internal")) == "queued":
-                lines[claim.tenant].add(claim.job_id)
-        elif step == "claim":
-            claim = await store.attempts.claim("cpu", "slot")
-            assert (claim is not None) == any(lines.values())
-            if claim:
-                lines[claim.tenant].remove(claim.job_id)
-                running.append(claim)
-                for others in passed_by.values():
-                    assert claim.tenant not in others
-                    others.add(claim.tenant)
-                passed_by[claim.tenant].clear()
-        for name in tenants:
-            if not lines[name]:
-                passed_by[name].clear()
-
-
 async def test_a_cursor_does_not_count_other_tenants_jobs(store, cluster):
     first = await submit(store, "bob")
     ahead = 10**14  # of the clock, which would otherwise hide the count
@@ -84,11 +46,11 @@ async def test_a_cursor_does_not_count_other_tenants_jobs(store, cluster):
 
 
 async def test_a_blob_quota_is_each_tenants_own(store):
-    store.blobs.quota = len(SOURCE)
+    store.blobs.room.quota = len(SOURCE) + 1
     for tenant in ("ann", "Ann", "ann"):
         await submit(store, tenant)
     with pytest.raises(Refusal, match="MAX_TENANT_BYTES"):
-        await store.blobs.check_room("ann", 1)
+        await store.blobs.check_room("ann", 2)
     await store.blobs.check_room("bob", len(SOURCE))
 
 

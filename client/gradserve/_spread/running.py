@@ -35,6 +35,8 @@ def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
     merger = Merger(spread, records)
     for record in records:
         merger.add((yield from flows.result_of(api, record)))
+    for record in records:
+        yield from flows.release(api, record.id)
     result = merger.result()
     if any(it.progress.done != len(share.batches) for it, share in zip(records[:-1], shares, strict=False)):
         result.warnings.append("A file holds several batches, so random draws differ from those of a single job.")

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
 from gradserve.admin.certificates import CannotCertify, new_authority, new_server, without_key
 
 FIRST_TENANT = "owner"
@@ -52,7 +54,7 @@ def _names_one_machine(host: str) -> bool:
     return bool(host)
 
 
-def prepare_redis(folder: Path, chosen_password: str | None, hub: Hub | None = None) -> None:
+def prepare_redis(folder: Path, chosen_password: str | None, hub: Hub | None = None, memory: str | None = None) -> None:
     with _locked(folder):
         password = chosen_password or _read(folder / "password") or secrets.token_hex(24)
         if password != password.strip():
@@ -60,7 +62,8 @@ def prepare_redis(folder: Path, chosen_password: str | None, hub: Hub | None = N
         escaped = "".join(f"\\x{byte:02x}" for byte in password.encode())
         _write(folder / "password", password, OWNER_AND_GROUP)
         encryption = _prepare_tls(folder, password, hub) if hub else []
-        _write(folder / "redis.conf", "\n".join([f'requirepass "{escaped}"', *encryption]), OWNER_AND_GROUP)
+        lines = [f'requirepass "{escaped}"', *encryption, *_memory_bound(memory)]
+        _write(folder / "redis.conf", "\n".join(lines), OWNER_AND_GROUP)
 
 
 def _prepare_tls(folder: Path, password: str, hub: Hub) -> list[str]:
@@ -74,6 +77,15 @@ def _prepare_tls(folder: Path, password: str, hub: Hub) -> list[str]:
     url = f"rediss://:{quote(password, safe='')}@{host}:{hub.port}/0?ssl_ca_data={trusted}"
     _write(folder / "worker.env", f"GRADSERVE_REDIS_URL={url}", OWNER)
     return [f"tls-port {TLS_PORT}", f'tls-cert-file "{server}"', f'tls-key-file "{server}"', "tls-auth-clients no"]
+
+
+def _memory_bound(container_limit: str | None) -> list[str]:
+    """The service takes no new job at 80% of this. That leaves half of the container for rewriting Redis's log."""
+    try:
+        limit = TypeAdapter(ByteSize).validate_python(container_limit or 0)
+    except ValidationError:
+        sys.exit(f"GRADSERVE_REDIS_MEMORY is {container_limit!r}. Give a size such as 4g.")
+    return [f"maxmemory {int(0.625 * limit)}"] if limit else []
 
 
 def prepare_key(folder: Path) -> None:
@@ -117,7 +129,8 @@ def main(arguments: list[str]) -> None:
     published = os.environ.get("GRADSERVE_REDIS_PUBLISH")
     hub = find_hub(published, os.environ.get("GRADSERVE_REDIS_HOSTS", ""), keys_folder) if published else None
     try:
-        prepare_redis(redis_folder, os.environ.get("GRADSERVE_REDIS_PASSWORD"), hub)
+        password, memory = os.environ.get("GRADSERVE_REDIS_PASSWORD"), os.environ.get("GRADSERVE_REDIS_MEMORY")
+        prepare_redis(redis_folder, password, hub, memory)
         prepare_key(keys_folder)
     except CannotCertify as error:
         sys.exit(f"Cannot make Redis's certificate: {error}. GRADSERVE_PYTHON_IMAGE needs OpenSSL 3 or later.")

@@ -22,7 +22,7 @@ def jobs(
 
     filters: dict[str, Any] = {"status": status, "kind": kind, "tag": tag}
     with gradserve.Client(url) as client:
-        show_records(client.jobs(**filters, limit=limit), as_json)
+        show_records(client.jobs(**filters, limit=limit, brief=not as_json), as_json)
 
 
 def show(job: JobId, as_json: Json = False, url: Url = None) -> None:

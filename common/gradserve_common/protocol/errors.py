@@ -13,6 +13,7 @@ REFUSAL_STATUS = {
     "method_not_allowed": 405,
     "conflict": 409,
     "blob_missing": 409,
+    "result_evicted": 410,
     "too_large": 413,
     "queue_full": 429,
     "internal": 500,

@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field, model_validator
 from gradserve_common.protocol.errors import ErrorInfo
 
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
+Retention = Literal["keep", "cache"]  # `cache` is for a file that its sender has, and can send again
+RETENTION_HEADER = "Gradserve-Retention"
 ENDED = frozenset({"succeeded", "failed", "canceled"})
 
 
@@ -49,6 +51,7 @@ class JobRecord(BaseModel):
     tensors: dict[str, TensorInfo] = Field(default_factory=dict)
     result_bytes: int = 0
     result_digest: str | None = Field(default=None, description="Of the result's file, as `xxh3-128:HEX`.")
+    result_evicted: bool = Field(default=False, description="It was downloaded, and has since left the cache.")
     has_plot: bool = False
     warnings: list[str] = Field(default_factory=list)
     warning_codes: list[str] = Field(default_factory=list, description="One for each of `warnings`, in their order.")

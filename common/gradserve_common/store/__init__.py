@@ -16,6 +16,7 @@ from gradserve_common.store.jobs import Jobs
 from gradserve_common.store.metrics import Metrics
 from gradserve_common.store.redis_log import RedisLog
 from gradserve_common.store.results import Results
+from gradserve_common.store.room import Room
 from gradserve_common.store.sessions import Sessions
 from gradserve_common.store.tickets import Tickets
 from gradserve_common.store.workers import Workers
@@ -57,9 +58,10 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
     bucket = open_bucket(blob_url, settings.min_free_bytes, spool, PATIENCE_LEASES * settings.lease_seconds)
     cache = Cache(bucket, local, settings.cache_bytes, settings.min_free_bytes) if isinstance(bucket, S3) else None
     async with Database(redis_url) as database, Tickets(redis_url, settings.lease_seconds) as tickets:
-        blobs = Blobs(database, bucket, settings.max_tenant_bytes, cache)
+        room = Room(database, bucket, settings.max_tenant_bytes, settings.max_tenant_cache_bytes)
+        blobs = Blobs(database, bucket, room, cache)
         jobs = Jobs(database, bucket, blobs, tickets, settings.max_queued_jobs)
-        attempts = Attempts(database, bucket, tickets, settings.lease_seconds)
+        attempts = Attempts(database, bucket, tickets, room, settings.lease_seconds)
         workers = Workers(database, settings.lease_seconds)
         yield Store(
             database,

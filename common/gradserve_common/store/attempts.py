@@ -11,10 +11,12 @@ from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import MIB
 from gradserve_common.store.buckets.bucket import Bucket, BucketDown, result_key
 from gradserve_common.store.database import Database, DatabaseDown, Wait, pairs
+from gradserve_common.store.room import HOW_TO_MAKE_ROOM, QUOTA_SETTING, Room
 from gradserve_common.store.tickets import Pool, Tickets
 from gradserve_common.store.views import Ending
 
 LINGER_SECONDS = 1
+BRIEF_ENOUGH = 2048  # characters of an outcome, for a list of jobs to read
 LOST = Ending(
     error=JobFailure(
         "worker_lost",
@@ -36,9 +38,9 @@ class Claim:
 
 
 class Attempts:
-    def __init__(self, database: Database, bucket: Bucket, tickets: Tickets, lease_seconds: float) -> None:
-        self._bucket = bucket
-        self._database, self._tickets, self._lease = database, tickets, lease_seconds
+    def __init__(self, database: Database, bucket: Bucket, tickets: Tickets, room: Room, lease_seconds: float) -> None:
+        self._database, self._bucket, self._tickets, self._room = database, bucket, tickets, room
+        self._lease = lease_seconds
 
     async def claim_next_to_arrive(self, pool: Pool, slot: str) -> Claim | None:
         """Linger on the ticket in hand. Small jobs come in runs, and a new ticket is a fifth of such a job's time."""
@@ -59,7 +61,10 @@ class Attempts:
         return bool(await self._database.run("report", *arguments))
 
     async def finish(self, claim: Claim, progress: Progress, ending: Ending) -> str | None:
-        """The job's new status, or None if this attempt no longer counts. Adds the job's wait to `ending`."""
+        """The job's new status, or None if this attempt no longer counts.
+
+        It adds the job's wait to `ending`, and makes a failure of it if the tenant has no room for its result.
+        """
         status = await self._finish(claim, progress, ending, "unsynced")
         if status != "unsynced":
             return status
@@ -73,15 +78,19 @@ class Attempts:
 
     async def _finish(self, claim: Claim, progress: Progress, ending: Ending, result_state: str) -> str | None:
         verdict = "succeeded" if ending.error is None else "retry" if ending.error.code in RETRIED else "failed"
-        peak_mib = ending.stats.peak_memory_mib
+        peak_mib, outcome = ending.stats.peak_memory_mib, ending.model_dump_json()
         answer: tuple[str, str] | None = await self._database.run(
             "finish",
-            *(claim.job_id, claim.attempt, verdict, progress.model_dump_json(), ending.model_dump_json()),
+            *(claim.job_id, claim.attempt, verdict, progress.model_dump_json(), outcome),
             *(ending.error.code if ending.error else "", "" if peak_mib is None else round(peak_mib * MIB)),
+            *(ending.result_bytes, ending.brief().model_dump_json() if len(outcome) > BRIEF_ENOUGH else ""),
             result_state,
         )
         if answer is None:
             return None
+        if answer[0] == "over_quota":
+            await self._make_room(claim, ending, quota=int(answer[1]))
+            return await self._finish(claim, progress, ending, result_state)
         status, queued_s = answer
         ending.stats.queued_s = float(queued_s)
         if status == "queued":
@@ -97,6 +106,16 @@ class Attempts:
                     await self._tickets.add(pool)
         for change in await self._database.run("unlogged"):
             _log_change(**json.loads(change))
+
+    async def _make_room(self, claim: Claim, ending: Ending, quota: int) -> None:
+        with suppress(BucketDown):  # the count has gone down all the same
+            if not await self._room.make(claim.tenant, ending.result_bytes, quota):
+                message = (
+                    f"The job's result has {ending.result_bytes:,} bytes, and with it your blobs and results would "
+                    f"pass the limit of {quota:,} ({QUOTA_SETTING})."
+                )
+                failure = JobFailure("storage_full", message, HOW_TO_MAKE_ROOM, limit=quota, setting=QUOTA_SETTING)
+                ending.error, ending.tensors, ending.result_bytes, ending.has_plot = failure.info(), {}, 0, False
 
 
 def _log_change(event: str, status: str, **job: object) -> None:

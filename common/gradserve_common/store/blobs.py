@@ -3,18 +3,21 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.records import Retention
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, discard, storage_errors
 from gradserve_common.store.buckets.cache import Cache
 from gradserve_common.store.database import Database
+from gradserve_common.store.room import Room, redis_full
 from gradserve_common.store.soundness import Soundness
 
 BUFFER_BYTES = 2**20
+Verdict = tuple[str, Any]  # a script's word, and what goes with it
 
 
 class Incoming:
@@ -58,47 +61,51 @@ class Incoming:
 
 
 class Blobs:
-    def __init__(self, database: Database, bucket: Bucket, quota: int, cache: Cache | None = None) -> None:
-        self._database, self._bucket, self.quota, self.cache = database, bucket, quota, cache
+    def __init__(self, database: Database, bucket: Bucket, room: Room, cache: Cache | None = None) -> None:
+        self._database, self._bucket, self.room, self.cache = database, bucket, room, cache
         self._soundness = Soundness(database, bucket)
 
     async def check_room(self, tenant: str, size: int) -> None:
         """Refuse before a blob of this size is sent."""
-        if size + int(await self._database.run("blob_bytes", tenant)) > self.quota:
-            await self.heed("over_quota", tenant, ())
+        await self.room.require(tenant, size)
         self._bucket.check_room(size)
 
-    async def add(self, tenant: str, blob: Incoming) -> None:
+    async def add(self, tenant: str, blob: Incoming, retention: Retention = "keep") -> None:
         started = time.monotonic()
         await self.write(tenant, blob)
-        age = time.monotonic() - started
-        verdict = await self._database.run("blob_add", tenant, blob.digest, blob.size, age, self.quota)
-        await self.heed(verdict, tenant, [blob.digest])
 
-    async def heed(self, verdict: str | None, tenant: str, written: Iterable[str]) -> None:
-        """Raise if a script has objected to the files that were just written."""
-        if verdict == "swept":
-            raise Refusal("unavailable", "An old copy of this blob was being removed as it arrived. Send it again.")
-        if verdict == "over_quota":
+        def note() -> Awaitable[Verdict]:
+            age = time.monotonic() - started
+            return self._database.run("blob_add", tenant, blob.digest, blob.size, age, self.room.quota, retention)
+
+        await self.admit(note, tenant, [blob.digest])
+
+    async def admit(self, script: Callable[[], Awaitable[Verdict]], tenant: str, written: Iterable[str]) -> Verdict:
+        """Run a script that makes blobs of the files just written, making room if it asks. Raises if it objects."""
+        try:
+            while (answer := await script())[0] == "over_quota":
+                await self.room.require(tenant, answer[1])
+            if answer[0] == "redis_full":
+                raise redis_full(*answer[1])
+        except Refusal:
             for digest in written:
                 await self.delete_unless_known(tenant, digest)
-            raise Refusal(
-                "storage_full",
-                f"Your blobs would take more than {self.quota:,} bytes, the limit (GRADSERVE_MAX_TENANT_BYTES). "
-                "Unused ones are removed as they grow old (GRADSERVE_KEEP_SECONDS): wait, or have either changed.",
-                limit=self.quota,
-                setting="GRADSERVE_MAX_TENANT_BYTES",
-            )
+            raise
+        if answer[0] == "swept":
+            raise Refusal("unavailable", "An old copy of this blob was being removed as it arrived. Send it again.")
+        return answer
+
+    async def delete(self, tenant: str, digest: str) -> None:
+        verdict, job_id = await self._database.run("blob_delete", tenant, digest)
+        if verdict == "not_found":
+            raise Refusal("not_found", f"There is no blob {digest}.")
+        if verdict == "in_use":
+            raise Refusal("conflict", f"Job {job_id} needs this blob. Cancel it, or wait for it to end.", job=job_id)
+        await self.room.delete_claimed(tenant, digest)
 
     async def delete_unless_known(self, tenant: str, digest: str) -> None:
         if await self._database.run("sweep_stray", tenant, digest):
-            await self.delete_claimed(tenant, digest)
-
-    async def delete_claimed(self, tenant: str, digest: str) -> None:
-        try:
-            await self._bucket.delete(blob_key(tenant, digest))
-        finally:
-            await self._database.run("sweep_done", tenant, digest)
+            await self.room.delete_claimed(tenant, digest)
 
     async def write(self, tenant: str, blob: Incoming) -> None:
         """Store the file alone. Accepting a job that names it makes it known."""
@@ -118,9 +125,9 @@ class Blobs:
     async def expire(self, tenant: str, digests: Iterable[str], keep_seconds: float, grace_seconds: float) -> None:
         await self._database.run("blob_expire", tenant, keep_seconds, grace_seconds, *digests)
 
-    async def renew(self, tenant: str, digest: str) -> int | None:
+    async def renew(self, tenant: str, digest: str, retention: Retention = "keep") -> int | None:
         """The blob's size if it is there, and sound."""
-        size = await self._database.run("blob_renew", tenant, digest)
+        size = await self._database.run("blob_renew", tenant, digest, retention)
         if size is None:
             return None
         if not await self._soundness.holds(tenant, digest, int(size)):

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import structlog
 from redis.asyncio import BlockingConnectionPool, Redis
-from redis.exceptions import NoScriptError, RedisError
+from redis.exceptions import NoScriptError, OutOfMemoryError, RedisError
 
 from gradserve_common.settings import Misconfigured
 from gradserve_common.store.buckets.bucket import BucketFull
@@ -33,7 +33,7 @@ class DatabaseDown(Exception):
 
 
 class DatabaseFull(DatabaseDown, BucketFull):
-    """Redis's disk has no room."""
+    """Redis has no room, on its disk or in its memory."""
 
 
 class DatabaseUntrusted(DatabaseDown):
@@ -71,6 +71,8 @@ class Database:
                 raise DatabaseUntrusted(f"Redis's certificate is not trusted: {fault}. {self._tls_advice}") from error
             if self._is_plain and isinstance(error.__context__, ConnectionResetError):
                 raise DatabaseDown(f"{error}. {SPEAK_TLS}") from error
+            if "OOM command not allowed" in str(error) or isinstance(error, OutOfMemoryError):
+                raise DatabaseFull("Redis has reached its maxmemory") from error
             kind = DatabaseFull if "No space left" in str(error) else DatabaseDown
             raise kind(str(error) or f"no answer in {REPLY_SECONDS} s") from error
 

@@ -5,15 +5,15 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from contextlib import suppress
 from itertools import chain
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.files import files_in
-from gradserve_common.protocol.records import JobPage, JobRecord
+from gradserve_common.protocol.records import JobPage, JobRecord, Retention
 from gradserve_common.protocol.requests import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
-from gradserve_common.store.blobs import Blobs, Incoming
+from gradserve_common.store.blobs import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
 from gradserve_common.store.database import Database, DatabaseDown
 from gradserve_common.store.tickets import Tickets
@@ -37,6 +37,7 @@ class Jobs:
         job_id: str = "",
         once: str = "",
         to_keep: bool = False,
+        retention: Retention = "keep",
     ) -> JobRecord:
         """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key.
 
@@ -61,12 +62,15 @@ class Jobs:
         variables = sorted(request.env or ()) if isinstance(request, ModelRequest) else []
         known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}
         head = json.dumps(known, ensure_ascii=False)
-        verdict, answer = await self._database.run(
-            "submit",
-            *(VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint, self._max_queued),
-            *(time.monotonic() - started, self._blobs.quota, *chain.from_iterable(sizes.items())),
-        )
-        await self._blobs.heed(verdict, tenant, (digest for digest, size in sizes.items() if size != ""))
+        described = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
+
+        def accept() -> Awaitable[Verdict]:
+            terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
+            kept = "keep" if request.tags else retention
+            return self._database.run("submit", *described, *terms, kept, *chain.from_iterable(sizes.items()))
+
+        written = [digest for digest, size in sizes.items() if size != ""]
+        verdict, answer = await self._blobs.admit(accept, tenant, written)
         if verdict == "conflict":
             for part in parts:
                 await self._blobs.delete_unless_known(tenant, part.digest)
@@ -92,9 +96,11 @@ class Jobs:
     async def cancel(self, tenant: str, job_id: str) -> JobRecord:
         return _found(job_id, await self._database.run("cancel", tenant, job_id))
 
-    async def page(self, tenant: str, filters: Mapping[str, str | None], limit: int, cursor: str | None) -> JobPage:
+    async def page(
+        self, tenant: str, filters: Mapping[str, str | None], limit: int, cursor: str | None, *, brief: bool = False
+    ) -> JobPage:
         indexes = [f"{field}:{value}" for field, value in filters.items() if value is not None] or ["all"]
-        found = await self._database.run("list", tenant, cursor or "+inf", limit + 1, *indexes)
+        found = await self._database.run("list", tenant, cursor or "+inf", limit + 1, int(brief), *indexes)
         return JobPage(
             items=[to_record(view) for _, view in found[:limit]],
             next_cursor=str(found[limit - 1][0]) if len(found) > limit else None,

@@ -28,6 +28,8 @@ class Figures:
     """One tenant's. Counters and histograms are keyed by their name, and then their labels' values."""
 
     blob_bytes: int
+    result_bytes: int
+    cache_bytes: int
     counters: dict[tuple[str, ...], int] = field(default_factory=dict)
     histograms: dict[tuple[str, ...], Histogram] = field(default_factory=lambda: defaultdict(Histogram))
 
@@ -54,7 +56,7 @@ class Metrics:
     async def figures(self, tenant: str | None) -> dict[str, Figures]:
         """By tenant."""
         answer = await self._database.run("metrics", tenant or "")
-        return {name: _figures(pairs(fields), int(blob_bytes)) for name, fields, blob_bytes in answer}
+        return {name: _figures(pairs(fields), sizes) for name, fields, *sizes in answer}
 
     async def redis_bytes(self) -> int | None:
         """None from a Redis that does not let us ask."""
@@ -64,8 +66,8 @@ class Metrics:
         return None
 
 
-def _figures(fields: dict[str, str], blob_bytes: int) -> Figures:
-    figures = Figures(blob_bytes)
+def _figures(fields: dict[str, str], sizes: list[int]) -> Figures:
+    figures = Figures(sizes[0], sizes[1], sizes[2])
     for name, value in fields.items():
         match name.split():
             case [*series, "sum"]:

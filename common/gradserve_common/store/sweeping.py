@@ -20,9 +20,10 @@ async def sweep_old(store: Store, keep_seconds: float) -> None:
     while (jobs := await store.database.run("sweep_jobs", keep_seconds)) and jobs != tried:
         await store.bucket.each(forget, jobs)
         tried = jobs
+    await store.blobs.room.trim_all()
     while blobs := await store.database.run("sweep_blobs", keep_seconds):
         try:
-            await store.bucket.each(lambda blob: store.blobs.delete_claimed(*blob), blobs)
+            await store.bucket.each(lambda blob: store.blobs.room.delete_claimed(*blob), blobs)
         except BucketDown:
             for blob in blobs:  # or they could not be uploaded again until their claims lapsed
                 await store.database.run("sweep_done", *blob)

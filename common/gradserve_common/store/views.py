@@ -14,6 +14,8 @@ from gradserve_common.protocol.errors import ErrorInfo, Refusal
 from gradserve_common.protocol.records import JobRecord, Stats, TensorInfo
 
 VERSION = "1"
+HEADLINES = ("eigenvalues", "trace", "loss")  # the first that a job has stands for it in a list
+BRIEF_CHARACTERS = 300
 
 
 class Ending(BaseModel):
@@ -32,6 +34,15 @@ class Ending(BaseModel):
     def add_warnings(self, codes_by_text: Mapping[str, str]) -> None:
         self.warnings += codes_by_text.keys()
         self.warning_codes += codes_by_text.values()
+
+    def brief(self) -> "Ending":
+        """What a list of jobs shows. It keeps the number of the warnings and the findings."""
+        values = {name: self.values[name] for name in HEADLINES if name in self.values}
+        if isinstance(findings := self.values.get("findings"), list):
+            values["findings"] = [{"code": "", "message": ""}] * len(findings)
+        warnings = [text[:BRIEF_CHARACTERS] if at == 0 else "" for at, text in enumerate(self.warnings)]
+        error = self.error and ErrorInfo(code=self.error.code, message=self.error.message[:BRIEF_CHARACTERS])
+        return self.model_copy(update={"values": values, "tensors": {}, "warnings": warnings, "error": error})
 
 
 def to_record(view: list[Any]) -> JobRecord:

@@ -31,7 +31,7 @@ async def show_jobs(
     context, tenant = caller(request)
     store = context.store
     filters = {name: value for name, value in {"status": status, "kind": kind, "tag": tag}.items() if value}
-    page = await store.jobs.page(tenant, filters, PAGE_JOBS, cursor)
+    page = await store.jobs.page(tenant, filters, PAGE_JOBS, cursor, brief=True)
     return render(
         request,
         "jobs.html",

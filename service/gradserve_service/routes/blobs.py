@@ -10,14 +10,15 @@ from gradserve_common.protocol.records import BlobInfo
 from gradserve_common.store.blobs import Incoming
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
-from gradserve_service.openapi import BLOB_BODY
+from gradserve_service.openapi import BLOB_BODY, RETENTION
+from gradserve_service.retention import retention
 
 router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 EXCESS = "The blob has more than {:,} bytes"
 GRACE_SECONDS = 600
 
 
-@router.post("", status_code=201, openapi_extra={"requestBody": BLOB_BODY})
+@router.post("", status_code=201, openapi_extra={"requestBody": BLOB_BODY, "parameters": [RETENTION]})
 async def upload_blob(request: Request) -> BlobInfo:
     """Store the raw body, and give the digest that names it."""
     context, tenant = caller(request)
@@ -31,7 +32,7 @@ async def upload_blob(request: Request) -> BlobInfo:
         async for piece in request.stream():
             enforce(context.settings, "max_blob_bytes", blob.size + len(piece), EXCESS)
             await blob.write(piece)
-        await context.store.blobs.add(tenant, blob)
+        await context.store.blobs.add(tenant, blob, retention(request))
     finally:
         blob.discard()
     return BlobInfo(blob=blob.digest, size=blob.size)
@@ -39,7 +40,7 @@ async def upload_blob(request: Request) -> BlobInfo:
 
 @router.post("/expire", status_code=204)
 async def expire_blobs(request: Request, blob: Annotated[list[Digest], Query(max_length=100)]) -> None:
-    """Keep these blobs for only ten more minutes, unless they are used again or an unended job names them."""
+    """Keep these blobs for at most ten more minutes, unless they are used again or an unended job names them."""
     context, tenant = caller(request)
     await context.store.blobs.expire(tenant, blob, context.settings.keep_seconds, GRACE_SECONDS)
 
@@ -48,7 +49,14 @@ async def expire_blobs(request: Request, blob: Annotated[list[Digest], Query(max
 async def check_blob(request: Request, digest: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> Response:
     """Whether the blob is here. Asking renews its retention."""
     context, tenant = caller(request)
-    size = await context.store.blobs.renew(tenant, digest)
+    size = await context.store.blobs.renew(tenant, digest, retention(request))
     if size is None:
         raise Refusal("not_found", f"There is no blob {digest}.")
     return Response(headers={"Content-Length": str(size)})
+
+
+@router.delete("/{digest}", status_code=204)
+async def delete_blob(request: Request, digest: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> None:
+    """Delete a blob, unless a job that has not ended names it."""
+    context, tenant = caller(request)
+    await context.store.blobs.delete(tenant, digest)

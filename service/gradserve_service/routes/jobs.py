@@ -26,11 +26,14 @@ async def list_jobs(
     tag: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$", description="A page's `next_cursor`.")] = None,
+    brief: Annotated[bool, Query(description="Leaves the long parts out of a long record.")] = False,
 ) -> JobPage:
     """Your jobs, newest first."""
-    allow_only(request, "status", "kind", "tag", "limit", "cursor")
+    allow_only(request, "status", "kind", "tag", "limit", "cursor", "brief")
     context, tenant = caller(request)
-    return await context.store.jobs.page(tenant, {"status": status, "kind": kind, "tag": tag}, limit, cursor)
+    return await context.store.jobs.page(
+        tenant, {"status": status, "kind": kind, "tag": tag}, limit, cursor, brief=brief
+    )
 
 
 @router.get("/{id}", response_model=JobReply, openapi_extra={"parameters": [PREFER]})

@@ -53,6 +53,14 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
     return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
 
 
+@router.post("/{id}/result/release", status_code=204)
+async def release_result(request: Request, id: str) -> None:
+    """Say that you have the result, so that it may be evicted. That of a tagged job is kept."""
+    context, tenant = caller(request)
+    _require_success(await context.store.jobs.read(tenant, id), "result")
+    await context.store.blobs.room.trim(tenant, downloaded=id)
+
+
 @router.get("/{id}/plot.svg", response_class=Response, responses={200: {"content": {SVG: {}}}})
 async def read_plot(request: Request, id: str) -> Response:
     """The job's plot, if its record says `has_plot`."""
@@ -86,6 +94,12 @@ def _require_success(record: JobRecord, wanted: str) -> None:
     if record.status != "succeeded":
         advice = "Its record says why." if record.ended else "Wait for it with `Prefer: wait=60` on its record."
         raise Refusal("conflict", f"Job {record.id} has no {wanted}: its status is {record.status}. {advice}")
+    if record.result_evicted:
+        raise Refusal(
+            "result_evicted",
+            f"The result of job {record.id} was downloaded by the call that sent it, and has since been evicted from "
+            "the cache. Run the job again. To keep a result on the service, tag its job or send it with `submit`.",
+        )
 
 
 async def _result(

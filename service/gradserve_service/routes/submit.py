@@ -10,7 +10,8 @@ from gradserve_common.store.database import DatabaseDown
 from gradserve_common.store.jobs import new_job_id
 from gradserve_service.confirming import confirm_or_refuse
 from gradserve_service.context import caller
-from gradserve_service.openapi import JOB_BODY, PREFER, header
+from gradserve_service.openapi import JOB_BODY, PREFER, RETENTION, header
+from gradserve_service.retention import retention
 from gradserve_service.submission import Submission
 from gradserve_service.waiting import preferences, reply, wait_for_end
 
@@ -24,7 +25,7 @@ ONCE = header("Idempotency-Key", "With the same key, the same job gives the firs
     status_code=202,
     response_model=JobReply,
     responses={200: {"model": JobReply, "description": "The job ended in time, failed or not."}},
-    openapi_extra={"requestBody": JOB_BODY, "parameters": [PREFER, ONCE]},
+    openapi_extra={"requestBody": JOB_BODY, "parameters": [PREFER, ONCE, RETENTION]},
 )
 async def submit_job(request: Request) -> Response:
     """Queue a job, given as JSON, or as the part `job` beside the files that it names."""
@@ -35,7 +36,13 @@ async def submit_job(request: Request) -> Response:
             job = await submission.read(request.headers.get("content-type", ""), request.stream())
             once = request.headers.get("idempotency-key", "")
             record = await context.store.jobs.submit(
-                tenant, job, submission.parts.values(), job_id=job_id, once=once, to_keep=not wishes.wait
+                tenant,
+                job,
+                submission.parts.values(),
+                job_id=job_id,
+                once=once,
+                to_keep=not wishes.wait,
+                retention=retention(request),
             )
         # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
         with suppress(DatabaseDown):

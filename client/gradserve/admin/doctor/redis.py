@@ -134,10 +134,10 @@ def _check_server(facts: dict[str, Any]) -> Iterator[Finding]:
     if policy not in (None, "noeviction"):
         message = f"Its maxmemory-policy is {policy}, so at its `maxmemory` it drops keys that jobs need."
         yield Finding("redis", "broken" if limit else "warning", message, "Set `maxmemory-policy noeviction`.")
-    if limit and used > 0.9 * limit:
-        message = f"It holds {used:,} bytes, and its maxmemory is {limit:,}."
+    if limit and used > 0.7 * limit:
+        message = f"It holds {used:,} bytes, and its maxmemory is {limit:,}. New jobs are refused at 80% of that."
         fix = "Raise `maxmemory`, or lower GRADSERVE_KEEP_SECONDS."
-        yield Finding("redis", "broken" if used >= limit else "warning", message, fix)
+        yield Finding("redis", "broken" if used > 0.8 * limit else "warning", message, fix)
 
 
 def _check_keeping(facts: dict[str, Any], options: dict[str, Any], can_wait: bool) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
--- Make some blobs as old as if they had only `grace` seconds left, unless a job that has not ended names them.
+-- Move some blobs to the cache, with only `grace` seconds left, unless a job that has not ended names them.
 local tenant, keep, grace = unpack(ARGV, 1, 3)
 local MAX_JOBS_READ = 200  -- with more, Redis would be busy for long, and the blobs just keep their time
 
@@ -6,10 +6,12 @@ local named = {}
 for _, status in ipairs({'queued', 'running'}) do
   local ids = call('ZRANGE', index_key(tenant, 'status:' .. status), 0, MAX_JOBS_READ)
   if #ids > MAX_JOBS_READ then return end
-  for _, id in ipairs(ids) do
-    for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = true end
-  end
+  for _, id in ipairs(ids) do note_blobs(id, named) end
 end
 for i = 4, #ARGV do
-  if not named[ARGV[i]] then call('ZADD', uses_key(tenant), 'XX', 'LT', now - keep + grace, ARGV[i]) end
+  local size = not named[ARGV[i]] and call('HGET', sizes_key(tenant), ARGV[i])
+  if size then
+    call('ZADD', uses_key(tenant), 'LT', now - keep + grace, ARGV[i])
+    enter_cache(tenant, ARGV[i], size, now)
+  end
 end

@@ -1,5 +1,6 @@
 -- End an attempt as `succeeded`, `failed` or `retry`. Answers the job's status and its wait, if this attempt decided it.
-local id, attempt, ending, progress, outcome, code, peak_bytes = unpack(ARGV)
+-- If its result does not fit, it answers `over_quota` and the quota, and changes nothing.
+local id, attempt, ending, progress, outcome, code, peak_bytes, result_bytes, brief, result_state = unpack(ARGV)
 local function answer(job) return {job.status, string.format('%.6f', job.started_at - job.created_at)} end
 
 local job = held(id, attempt)
@@ -10,8 +11,14 @@ if not job then
   return
 end
 -- Any sync of the log may take this change to the disk, so the result must be there first.
-if ending == 'succeeded' and ARGV[#ARGV] == 'unsynced' and call('HEXISTS', job.key, 'confirmed') == 1 then
+if ending == 'succeeded' and result_state == 'unsynced' and call('HEXISTS', job.key, 'confirmed') == 1 then
   return {'unsynced', 0}
+end
+if ending == 'succeeded' and result_bytes ~= '0' then
+  local quota = call('HGET', job.key, 'quota')
+  if quota and stored_bytes(job.tenant) + result_bytes > tonumber(quota) then return {'over_quota', quota} end
+  add_bytes(RESULT_BYTES, job.tenant, result_bytes)
+  call('HSET', job.key, 'result_bytes', result_bytes)
 end
 job.code = code
 observe(job.tenant, 'run', kind_of(job), now - job.started_at)
@@ -19,6 +26,7 @@ if peak_bytes ~= '' then observe(job.tenant, 'peak', kind_of(job), tonumber(peak
 if ending == 'retry' then
   retry_or_fail(job, outcome)
 else
+  if brief ~= '' then call('HSET', job.key, 'brief', brief) end
   move(job, ending, 'outcome', outcome, 'progress', progress, 'ended_at', now)
 end
 return answer(job)

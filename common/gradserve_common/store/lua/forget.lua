@@ -10,5 +10,6 @@ for _, name in ipairs({'all', 'kind:' .. described.kind, 'status:' .. job.status
   call('ZREM', index_key(tenant, name), id)
 end
 for _, tag in ipairs(described.tags) do call('ZREM', index_key(tenant, 'tag:' .. tag), id) end
+drop_result(job)
 call('ZREM', ENDED, id)
 call('DEL', job.key, once_key(tenant, once))

@@ -8,14 +8,15 @@ local now = clock[1] .. '.' .. string.format('%06d', clock[2])
 local MAX_ATTEMPTS = 3
 local MAX_UNLOGGED = 100000
 local SWEEP_SECONDS = 600  -- longer than deleting a file, or storing one, takes
+local HOLD_SECONDS = 3600  -- for a job's first file, until its last has arrived
 local OTHER_POOL = {cpu = 'cuda', cuda = 'cpu'}
 
-local COUNTER = 'gs:counter'  -- numbers turns
 local LEASES = 'gs:leases'    -- running job -> when its lease lapses
-local SERVED = 'gs:served'    -- tenant -> its last turn
 local ENDED = 'gs:ended'      -- ended job -> when
 local SWEPT = 'gs:swept'      -- tenant and digest -> when its file was deleted, or the latest that it will be
 local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs
+local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
+local CACHE_BYTES = 'gs:cache-bytes'    -- tenant -> the size of those of both that are in its cache
 local WORKERS = 'gs:workers'  -- slot -> its description
 local API_KEYS = 'gs:keys'     -- a key's id -> its tenant and its hash
 local UNLOGGED = 'gs:metrics:unlogged'  -- changes that no worker made, until a service logs them
@@ -26,13 +27,16 @@ local function job_key(id) return 'gs:job:' .. id end
 local function once_key(tenant, key) return 'gs:once:' .. tenant .. ':' .. key end     -- an idempotency key's job
 local function index_key(tenant, name) return 'gs:index:' .. tenant .. ':' .. name end -- job -> its number
 local function line_key(pool, tenant) return 'gs:line:' .. pool .. ':' .. tenant end   -- queued job -> its number
-local function turns_key(pool) return 'gs:turns:' .. pool end                          -- waiting tenant -> last turn
+local function turns_key(pool) return 'gs:turns:' .. pool end                          -- waiting tenant -> its seconds
+local function seconds_key(pool) return 'gs:seconds:' .. pool end                      -- see `charge`
 local function movable_key(pool) return 'gs:movable:' .. pool end                      -- queued `auto` jobs
 local function alive_key(pool) return 'gs:alive:' .. pool end                          -- slot -> when it lapses
 local function idle_key(pool) return 'gs:idle:' .. pool end                            -- lingering slot -> until when
 local function bell_key(slot) return 'gs:bell:' .. slot end                            -- wakes a lingering slot
 local function sizes_key(tenant) return 'gs:blob-sizes:' .. tenant end                 -- digest -> bytes
 local function uses_key(tenant) return 'gs:blob-uses:' .. tenant end                   -- digest -> last use
+local function cache_key(tenant) return 'gs:cache:' .. tenant end                      -- digest or job -> last use
+local function borrowers_key(tenant) return 'gs:borrowers:' .. tenant end              -- unended jobs that use it
 local function metrics_key(tenant) return 'gs:metrics:of:' .. tenant end               -- series -> its value
 local function session_key(id) return 'gs:session:' .. id end                          -- a browser's record
 local function sessions_key(key_id) return 'gs:sessions:' .. key_id end                -- an API key's, newest first
@@ -41,24 +45,76 @@ local function has_workers(pool)
   return call('ZCOUNT', alive_key(pool), now, '+inf') > 0
 end
 
-local function use_blob(tenant, digest, size)
-  if call('HSETNX', sizes_key(tenant), digest, size) == 1 then call('HINCRBY', BLOB_BYTES, tenant, size) end
-  call('ZADD', uses_key(tenant), now, digest)
+local function add_bytes(counter, tenant, bytes)
+  local change = string.format('%d', bytes)  -- Lua would write a large one with an exponent, and 0 with a sign
+  if call('HINCRBY', counter, tenant, change) == 0 then call('HDEL', counter, tenant) end
 end
+
+local function bytes_of(counter, tenant) return tonumber(call('HGET', counter, tenant) or 0) end
+local function stored_bytes(tenant) return bytes_of(BLOB_BYTES, tenant) + bytes_of(RESULT_BYTES, tenant) end
+
+local function enter_cache(tenant, name, size, time)
+  if call('ZADD', cache_key(tenant), time, name) == 1 then add_bytes(CACHE_BYTES, tenant, size) end
+end
+
+local function leave_cache(tenant, name, size)
+  if call('ZREM', cache_key(tenant), name) == 1 then add_bytes(CACHE_BYTES, tenant, -size) end
+end
+
+-- With `cached_at`, its sender can send it again, so a new blob joins the cache. Any other use keeps it for good.
+local function use_blob(tenant, digest, size, cached_at)
+  local is_new = call('HSETNX', sizes_key(tenant), digest, size) == 1
+  if is_new then call('HINCRBY', BLOB_BYTES, tenant, size) end
+  call('ZADD', uses_key(tenant), now, digest)
+  if is_new and cached_at then
+    enter_cache(tenant, digest, size, cached_at)
+  elseif cached_at then
+    call('ZADD', cache_key(tenant), 'XX', cached_at, digest)
+  elseif not is_new then
+    leave_cache(tenant, digest, size)
+  end
+end
+
+-- Nothing with a time that is still to come is evicted.
+local function held_if(retention) return retention == 'cache' and now + HOLD_SECONDS or nil end
 
 local function drop_blob(tenant, digest)
   local size = call('HGET', sizes_key(tenant), digest)
   if size and size ~= '0' then call('HINCRBY', BLOB_BYTES, tenant, '-' .. size) end
+  if size then leave_cache(tenant, digest, size) end
   call('HDEL', sizes_key(tenant), digest)
   call('ZREM', uses_key(tenant), digest)
   if call('EXISTS', sizes_key(tenant)) == 0 then call('HDEL', BLOB_BYTES, tenant) end
+end
+
+-- A job from before results were counted has no `result_bytes`.
+local function drop_result(job)
+  local size = call('HGET', job.key, 'result_bytes')
+  if not size then return end
+  leave_cache(job.tenant, job.id, size)
+  add_bytes(RESULT_BYTES, job.tenant, -size)
+  call('HDEL', job.key, 'result_bytes')
+end
+
+local function note_blobs(id, named)
+  for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = id end
+end
+
+-- What Redis holds and what it may, once that is too little to finish the jobs that it has. Rewriting its log can take
+-- as much memory again as it holds. A hosted Redis may refuse INFO, and then says for itself when it is full.
+local function redis_shortage()
+  local facts = redis.pcall('INFO', 'memory')
+  if type(facts) ~= 'string' then return end
+  local function fact(name) return tonumber(string.match(facts, '\n' .. name .. ':(%d+)') or 0) end
+  local bound = fact('maxmemory') > 0 and 0.8 * fact('maxmemory') or 0.5 * fact('total_system_memory')
+  if bound > 0 and fact('used_memory') > bound then return {fact('used_memory'), math.floor(bound)} end
 end
 
 local function claim_blob(tenant, digest)
   call('ZADD', SWEPT, now + SWEEP_SECONDS, tenant .. ' ' .. digest)
 end
 
--- Why files that were stored over the last `age` seconds cannot become blobs, if they cannot.
+-- Why files that were stored over the last `age` seconds cannot become blobs, if they cannot, and the figures.
 local function objection_to(tenant, sizes, age, quota)
   local added, swept = 0, false
   for digest, size in pairs(sizes) do
@@ -67,8 +123,10 @@ local function objection_to(tenant, sizes, age, quota)
       swept = swept or tonumber(call('ZSCORE', SWEPT, tenant .. ' ' .. digest) or 0) >= now - age
     end
   end
-  if added > 0 and added + (call('HGET', BLOB_BYTES, tenant) or 0) > tonumber(quota) then return 'over_quota' end
-  if swept then return 'swept' end
+  local shortage = redis_shortage()
+  if shortage then return {'redis_full', shortage} end
+  if added > 0 and added + stored_bytes(tenant) > tonumber(quota) then return {'over_quota', added} end
+  if swept then return {'swept', 0} end
 end
 
 local function load(id)
@@ -87,9 +145,43 @@ local function held(id, attempt)
   if job and job.status == 'running' and job.attempts == attempt then return job end
 end
 
+-- Turns go by the seconds of a pool's slots that each tenant has used (start-time fair queueing: Goyal et al., 1996).
+-- The pool's clock is what the tenant that was served last had used by then. No tenant's count is behind it, so that
+-- being idle earns no credit.
+local function pool_clock(pool)
+  local clock = call('HGET', seconds_key(pool), ':clock')
+  if clock then return tonumber(clock) end
+  for _, tenant in ipairs(call('ZRANGE', turns_key(pool), 0, -1)) do  -- from when turns counted jobs
+    call('ZADD', turns_key(pool), 0, tenant)
+  end
+  call('HSET', seconds_key(pool), ':clock', 0)
+  return 0
+end
+
+local function seconds_used(job, change)
+  return math.max(pool_clock(job.pool), (call('HGET', seconds_key(job.pool), job.tenant) or 0) + change)
+end
+
+-- Count `seconds` for a running attempt, in place of those that were counted for it so far.
+local function charge(job, seconds)
+  local used = seconds_used(job, seconds - (call('HGET', job.key, 'charged') or 0))
+  call('HSET', job.key, 'charged', seconds)
+  call('HSET', seconds_key(job.pool), job.tenant, used)
+  call('ZADD', turns_key(job.pool), 'XX', used, job.tenant)
+end
+
+-- A long job is not held against its tenant for ever: each second away from the line takes one off.
+local function join_turns(job)
+  local seconds, away_since = seconds_key(job.pool), job.tenant .. ':away'
+  local used = seconds_used(job, math.min(0, (call('HGET', seconds, away_since) or now) - now))
+  call('HSET', seconds, job.tenant, used, away_since, now)
+  call('ZADD', turns_key(job.pool), used, job.tenant)
+end
+
 local function join_line(job)
+  local is_first = call('EXISTS', line_key(job.pool, job.tenant)) == 0
   call('ZADD', line_key(job.pool, job.tenant), job.number, job.id)
-  call('ZADD', turns_key(job.pool), 'NX', call('HGET', SERVED, job.tenant) or 0, job.tenant)
+  if is_first then join_turns(job) end
   if job.device == 'auto' then call('SADD', movable_key(job.pool), job.id) end
 end
 
@@ -101,9 +193,10 @@ local function leave_line(job)
 end
 
 -- What a record is built from, and whether a worker could take the job.
-local function view(id)
+local function view(id, briefly)
+  local outcome = briefly and call('HEXISTS', job_key(id), 'brief') == 1 and 'brief' or 'outcome'
   local fields = call('HMGET', job_key(id),
-    'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', 'outcome', 'pool')
+    'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', outcome, 'pool')
   fields[11] = (fields[3] ~= 'queued' or has_workers(fields[10])) and 1 or 0
   return fields
 end
@@ -154,14 +247,22 @@ end
 local function move(job, status, ...)
   count_move(job, status)
   if job.status == 'queued' then leave_line(job) end
-  if job.status == 'running' then call('ZREM', LEASES, job.id) end
+  if job.status == 'running' then
+    call('ZREM', LEASES, job.id)
+    charge(job, now - job.started_at)
+    call('HDEL', job.key, 'charged')
+    call('HSET', seconds_key(job.pool), job.tenant .. ':last', now - job.started_at, job.tenant .. ':away', now)
+  end
   if job.status then call('ZREM', index_key(job.tenant, 'status:' .. job.status), job.id) end
   job.status = status
   call('HSET', job.key, 'status', status, ...)
   call('ZADD', index_key(job.tenant, 'status:' .. status), job.number, job.id)
   if status == 'queued' then join_line(job) end
   local ended = status ~= 'queued' and status ~= 'running'
-  if ended then call('ZADD', ENDED, now, job.id) end
+  if ended then
+    call('ZADD', ENDED, now, job.id)
+    call('SREM', borrowers_key(job.tenant), job.id)
+  end
   call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
 end
 

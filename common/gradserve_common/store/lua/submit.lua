@@ -1,5 +1,7 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
-local version, tenant, id, head, request, device, once, fingerprint, max_queued, age, quota = unpack(ARGV, 1, 11)
+local version, tenant, id, head, request, device, once, fingerprint, max_queued, age, quota, retention =
+  unpack(ARGV, 1, 12)
+local FIRST_BLOB = 13
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -9,22 +11,30 @@ if once ~= '' then
   end
 end
 
-local stored = {}
-for i = 12, #ARGV, 2 do
-  if ARGV[i + 1] ~= '' then stored[ARGV[i]] = ARGV[i + 1] end
-end
-local objection = objection_to(tenant, stored, age, quota)
-if objection then return {objection, 0} end
-
-local blobs, missing = {}, {}
-for i = 12, #ARGV, 2 do
+local stored, sizes, missing = {}, {}, {}
+for i = FIRST_BLOB, #ARGV, 2 do
   local digest = ARGV[i]
-  local size = stored[digest] or call('HGET', sizes_key(tenant), digest)
-  if size then
-    use_blob(tenant, digest, size)
-    blobs[#blobs + 1] = digest .. ' ' .. size
-  else
-    missing[#missing + 1] = digest
+  stored[digest] = ARGV[i + 1] ~= '' and ARGV[i + 1] or nil
+  sizes[digest] = stored[digest] or call('HGET', sizes_key(tenant), digest) or nil
+  if not sizes[digest] then missing[#missing + 1] = digest end
+end
+
+local objection = objection_to(tenant, stored, age, quota)
+if not objection and stored_bytes(tenant) >= tonumber(quota) then objection = {'over_quota', 1} end  -- for its result
+if objection then
+  for digest in pairs(sizes) do  -- room is not to be made at the job's own cost
+    call('ZADD', cache_key(tenant), 'XX', now + HOLD_SECONDS, digest)
+  end
+  return objection
+end
+
+local blobs, cached_at = {}, held_if(retention)
+if cached_at and #missing == 0 then cached_at = now end
+for i = FIRST_BLOB, #ARGV, 2 do
+  local digest = ARGV[i]
+  if sizes[digest] then
+    use_blob(tenant, digest, sizes[digest], cached_at)
+    blobs[#blobs + 1] = digest .. ' ' .. sizes[digest]
   end
 end
 if #missing > 0 then return {'blob_missing', missing} end
@@ -38,7 +48,8 @@ local job = {id = id, key = job_key(id), tenant = tenant, number = number, devic
 job.pool = device ~= 'auto' and device or has_workers('cuda') and 'cuda' or 'cpu'
 move(job, 'queued', 'version', version, 'tenant', tenant, 'number', job.number, 'head', head, 'request', request,
   'blobs', table.concat(blobs, ' '), 'device', device, 'pool', job.pool, 'attempts', 0, 'created_at', now,
-  'once', once, 'fingerprint', fingerprint)
+  'once', once, 'fingerprint', fingerprint, 'quota', quota)
+if cached_at then call('SADD', borrowers_key(tenant), id) end
 if once ~= '' then call('SET', once_key(tenant, once), id) end
 
 local described = cjson.decode(head)

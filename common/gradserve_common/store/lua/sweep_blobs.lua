@@ -9,7 +9,7 @@ local function named_by_old_jobs(tenant)
   while true do
     local id = call('ZRANGE', index_key(tenant, 'all'), at, at)[1]
     if not id or tonumber(call('HGET', job_key(id), 'created_at')) > cutoff then return named end
-    for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = true end
+    note_blobs(id, named)
     at = at + 1
   end
 end

@@ -1,0 +1,2 @@
+-- Those that have something in their cache.
+return call('HKEYS', CACHE_BYTES)
