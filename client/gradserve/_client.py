@@ -13,7 +13,7 @@ from gradserve._inputs import FilePath, Uploaded
 from gradserve._kinds import Kinds, fields_of
 from gradserve._results import Result
 from gradserve._running import Sending
-from gradserve._series import run_and_forget, run_in_training
+from gradserve._series import run_and_forget
 from gradserve._surroundings import with_surroundings
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
@@ -74,9 +74,10 @@ class Client(Kinds):
         """
         from gradserve._remote.module import Remote
 
-        sent: set[str] = set()
         # Not a bound method, so that a deep copy of the module goes on using this client.
-        return Remote(lambda order: self._drive(run_in_training(self._api, order, sent)), model, fields)
+        return Remote(
+            lambda order: self._drive(run_and_forget(self._api, order, ("unreached", "dropout"))), model, fields
+        )
 
     def operator(self, model: Any, data: Any, **fields: Any) -> "LinearOperator":
         """The Hessian (or another `matrix`) of `loss` over `data`, for SciPy. The fields are those of `hvp`.

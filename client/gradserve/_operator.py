@@ -36,7 +36,8 @@ def operator(run: Run, fields: Mapping[str, Any]) -> "LinearOperator":
 class _Matrix:
     def __init__(self, run: Run, fields: Mapping[str, Any]) -> None:
         self._fields = {name: fields.get(name) for name in MATRIX_FIELDS}
-        self._jobs = Series(run, Order("grad", {name: it for name, it in fields.items() if name not in MATRIX_FIELDS}))
+        order = Order("grad", {name: it for name, it in fields.items() if name not in MATRIX_FIELDS})
+        self._jobs = Series(run, order, is_lasting=True)
         # Only a worker knows the parameters of a model in files, and which of them `params` chooses.
         result = self._jobs.run("grad")
         unasked = result.values.get("loss_parameters", ()) if fields.get("params") is None else ()

@@ -8,7 +8,6 @@ from gradserve import _flows as flows
 from gradserve._api import Api, Flow
 from gradserve._order import Order
 from gradserve._results import Result
-from gradserve._transfers import expire
 from gradserve.errors import GradserveError
 
 Run = Callable[[Order], Result]
@@ -22,26 +21,17 @@ def run_and_forget(api: Api, order: Order, expected: Container[str] = ("unreache
     return result
 
 
-def run_in_training(api: Api, order: Order, sent: set[str]) -> Flow[Result]:
-    """As `run_and_forget`. A forward job also lets go of what has been `sent` since the last, unless it needs it."""
-    outdated = sorted(sent - order.payloads.keys()) if order.kind == "forward" else []
-    sent.difference_update(outdated)
-    sent.update(order.payloads)
-    with suppress(GradserveError):
-        yield from expire(api, outdated)
-    return (yield from run_and_forget(api, order.kept(), ("unreached", "dropout")))
-
-
 class Series:
     """The first job sends the order's files. The others name them by digest, and so see the model as it was then."""
 
-    def __init__(self, run: Run, order: Order) -> None:
-        self._run, self._order = run, order
+    def __init__(self, run: Run, order: Order, *, is_lasting: bool = False) -> None:
+        """The files of one that `is_lasting` are kept, and not only cached: the model may have moved on by then."""
+        self._run, self._order, self._is_lasting = run, order, is_lasting
         self._is_first = True
 
     def run(self, kind: str, **fields: Any) -> Result:
         order = self._order.extended(kind, fields)
-        result = self._run(order.kept() if self._is_first else order)
+        result = self._run(order.kept() if self._is_first and self._is_lasting else order)
         if self._is_first:
             device = "cpu" if result.stats.device == "cpu" else "cuda"  # another type would draw other dropout masks
             self._order, self._is_first = self._order.extended(kind, {"device": device}).fixed(), False

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
-from urllib.parse import urlencode
 
 from gradserve._api import Api, Flow, job_path, parse
 from gradserve._inputs import Uploaded
@@ -16,8 +15,6 @@ from gradserve._payloads import Payload
 from gradserve.errors import RequestError
 from gradserve_common.protocol.files import DIGEST_PATTERN
 from gradserve_common.protocol.records import RETENTION_HEADER, BlobInfo, JobRecord, Retention
-
-DIGESTS_IN_A_URL = 90  # within the 8 KiB that proxies allow
 
 
 def upload(api: Api, payloads: Iterable[Payload], retention: Retention = "keep") -> Flow[None]:
@@ -40,12 +37,6 @@ def delete_blobs(api: Api, blobs: Uploaded | str) -> Flow[None]:
         except RequestError as refusal:
             if refusal.code != "not_found":
                 raise
-
-
-def expire(api: Api, digests: Sequence[str]) -> Flow[None]:
-    for start in range(0, len(digests), DIGESTS_IN_A_URL):
-        query = urlencode({"blob": digests[start : start + DIGESTS_IN_A_URL]}, doseq=True)
-        yield from api.call("POST", f"/v1/blobs/expire?{query}")
 
 
 def memory_for(size: int) -> mmap.mmap:

@@ -80,7 +80,7 @@ def test_submitted_jobs_fill_the_quota_until_they_are_deleted(client, service):
     model, x = nn.Linear(400, 400), torch.ones(1, 400)
     with pytest.raises(gradserve.StorageFull, match="MAX_TENANT_BYTES"):
         [client.submit("grad", model, x, loss="sum").result() for _ in range(STEPS)]
-    assert stored_bytes(service) <= QUOTA
+    eventually(lambda: stored_bytes(service) <= QUOTA)  # the last result is removed as its job fails
     client.job(client.jobs(status="succeeded")[0].id).delete()
     assert client.submit("grad", model, x, loss="sum").result().grad
 

@@ -1,7 +1,5 @@
 """Blobs that their owner is done with go early, and a training run does not pile them up."""
 
-import torch
-
 from tests.service.line_job import send
 
 DAY = 24 * 3600
@@ -23,17 +21,3 @@ def test_only_the_callers_blobs_that_no_waiting_job_names_expire(idle):
     assert list(old) == [done]
     assert 7 * DAY - 610 < old[done] < 7 * DAY - 500
     assert ages(idle, "bob")[done] < DAY
-
-
-def test_training_keeps_only_its_last_steps_blobs(cluster):
-    cluster.start_service()
-    cluster.start_worker()
-    model, kept = torch.nn.Linear(3, 2), []
-    with cluster.client() as client:
-        remote, optimizer = client.remote(model), torch.optim.SGD(model.parameters(), 0.1)
-        for _ in range(4):
-            remote(torch.randn(5, 3)).square().sum().backward()
-            optimizer.step()
-            kept.append(sum(age < DAY for age in ages(cluster, "default").values()))
-    assert kept == [kept[0]] * 4
-    assert len(ages(cluster, "default")) > kept[0]

@@ -40,7 +40,7 @@ async def upload_blob(request: Request) -> BlobInfo:
 
 @router.post("/expire", status_code=204)
 async def expire_blobs(request: Request, blob: Annotated[list[Digest], Query(max_length=100)]) -> None:
-    """Keep these blobs for at most ten more minutes, unless they are used again or an unended job names them."""
+    """Keep these blobs for only ten more minutes, unless they are used again or an unended job names them."""
     context, tenant = caller(request)
     await context.store.blobs.expire(tenant, blob, context.settings.keep_seconds, GRACE_SECONDS)
 

@@ -1,4 +1,4 @@
--- Move some blobs to the cache, with only `grace` seconds left, unless a job that has not ended names them.
+-- Make some blobs as old as if they had only `grace` seconds left, unless a job that has not ended names them.
 local tenant, keep, grace = unpack(ARGV, 1, 3)
 local MAX_JOBS_READ = 200  -- with more, Redis would be busy for long, and the blobs just keep their time
 
@@ -9,9 +9,5 @@ for _, status in ipairs({'queued', 'running'}) do
   for _, id in ipairs(ids) do note_blobs(id, named) end
 end
 for i = 4, #ARGV do
-  local size = not named[ARGV[i]] and call('HGET', sizes_key(tenant), ARGV[i])
-  if size then
-    call('ZADD', uses_key(tenant), 'LT', now - keep + grace, ARGV[i])
-    enter_cache(tenant, ARGV[i], size, now)
-  end
+  if not named[ARGV[i]] then call('ZADD', uses_key(tenant), 'XX', 'LT', now - keep + grace, ARGV[i]) end
 end
