@@ -36,12 +36,12 @@ class Jobs:
         *,
         job_id: str = "",
         once: str = "",
-        to_keep: bool = False,
+        is_unattended: bool = False,
         retention: Retention = "keep",
     ) -> JobRecord:
         """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key.
 
-        With `to_keep`, its files are checked and synced first, since its sender will not be there to send them again.
+        If it `is_unattended`, its files are checked and synced first: its sender will not be there to send them again.
         """
         started, text = time.monotonic(), request.model_dump_json(exclude_defaults=True)
         # Of the request as it was sent, so that sending it again with its key is the same job.
@@ -55,7 +55,7 @@ class Jobs:
         if len(text) > MAX_REQUEST_IN_REDIS:
             text, size = await self._store_request(tenant, text)
             sizes[text] = size
-        if to_keep:
+        if is_unattended:
             await self._blobs.drop_damaged(tenant, [digest for digest, size in sizes.items() if size == ""])
             await self._bucket.flush(blob_key(tenant, digest) for digest in sizes)
         job_id = job_id or new_job_id()

@@ -41,7 +41,7 @@ async def submit_job(request: Request) -> Response:
                 submission.parts.values(),
                 job_id=job_id,
                 once=once,
-                to_keep=not wishes.wait,
+                is_unattended=not wishes.wait,
                 retention=retention(request),
             )
         # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
