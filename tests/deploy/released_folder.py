@@ -45,7 +45,7 @@ with gradserve.local(data_dir=data, lease_seconds=2, threads=1, api_keys="bob:bo
         "tagged": ann.submit("eigen", noisy.eval(), (x, x[:, :2]), loss="mse", tags=["paper"]),
         "failed": ann.submit("grad", model, x[:, :3], loss="sum"),
     }
-    ended = {name: json.loads(job.wait().model_dump_json()) for name, job in jobs.items()}
+    ended = {name: json.loads(job.wait().model_dump_json(exclude={"result"})) for name, job in jobs.items()}
     model.seconds = 4
     jobs["running"] = ann.submit("grad", model, uploaded, loss="sum")
     model.seconds = 0

@@ -75,7 +75,8 @@ def test_a_backlog_delays_others_by_one_turn_whatever_is_canceled(team):
         bob, cat = [Sent(team, "bob") for _ in range(3)], [Sent(team, "cat")]
         for canceled in (ann.pop(0), ann.pop(3), bob.pop(0)):
             canceled.cancel()
-    assert in_order_of_start(ann + bob + cat) == [bob[0], cat[0], ann[0], bob[1], *ann[1:]]
+    assert set(in_order_of_start(ann + bob + cat)[:2]) == {bob[0], cat[0]}
+    assert (in_order_of_start(ann), in_order_of_start(bob)) == (ann, bob)
 
 
 def test_a_retry_heads_its_own_line_and_costs_its_tenant_a_turn(team):

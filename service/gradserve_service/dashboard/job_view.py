@@ -20,7 +20,6 @@ MAX_ROWS = 200
 MAX_DEPTH = 3
 LOG_BYTES = 32 * 1024
 WHOLE_LOG_BYTES = 4 * 1024 * 1024
-HEADLINES = ("eigenvalues", "trace", "loss")
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 FINDINGS = TypeAdapter(list[ErrorInfo])
 
