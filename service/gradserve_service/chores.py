@@ -8,7 +8,7 @@ import structlog
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
 from gradserve_common.store.database import persist
-from gradserve_common.store.sweeping import sweep_old, sweep_strays
+from gradserve_common.store.sweeping import sweep_old, sweep_parts, sweep_strays
 from gradserve_service.keyring import REFRESH_SECONDS, Keyring
 
 log = structlog.get_logger()
@@ -22,6 +22,7 @@ def chores(store: Store, keyring: Keyring, settings: Settings) -> list[Coroutine
         _repeat("ending a dead service's sync", store.redis_log.switch_back, 30),
         _repeat("sweeping", lambda: sweep_old(store, keep), min(keep / 4, 30)),
         _repeat("sweeping strays", lambda: sweep_strays(store, keep), keep / 4),
+        _repeat("sweeping parts", lambda: sweep_parts(store, keep), min(keep / 4, 600)),
     ]
 
 

@@ -19,11 +19,13 @@ from starlette.testclient import TestClient
 from torch import nn
 
 import gradserve
+from gradserve.admin.doctor.blobs import check_blobs
 from gradserve_common.settings import GIB, MIB, MISCONFIGURED, Misconfigured, Settings
 from gradserve_common.store import check_configured, open_store
 from gradserve_common.store.blobs import Incoming
+from gradserve_common.store.buckets import cache as cache_module
 from gradserve_common.store.buckets import open_bucket, s3
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull, blob_key
+from gradserve_common.store.buckets.bucket import BucketDown, BucketFull, blob_key, result_key
 from gradserve_common.store.buckets.cache import Cache, Corrupt
 from gradserve_common.store.database import Database, DatabaseDown
 from gradserve_common.store.sweeping import sweep_old, sweep_strays
@@ -31,6 +33,7 @@ from gradserve_service.app import create_app
 from tests.cluster import eventually, free_port
 from tests.machines.deployment import LEASE, Machines
 from tests.machines.seaweed import BUCKET, KEY_ID, SECRET
+from tests.service.test_damage import flip
 from tests.worker.faults import BATCH, Sound
 
 run, KIB = asyncio.run, 1024
@@ -219,13 +222,54 @@ def test_damage_is_found_in_the_cache_and_in_the_bucket(bucket, tmp_path):
     run(use(cache, blob))
     (copy,) = tmp_path.glob("v1/ann/cached/*")
     copy.write_bytes(bytes(KIB))
-    os.utime(copy, (0, 0))  # the clock of a file system is coarse
     run(use(cache, blob))
     copy.unlink()
     run(bucket.put(blob_key(*blob[:2]), bytes(KIB)))
     with pytest.raises(Corrupt):
         run(use(cache, blob))
     assert not cached(tmp_path)
+
+
+def test_a_large_copy_is_hashed_only_when_it_has_changed_whoever_uses_it(bucket, tmp_path, monkeypatch):
+    caches, blob = [Cache(bucket, tmp_path, MIB, 0) for _ in range(2)], stored(bucket, 100 * KIB)
+    hashed, has_sha256 = [], cache_module.has_sha256
+    monkeypatch.setattr(cache_module, "has_sha256", lambda *given: hashed.append(1) or has_sha256(*given))
+    for cache in caches * 3:
+        run(use(cache, blob))
+    assert len(hashed) == 1
+    began = time.monotonic()
+    assert not run(caches[0].was_damaged(*blob, began))
+    time.sleep(0.02)  # the clock of a file system is coarse
+    flip(*tmp_path.glob("v1/ann/cached/*"))
+    run(use(caches[0], blob))
+    assert run(caches[0].was_damaged(*blob, began))
+
+
+def test_the_parts_of_a_killed_upload_are_swept_once_idle_and_nobody_elses(bucket, url, relay, tmp_path):
+    (tmp_path / "large").write_bytes(bytes(17 * MIB))
+    script = f"""import asyncio
+from gradserve_common.store.buckets import open_bucket
+async def main(bucket):
+    keys = "v1/ann/blobs/a", "other"
+    await asyncio.gather(*(bucket.adopt(key, {str(tmp_path / "large")!r}, 17 * 2**20) for key in keys))
+asyncio.run(main(open_bucket({url!r})))"""
+    relay.hold = "partNumber=3"
+    with subprocess.Popen([sys.executable, "-c", script]) as victim:
+        try:
+            eventually(lambda: relay.stopped == 2)
+        finally:
+            victim.kill()
+
+    def sweep(seconds_ago):
+        relay.requests.clear()
+        run(bucket.sweep_parts(datetime.now(UTC) - timedelta(seconds=seconds_ago)))
+        return [line.split()[0] for line in relay.requests if "uploadId" in line and "partNumber" not in line]
+
+    relay.cut, relay.hold = "partNumber", None
+    assert sweep(60) == ["GET"]
+    assert sweep(-2) == ["GET", "DELETE"]
+    assert sweep(-2) == []
+    assert [it.status for it in check_blobs(Settings(blob_url=url))] == ["ok"]
 
 
 def test_slots_share_one_download_and_take_over_a_killed_one(bucket, url, relay, tmp_path):
@@ -333,6 +377,27 @@ def test_a_stalled_transfer_holds_up_neither_the_lease_nor_a_cancel(machines, sd
     job.cancel()
     eventually(lambda: machines.log.read_text().count("attempt abandoned") > before)
     assert relay.stopped == 1  # it was given up before it could time out and be repeated
+
+
+@pytest.mark.parametrize("way", ["blocking", "resend", "upload"])
+def test_damage_in_the_bucket_heals_at_once_however_many_blobs_it_hit(machines, sdk, relay, way):
+    bucket = open_bucket(machines.settings["blob_url"])
+    model, data = nn.Linear(300, 2), [torch.randn(rows, 300) for rows in (2, 300, 1000)]
+    with machines.client() as earlier:
+        batches = earlier.upload(data)
+    for payload in batches.payloads:
+        run(bucket.put(blob_key("default", payload.digest), bytes(payload.size)))
+    if way == "upload":
+        sdk.upload(data)
+    if way == "resend":
+        assert sdk.submit("grad", model, batches, loss="sum").wait(60).error.code == "blob_missing"
+    call = sdk.grad if way == "blocking" else lambda *args, **fields: sdk.submit("grad", *args, **fields).result(60)
+    result = call(model, batches, loss="sum")
+    torch.testing.assert_close(result.grad["weight"][0], torch.cat(data).sum(0), atol=1e-3, rtol=1e-3)
+
+    run(bucket.put(result_key("default", result.id, 1), bytes(result.record.result_bytes)))
+    with pytest.raises(gradserve.RequestError, match="damaged"):
+        sdk.job(result.id).result()
 
 
 def test_a_bad_certificate_says_so(machines):

@@ -164,3 +164,13 @@ def test_without_redis_the_service_is_unavailable_and_then_recovers(cluster):
     assert cluster.http.get("/healthz").status_code == 200
     cluster.start_redis()
     assert eventually(lambda: cluster.http.get(path).json().get("status") == "queued")
+
+
+def test_a_complex128_result_opens_in_the_library_in_json_and_in_the_sdk(client, http):
+    model, batch = torch.nn.Linear(2, 1, bias=False, dtype=torch.complex128), torch.randn(3, 2, dtype=torch.complex128)
+    job = client.submit("forward", model, batch)
+    torch.testing.assert_close(job.result().output, model(batch))
+    pairs, path = torch.view_as_real(model(batch)), f"/v1/jobs/{job.id}/result"
+    torch.testing.assert_close(safetensors.torch.load(http.get(path).content)["output"], pairs)
+    torch.testing.assert_close(torch.tensor(http.get(f"{path}?format=json").json()["output"], dtype=pairs.dtype), pairs)
+    assert job.record.tensors["output"].model_dump() == {"shape": [3, 1], "dtype": "complex128"}

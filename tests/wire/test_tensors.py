@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from gradserve_common.protocol.tensorfile import TensorFileError
+from gradserve_common.protocol.tensorfile import TensorFileError, in_standard_types
 from gradserve_common.wire import tensors
 from gradserve_common.wire.trees import Unsendable
 
@@ -26,6 +28,45 @@ def test_the_library_reads_what_we_write():
 
 def test_we_read_what_the_library_writes():
     assert described(tensors.decode(bytearray(safetensors.torch.save(EVERY_KIND)))) == described(EVERY_KIND)
+
+
+def by_hand(dtype, shape, data):
+    header = json.dumps({"w": {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}}).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+@pytest.mark.parametrize("name", ["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"])
+def test_narrow_floats_pass_both_ways(name, tmp_path):
+    tensor = torch.arange(6, dtype=torch.uint8).view(2, 3).view(getattr(torch, name))
+    (tmp_path / "ours").write_bytes(encoded({"w": tensor}))
+    theirs = bytearray(safetensors.torch.save({"w": tensor}))
+    for back in (tensors.decode(theirs)["w"], safetensors.torch.load_file(tmp_path / "ours")["w"]):
+        assert (back.dtype, back.view(torch.uint8).tolist()) == (tensor.dtype, [[0, 1, 2], [3, 4, 5]])
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2,), (3, 2)])
+def test_complex128_is_pairs_to_the_library_and_complex_to_us(shape):
+    tree = {"z": torch.randn(shape, dtype=torch.complex128), "pairs": torch.ones(3, 2, dtype=torch.float64)}
+    assert described(safetensors.torch.load(encoded(tree))) == described(tree | {"z": torch.view_as_real(tree["z"])})
+    assert described(tensors.decode(bytearray(encoded(tree)))) == described(tree)
+
+
+def test_a_stored_file_with_c128_still_opens():
+    file = by_hand("C128", [1], np.array([1 + 2j]).tobytes())
+    assert tensors.decode(bytearray(file))["w"].tolist() == [1 + 2j]
+    assert safetensors.torch.load(in_standard_types(file))["w"].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F6_E2M3", [4]), ("F6_E3M2", [4]), ("F4", [2, 3])])
+def test_a_valid_type_that_torch_lacks_is_named_and_not_called_damage(dtype, shape):
+    file = by_hand(dtype, shape, bytes(3))
+    assert safetensors.deserialize(file)
+    with pytest.raises(TensorFileError, match=rf"^its tensor 'w' .*{dtype}.*Convert"):
+        tensors.decode(bytearray(file))
+
+
+def test_the_same_tensors_always_give_the_same_bytes():
+    assert len({encoded(EVERY_KIND) for _ in range(20)}) == 1
 
 
 def test_views_and_arrays_travel_by_value():

@@ -7,6 +7,9 @@ from datetime import UTC, datetime, timedelta
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store import Store
 from gradserve_common.store.buckets.bucket import BucketDown, file_key
+from gradserve_common.store.buckets.s3 import S3
+
+IDLE_UPLOAD_SECONDS = 900  # well past the time for which a live upload repeats a part
 
 
 async def sweep_old(store: Store, keep_seconds: float) -> None:
@@ -37,3 +40,9 @@ async def sweep_strays(store: Store, keep_seconds: float) -> None:
             await store.blobs.delete_unless_known(tenant, f"sha256:{name}")
         elif not await store.database.run("read", tenant, name.partition(".")[0]):
             await store.bucket.delete(file_key(tenant, kind, name))
+
+
+async def sweep_parts(store: Store, keep_seconds: float) -> None:
+    """A process that was killed while it sent a large file to S3 leaves them."""
+    if isinstance(store.bucket, S3):
+        await store.bucket.sweep_parts(datetime.now(UTC) - timedelta(seconds=min(keep_seconds, IDLE_UPLOAD_SECONDS)))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from gradserve_common.protocol.plots import PLOT_KEY
-from gradserve_common.protocol.tensorfile import CODES, ITEM_SIZES, Entry, TensorFileError, read_header, write_header
+from gradserve_common.protocol.tensorfile import ITEM_SIZES, PACKED, Entry, TensorFileError, read_header, write_header
 from gradserve_common.wire.trees import Tree, Unsendable, flatten, nest, rebuild
 
 VERSION_KEY, LAYOUT_KEY = "gradserve.version", "gradserve.layout"
 GRADIENTS_KEY = "gradserve.requires_grad"  # of a batch: whether each tensor that requires one is a leaf
-VERSION = "1"
+# The second is for a file with complex128, which a reader of the first would take for pairs of real numbers.
+VERSION, COMPLEX_VERSION = "1", "2"
 MAP_FROM_BYTES = 256 * 1024  # below this, reading is faster than mapping
 
 
@@ -26,7 +27,8 @@ def encode(tree: Tree, plot: str | None = None, *, as_batch: bool = False) -> It
     described = {name: (_dtype_name(name, tensor), tensor.shape) for name, tensor in tensors.items()}
     # Widest first, so that every tensor is aligned to its own item size.
     described = dict(sorted(described.items(), key=lambda item: -ITEM_SIZES[item[1][0]]))
-    metadata = {VERSION_KEY: VERSION, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))}
+    version = COMPLEX_VERSION if any(dtype == "complex128" for dtype, _ in described.values()) else VERSION
+    metadata = {VERSION_KEY: version, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))}
     if as_batch and (tracked := {name: it.is_leaf for name, it in tensors.items() if it.requires_grad}):
         metadata[GRADIENTS_KEY] = json.dumps(tracked)
     yield write_header(described, metadata if plot is None else metadata | {PLOT_KEY: plot})
@@ -52,7 +54,7 @@ def decode_with_plot(data: bytearray | mmap.mmap) -> tuple[Tree, str | None]:
     header = read_header(memoryview(data))
     tensors = {name: _view(data, entry) for name, entry in header.entries.items()}
     version = header.metadata.get(VERSION_KEY, VERSION)
-    if version != VERSION:
+    if version not in (VERSION, COMPLEX_VERSION):
         raise TensorFileError(f"its layout has version {version}, from a newer gradserve")
     try:
         for name, is_leaf in json.loads(header.metadata.get(GRADIENTS_KEY, "{}")).items():
@@ -76,9 +78,11 @@ def read(file: BinaryIO) -> Tree:
 
 def _dtype_name(name: str, tensor: Tensor) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in CODES or tensor.is_meta or tensor.is_nested:
+    if dtype not in ITEM_SIZES or tensor.is_meta or tensor.is_nested:
         kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else dtype
         raise Unsendable(f"{name} is a {kind} tensor, which cannot be sent. Make it an ordinary dense tensor.")
+    if dtype == PACKED and not tensor.ndim:
+        raise Unsendable(f"{name} is a {dtype} scalar, which cannot be sent. Give it an axis.")
     return dtype
 
 

@@ -12,7 +12,6 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, PlotData
 from gradserve_common.protocol.records import JobRecord
-from gradserve_common.protocol.tensorfile import TensorFileError
 from gradserve_common.store.buckets.bucket import log_key
 from gradserve_common.store.results import Results
 from gradserve_service.context import caller
@@ -42,9 +41,7 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
         excess = "format: JSON is for small results, and this one has more than {:,} bytes"
         enforce(context.settings, "max_job_bytes", record.result_bytes, excess, "Ask for safetensors")
         content = b"".join([it async for it in await _result(context.store.results, tenant, record, check_first=True)])
-        with suppress(TensorFileError):  # an old result has no digest to show the damage
-            return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
-        raise Refusal("not_found", f"The result of job {id} is damaged in the blob storage. Run it again.")
+        return Response(await asyncio.to_thread(to_json, content, record), media_type="application/json")
     headers = {
         "Content-Length": str(record.result_bytes),
         "Content-Disposition": f'attachment; filename="{record.id}.safetensors"',

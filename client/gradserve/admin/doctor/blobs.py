@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -11,10 +12,12 @@ from gradserve.admin.doctor.findings import Finding
 from gradserve_common.settings import GIB, Misconfigured, Settings
 from gradserve_common.store.buckets import folder_at, open_bucket
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
+from gradserve_common.store.buckets.s3 import S3
+from gradserve_common.store.buckets.s3_signing import has_own_keys
 
 SECONDS = 20
 STUCK = "Check GRADSERVE_BLOB_URL, and that its disk or its S3 server answers."
-S3 = (
+ACCESS = (
     "Check that the bucket exists, and AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
     "The key must be able to put, get, list and delete."
 )
@@ -24,7 +27,9 @@ ROOM = "Make room on that disk, delete old jobs, or lower GRADSERVE_KEEP_SECONDS
 def check_blobs(settings: Settings) -> Iterator[Finding]:
     url = str(settings.blob_url)
     if url.startswith("s3://"):
-        yield _round_trip(url, S3)
+        yield (finding := _round_trip(url, ACCESS))
+        if finding.status == "ok":
+            yield from _check_parts(url)
         return
     folder = folder_at(url)
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -37,6 +42,18 @@ def check_blobs(settings: Settings) -> Iterator[Finding]:
             yield Finding("blobs", "broken" if free < kept else "warning", message, ROOM)
         else:
             yield Finding("blobs", "ok", f"{free / GIB:,.1f} GiB are free.")
+
+
+def _check_parts(url: str) -> Iterator[Finding]:
+    bucket, unswept = open_bucket(url), "The parts of a killed upload are not swept"
+    rule = "give the bucket a rule that aborts incomplete uploads after a day."
+    if not has_own_keys():
+        yield Finding("blobs", "warning", f"{unswept} under a machine's role.", f"Set AWS_ACCESS_KEY_ID, or {rule}")
+    elif isinstance(bucket, S3):
+        try:
+            asyncio.run(bucket.sweep_parts(datetime.min.replace(tzinfo=UTC)))  # which lists them, and aborts none
+        except BucketDown as error:
+            yield Finding("blobs", "warning", f"{unswept}.", f"{error}. Or {rule}")
 
 
 def _check_unmade(folder: Path, nearest: Path, settings: Settings, fix: str) -> Finding:

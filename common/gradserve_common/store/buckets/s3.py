@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
@@ -15,6 +16,8 @@ from obstore.exceptions import BaseError
 
 from gradserve_common.store.buckets.bucket import PIECE_BYTES, Bucket, discard, storage_errors
 from gradserve_common.store.buckets.s3_access import S3Down, connect, s3_errors
+from gradserve_common.store.buckets.s3_parts import Parts
+from gradserve_common.store.buckets.s3_signing import has_own_keys
 from gradserve_common.store.buckets.stamps import Stamp
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ class S3(Bucket):
         self._uploads = connect(
             url, silence_seconds=UPLOAD_SILENCE_SECONDS, retry_seconds=min(patience, MAX_RETRY_SECONDS), retries=1000
         )
+        self._parts: Parts | None = None
         self.patience = patience
         self.in_doubt = False  # a transfer has met an outage, and no `check` has passed since
 
@@ -93,6 +97,11 @@ class S3(Bucket):
         if size not in (None, meta["size"]):
             raise FileNotFoundError(key)
         return self._pieces(key, meta["size"], found.stream(PIECE_BYTES))
+
+    async def sweep_parts(self, idle_since: datetime) -> None:
+        if has_own_keys():
+            self._parts = self._parts or await asyncio.to_thread(Parts, self._uploads)
+            await self._parts.sweep(idle_since)
 
     async def patiently(self, step: Callable[[], Awaitable[T]], failed: Callable[[S3Down], None] | None = None) -> T:
         """Repeat a step through an outage, for `patience` seconds from its first failure."""

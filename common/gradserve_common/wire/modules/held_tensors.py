@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from gradserve_common.protocol.tensorfile import CODES
+from gradserve_common.protocol.tensorfile import ITEM_SIZES
 from gradserve_common.wire.modules import rebuild
 from gradserve_common.wire.modules.steps import ARRIVAL, Call, Reduced, then
 from gradserve_common.wire.torch_internals import hook_table, storage_id
 from gradserve_common.wire.trees import Unsendable
 
-_DTYPES = {getattr(torch, name) for name in CODES if hasattr(torch, name)}
+_DTYPES = {getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 

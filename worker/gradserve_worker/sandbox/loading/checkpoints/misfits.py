@@ -32,7 +32,7 @@ def refuse_meta(name: str, saved: Tensor) -> None:
 
 def refuse_quantized(name: str, saved: Tensor, *, built: str) -> None:
     """For a weight that the model holds in floating point. A cast would take its integers for its values."""
-    if saved.is_quantized or saved.dtype in (torch.int8, torch.uint8):
+    if saved.is_quantized or saved.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2):
         message = f"The checkpoint is quantized: {name} is {saved.dtype} there, and {built} in the model."
         raise JobFailure("invalid_model", message, "Send the weights in floating point.", key=name)
 
