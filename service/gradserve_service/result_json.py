@@ -7,18 +7,16 @@ import numpy as np
 import safetensors
 
 from gradserve_common.protocol.errors import Refusal
-from gradserve_common.protocol.records import JobRecord
-from gradserve_common.protocol.tensorfile import DTYPES, TensorFileError, in_standard_types
+from gradserve_common.protocol.tensorfile import DTYPES, TensorFileError, in_standard_types, read_header
 
 
-def to_json(content: bytes, record: JobRecord) -> str:
+def to_json(content: bytes) -> str:
     """Each array under its flat name, as nested lists. A complex number is `[real, imaginary]`."""
     try:
-        stored = dict(safetensors.deserialize(content if record.result_digest else in_standard_types(content)))
-        arrays = {name: stored[name] for name in record.tensors}
-    except (safetensors.SafetensorError, TensorFileError, KeyError):  # an old result has no digest to show damage
-        message = f"The result of job {record.id} is damaged in the blob storage. Run it again."
-        raise Refusal("not_found", message) from None
+        stored = dict(safetensors.deserialize(in_standard_types(content)))
+        arrays = {name: stored[name] for name in read_header(content).entries}  # the library loses their order
+    except (safetensors.SafetensorError, TensorFileError):  # an old result has no digest to show the damage
+        raise Refusal("not_found", "The job's result is damaged in the blob storage. Run it again.") from None
     lists = {name: _lists(name, DTYPES[it["dtype"]], it["shape"], it["data"]) for name, it in arrays.items()}
     return json.dumps(lists, separators=(",", ":"))
 

@@ -36,7 +36,7 @@ class Traced(Cluster):
         super().__init__(folder)
 
     def _start(self, command, environment, stdin=b""):
-        options = ["-D", "-ff", "-ttt", "-T", "-y", "-s", "2000", "--seccomp-bpf", "-e", f"trace={CALLS}"]
+        options = ["-D", "-ff", "-ttt", "-T", "-y", "-s", "100000", "--seccomp-bpf", "-e", f"trace={CALLS}"]
         return super()._start(["strace", *options, "-o", self._traces / "of", *command], environment, stdin)
 
     def calls(self, since):
@@ -135,8 +135,6 @@ def test_two_services_do_not_undo_each_others_syncs(parts):
 
 @pytest.mark.parametrize("policy", ["always", "everysec"])
 def test_an_operators_policy_is_used_and_left_as_it_is(parts, policy):
-    if policy == "everysec" and "waitaof" not in parts.redis.command_list(pattern="waitaof"):
-        pytest.skip("this Redis has no WAITAOF")
     parts.redis.config_set("appendfsync", policy)
     since = time.time()
     parts.assert_job_is_safe(send(parts), since)

@@ -129,5 +129,7 @@ def write_header(tensors: Mapping[str, tuple[str, Sequence[int]]], metadata: Map
 def in_standard_types(content: bytes) -> bytes:
     """The same file with no C128, for the library to read."""
     entries, metadata = read_header(content)
+    if all(entry.dtype != "complex128" for entry in entries.values()):
+        return content
     header = write_header({name: (entry.dtype, entry.shape) for name, entry in entries.items()}, metadata)
     return b"".join([header, *(content[entry.start : entry.end] for entry in entries.values())])

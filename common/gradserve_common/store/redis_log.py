@@ -1,10 +1,11 @@
 """Has Redis sync its append-only file, for those who must know that a change would outlast a power cut.
 
-Redis has no command for that. `appendfsync always` makes every job wait for the disk three times, and WAITAOF waits
-for the next sync of `everysec`. So our own Redis runs with `no`, and is switched to `always` for one write.
+Redis has no command for that. `appendfsync always` makes every job wait for the disk three times, and under `everysec`
+the next sync is a second away. So our own Redis runs with `no`, and is switched to `always` for one write.
 """
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -20,7 +21,7 @@ Ask = Callable[..., Awaitable[list[Any]]]
 CONSENT_OPTION, CONSENT = "syslog-ident", "gradserve"
 SWITCHED = "gs:syncing"  # exists while `always` is our doing
 WAIT_MILLISECONDS, BLIND_WAIT_MILLISECONDS = 10_000, 3000
-GIVE_UP_SECONDS = 600
+SYNC_INTERVAL_SECONDS, POLL_SECONDS, GIVE_UP_SECONDS = 1.05, 0.005, 600
 
 
 def may_switch(options: Mapping[str, str], *, switched: bool = False) -> bool:
@@ -71,15 +72,27 @@ class RedisLog:
             await self._wait(ask, is_due="appendfsync" in options)
 
     async def _wait(self, ask: Ask, *, is_due: bool) -> None:
-        """WAITAOF counts only its own connection's writes, and the log holds all earlier ones ahead of them."""
+        """For the next sync of `everysec`. WAITAOF counts only its own connection's writes, which follow all others."""
+        if (await _persistence(ask)).get("aof_enabled") == "0":
+            return
+        begun_by = time.monotonic() + SYNC_INTERVAL_SECONDS
         patience = WAIT_MILLISECONDS if is_due else BLIND_WAIT_MILLISECONDS
         written, answer = await ask(("SET", "gs:synced", 1, "PX", WAIT_MILLISECONDS), ("WAITAOF", 1, 0, patience))
         _raise_any([written])
-        if isinstance(answer, ResponseError) or answer[0]:  # before 7.2 there is no such command
+        if not isinstance(answer, ResponseError) and not answer[0]:
+            if is_due:
+                raise DatabaseDown(f"it has not synced its log in {patience // 1000} s")
+            self._no_use_until = time.monotonic() + GIVE_UP_SECONDS  # it seems never to sync
             return
-        if is_due:
-            raise DatabaseDown(f"it has not synced its log in {patience // 1000} s")
-        self._no_use_until = time.monotonic() + GIVE_UP_SECONDS  # it seems never to sync
+        # Before 7.2 there is no WAITAOF, and Valkey 9.1 answers it before it has synced. So see the interval out too.
+        await asyncio.sleep(begun_by - time.monotonic())
+        idle_looks = 0
+        while idle_looks < 2:  # a sync that an earlier one has held up begins only after the first
+            if (await _persistence(ask)).get("aof_pending_bio_fsync", "0") == "0":
+                idle_looks += 1
+            else:
+                idle_looks = 0
+                await asyncio.sleep(POLL_SECONDS)
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[Ask]:
@@ -116,6 +129,11 @@ async def _switch(ask: Ask) -> None:
     switch = ("CONFIG", "SET", "appendfsync")
     _raise_any(await ask(("MULTI",), (*switch, "always"), ("SET", SWITCHED, 1), ("EXEC",), ("WATCH", SWITCHED)))
     _raise_any(await ask(("MULTI",), (*switch, "no"), ("DEL", SWITCHED), ("EXEC",)))
+
+
+async def _persistence(ask: Ask) -> dict[str, str]:
+    (text,) = await ask(("INFO", "persistence"))
+    return {} if isinstance(text, ResponseError) else dict(re.findall(r"(\w+):(\w+)", str(text)))
 
 
 def _raise_any(answers: list[Any]) -> None:

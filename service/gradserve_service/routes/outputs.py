@@ -41,7 +41,7 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
         excess = "format: JSON is for small results, and this one has more than {:,} bytes"
         enforce(context.settings, "max_job_bytes", record.result_bytes, excess, "Ask for safetensors")
         content = b"".join([it async for it in await _result(context.store.results, tenant, record, check_first=True)])
-        return Response(await asyncio.to_thread(to_json, content, record), media_type="application/json")
+        return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
     headers = {
         "Content-Length": str(record.result_bytes),
         "Content-Disposition": f'attachment; filename="{record.id}.safetensors"',

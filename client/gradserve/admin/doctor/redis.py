@@ -59,7 +59,6 @@ def check_redis(settings: Settings) -> Iterator[Finding]:
                 _ask(redis, "INFO"),
                 {name: value for it in OPTIONS for name, value in _ask(redis, "CONFIG GET", it).items()},
             )
-            can_wait = _can_wait(redis)
             guarded = bool({"password", "ssl_certfile"} & redis.connection_pool.connection_kwargs.keys())
     except (RedisError, OSError, TypeError, ValueError) as error:
         yield Finding("redis", "broken", f"Cannot use the Redis at {place}: {error}", _cure(error, parts.scheme))
@@ -75,7 +74,7 @@ def check_redis(settings: Settings) -> Iterator[Finding]:
         yield Finding("redis", "warning" if near else "broken", message, f"Set `requirepass`. {PASSWORD}")
     if facts:
         yield from _check_server(facts)
-        yield from _check_keeping(facts, options, can_wait)
+        yield from _check_keeping(facts, options)
     else:
         fix = "See for yourself that it has `appendonly yes`, `appendfsync always` and `maxmemory-policy noeviction`."
         yield Finding("redis", "warning", "It refuses INFO, so its version and settings were not checked.", fix)
@@ -91,14 +90,6 @@ def _ask(redis: Redis, *command: str) -> dict[str, Any]:
         return cast("dict[str, Any]", redis.execute_command(*command))
     except ResponseError:  # a hosted Redis hides some commands
         return {}
-
-
-def _can_wait(redis: Redis) -> bool:
-    try:
-        redis.execute_command("WAITAOF", 1, 0, 1)
-    except ResponseError:
-        return False
-    return True
 
 
 def _cure(error: Exception, scheme: str) -> str:
@@ -140,14 +131,14 @@ def _check_server(facts: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("redis", "broken" if used > 0.8 * limit else "warning", message, fix)
 
 
-def _check_keeping(facts: dict[str, Any], options: dict[str, Any], can_wait: bool) -> Iterator[Finding]:
+def _check_keeping(facts: dict[str, Any], options: dict[str, Any]) -> Iterator[Finding]:
     if not facts.get("aof_enabled"):
         fix = "Run `CONFIG SET appendonly yes`, and put `appendonly yes` in its configuration."
         if options.get("save") == "":
             yield Finding("redis", "broken", "It keeps nothing on disk: a restart loses every job and key.", fix)
         else:
             yield Finding("redis", "warning", "A crash loses the jobs and keys since its last snapshot.", fix)
-    elif gap := _gap_in_syncing(options, can_wait):
+    elif gap := _gap_in_syncing(options):
         yield Finding("redis", "warning", gap, SYNCING)
     elif options.get("no-appendfsync-on-rewrite") == "yes":
         message = "It does not sync while it rewrites its log, so a power cut then loses jobs that were confirmed."
@@ -156,19 +147,15 @@ def _check_keeping(facts: dict[str, Any], options: dict[str, Any], can_wait: boo
         yield Finding("redis", "ok", "It writes every change to disk, and syncs before a job is confirmed.")
 
 
-def _gap_in_syncing(options: dict[str, Any], can_wait: bool) -> str | None:
+def _gap_in_syncing(options: dict[str, Any]) -> str | None:
     policy = options.get("appendfsync")
     if policy == "always" or may_switch(options):
         return None
     if policy == "no":
         return "With `appendfsync no`, a power cut loses the jobs that were confirmed in the last 30 s or so."
     if policy is None:
-        offer = "has WAITAOF" if can_wait else "lacks WAITAOF"
-        unless = "no" if can_wait else "no` or `everysec"
-        return f"It hides CONFIG and {offer}. With `appendfsync {unless}`, a power cut loses jobs that were confirmed."
-    if can_wait:
-        return "With `appendfsync everysec`, each `submit` waits up to a second for the next sync (WAITAOF)."
-    return "With `appendfsync everysec` and no WAITAOF (7.2), a kill or a power cut can lose a job that was confirmed."
+        return "It hides CONFIG, so each `submit` waits a second for a sync. With `appendfsync no`, none comes."
+    return "With `appendfsync everysec`, each `submit` waits a second for the next sync (WAITAOF)."
 
 
 async def _live_slots(url: str, settings: Settings) -> list[WorkerInfo]:
