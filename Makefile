@@ -42,7 +42,7 @@ sweep: $(READY)
 	OMP_NUM_THREADS=1 $(RUN) -m tests.sweep $(SWEEP)
 
 chaos: $(READY)
-	$(RUN) -m tests.chaos
+	$(RUN) -m tests.chaos $(CHAOS)
 
 # The bundle is made where there is a network. The check needs none, and uses the machine's own Python and torch.
 GPU_PYTHON ?= 3.12

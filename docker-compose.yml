@@ -131,6 +131,7 @@ services:
       GRADSERVE_MAX_LOG_BYTES:
       GRADSERVE_SANDBOX_IDLE_SECONDS:
       GRADSERVE_REQUIRE_CONFINEMENT:
+      GRADSERVE_TRUST_TENANTS:
     # The slots share 80% of this, or of the machine's memory if that is less.
     mem_limit: ${GRADSERVE_WORKER_MEMORY:-64g}
     # A stopping worker finishes the jobs in hand. Past this time it is killed, and they are queued again.

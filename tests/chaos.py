@@ -1,8 +1,8 @@
-"""Jobs from many clients, a tenth of them faulty, while the worker, the service and Redis are killed in turn.
+"""Jobs from many clients, a tenth of them faulty, while the service's parts are killed, stopped and terminated.
 
-The jobs go in rounds. Each round has one `kill -9`, at a seeded point while its jobs are under way, and the next
-round begins when all of them have ended. So a job meets at most one kill, and none may end as `worker_lost`, which
-is the right answer only after three. The seed fixes the jobs and the plan, not how the processes interleave.
+The jobs go in rounds. Each round has one fault, at a seeded point while its jobs are under way, and the next round
+begins when all of them have ended. So a job meets at most one fault, and none may end as `worker_lost`, which is the
+right answer only after three. The seed fixes the jobs and the plan, not how the processes interleave.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import ctypes
 import os
 import random
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -25,6 +27,7 @@ import numpy as np
 import psutil
 import redis
 import torch
+from torch import nn
 
 import gradserve
 from tests.cluster import Cluster, eventually, is_running
@@ -33,6 +36,13 @@ from tests.worker import faults
 LEASE_SECONDS = 3
 PATIENCE_SECONDS = 120  # with no answer to any job for so long, those still out are lost
 PARTS = "worker", "service", "redis"
+# What is done, and to what. A family is a worker with all its processes, which are signalled in a random order.
+STRIKES = [
+    *(("kill", target) for target in (*PARTS, "family", "zygote")),
+    *(("stop", target) for target in (*PARTS, "family", "zygote", "sandboxes")),
+    ("terminate", "family"),
+]
+OWN_CODE_SHARE = 0.2  # of the sound jobs: each has a new sandbox, and the others share a warm one
 PR_SET_CHILD_SUBREAPER = 36
 # The model, the code that it must end with, and the job's limits.
 FAULTS = [
@@ -53,7 +63,7 @@ class Trial:
 
     tag: str
     seed: tuple[int, int]
-    model: type = faults.Sound
+    model: type = nn.Linear
     code: str | None = None
     limits: dict | None = None
     record: object = None  # as first read after it ended
@@ -67,7 +77,7 @@ class Trial:
 
     def send(self, client):
         weight, bias, x, y = map(torch.tensor, self.numbers())
-        model = self.model()
+        model = nn.Linear(4, 2) if self.model is nn.Linear else self.model()
         model.load_state_dict({"weight": weight, "bias": bias})
         job, fields = (
             ("grad", model, (x, y)),
@@ -135,13 +145,39 @@ class Parts:
         self._cluster = cluster
         self._live = {"redis": cluster.redis_process, "service": cluster.start_service()}
         self._live["worker"] = cluster.start_worker()
-        self.kills, self.died, self.orphans = Counter(), [], []
+        self.struck, self.died, self.orphans = Counter(), [], []
 
-    def kill_and_start(self, part, away_seconds):
-        self._kill(part)
-        self.kills[part] += 1
-        time.sleep(away_seconds)
-        self._live[part] = getattr(self._cluster, f"start_{part}")()
+    def strike(self, action, target, away_seconds, draw):
+        self.struck[f"{action} {target}"] += 1
+        part, processes = target if target in PARTS else "worker", self._processes(target)
+        draw.shuffle(processes)
+        if target in ("zygote", "sandboxes"):  # the worker must mend these by itself
+            send(processes, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+        elif action == "stop":
+            send(processes, signal.SIGSTOP)
+            time.sleep(away_seconds)
+            send(processes, signal.SIGCONT)
+        else:
+            self._end(part, processes, signal.SIGKILL if action == "kill" else signal.SIGTERM)
+            time.sleep(0 if part == "worker" else away_seconds)  # a worker takes seconds to start anyway
+            self._live[part] = getattr(self._cluster, f"start_{part}")()
+
+    def _processes(self, target):
+        if target in PARTS:
+            return [psutil.Process(self._live[target].pid)]
+        worker = psutil.Process(self._live["worker"].pid)
+        zygotes, descendants = worker.children(), worker.children(recursive=True)
+        sandboxes = [process for process in descendants if process not in zygotes]
+        return {"family": [worker, *descendants], "zygote": zygotes, "sandboxes": sandboxes}[target]
+
+    def _end(self, part, processes, number):
+        process = self._live[part]
+        send(processes, number)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(PATIENCE_SECONDS)
+        if process.returncode != (0 if number == signal.SIGTERM else -number):
+            self.died.append(f"{part} exited with {process.returncode} after {number.name}")
+        self._cluster.kill(process)
 
     def stop(self):
         for part in PARTS:
@@ -167,6 +203,12 @@ class Parts:
         self._cluster.kill(process)
 
 
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def overhear_endings(url):
     """How often Redis has announced each job's end. This sees a second end even if it came before any client read."""
     endings = Counter()
@@ -186,23 +228,25 @@ def overhear_endings(url):
 
 def plan_trials(seed, count, draw):
     trials = [Trial(f"trial-{number}", (seed, number)) for number in range(count)]
+    for trial in draw.sample(trials, int(OWN_CODE_SHARE * count)):
+        trial.model = faults.Sound
     for turn, trial in enumerate(draw.sample(trials, count // 10)):
         trial.model, trial.code, trial.limits = FAULTS[turn % len(FAULTS)]
     return trials
 
 
-def play(trials, victims, clients, parts, draw):
-    for number, victim in enumerate(victims):
-        share = trials[number * len(trials) // len(victims) : (number + 1) * len(trials) // len(victims)]
+def play(trials, strikes, clients, parts, draw):
+    for number, strike in enumerate(strikes):
+        share = trials[number * len(trials) // len(strikes) : (number + 1) * len(trials) // len(strikes)]
         moment = clients.sent + int(draw.uniform(0.1, 0.7) * len(share))
         # Some outages end within a lease, and some outlast it.
-        delay, away = draw.uniform(0, 0.02), draw.choice([0, 0, 0.5, LEASE_SECONDS + 0.5])
+        delay, away = draw.uniform(0, 0.02), draw.choice([0, 0.1, 0.5, LEASE_SECONDS + 0.5])
         clients.send(share)
-        if victim and clients.wait_for(moment):
-            time.sleep(delay)  # or each kill would come just as a job has ended
+        if strike and clients.wait_for(moment):
+            time.sleep(delay)  # or each fault would come just as a job has ended
             unanswered = clients.sent - clients.answered
-            print(f"kill {number + 1}: {victim} for {away:g} s, with {unanswered} jobs unanswered", flush=True)
-            parts.kill_and_start(victim, away)
+            print(f"fault {number + 1}: {' '.join(strike)}, with {unanswered} jobs unanswered", flush=True)
+            parts.strike(*strike, away, random.Random(draw.random()))
         if not clients.wait_for(clients.sent):
             return
         parts.note_orphans()
@@ -239,36 +283,37 @@ def judge(trials, records, endings, client):
 def run(folder, options):
     draw = random.Random(options.seed)
     trials = plan_trials(options.seed, options.jobs, draw)
-    victims = [PARTS[number % len(PARTS)] for number in range(options.kills)]
-    draw.shuffle(victims)
+    strikes = [STRIKES[-number % len(STRIKES)] for number in range(1, options.faults + 1)]
+    draw.shuffle(strikes)
     with Cluster(folder, lease_seconds=LEASE_SECONDS, log_level="warning") as cluster, cluster.client() as client:
         parts, endings = Parts(cluster), overhear_endings(cluster.settings["redis_url"])
-        play(trials, victims or [None], Clients(cluster, options.clients), parts, draw)
+        play(trials, strikes or [None], Clients(cluster, options.clients), parts, draw)
         time.sleep(2 * LEASE_SECONDS)  # for any lease or ticket that is left to do its harm
         records = client.jobs(limit=10 * options.jobs)
         found = judge(trials, records, endings, client)
         parts.stop()
     codes = Counter(record.error.code if record.error else record.status for record in records)
-    for name, counts in [("kills", parts.kills), ("jobs", codes), ("attempts", Counter(it.attempts for it in records))]:
+    attempts = Counter(record.attempts for record in records)
+    for name, counts in [("faults", parts.struck), ("jobs", codes), ("attempts", attempts)]:
         print(f"{name}: " + ", ".join(f"{key}: {count}" for key, count in sorted(counts.items())))
     print(f"ends overheard: {len(endings)} of {len(records)}")
-    return found | {"died unkilled": parts.died, "orphans": parts.orphans}
+    return found | {"ended wrongly": parts.died, "orphans": parts.orphans}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 0, "jobs": 2000, "clients": 16, "kills": 20}.items():
+    for name, default in {"seed": 0, "jobs": 10_000, "clients": 16, "faults": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
-    if min(options.seed, options.kills) < 0 or options.clients < 1 or options.jobs < max(1, 10 * options.kills):
-        parser.error("give at least one client, ten jobs for each kill, and no negative number")
+    if min(options.seed, options.faults) < 0 or options.clients < 1 or options.jobs < max(1, 10 * options.faults):
+        parser.error("give at least one client, ten jobs for each fault, and no negative number")
     for name in [name for name in os.environ if name.startswith("GRADSERVE_")]:
         del os.environ[name]
     warnings.filterwarnings("ignore", ".*No live worker")
     torch.set_num_threads(1)
 
     folder, started = Path(tempfile.mkdtemp(prefix="gradserve-chaos-")), time.monotonic()
-    print(f"seed {options.seed}: {options.jobs} jobs, {options.clients} clients, {options.kills} kills, in {folder}")
+    print(f"seed {options.seed}: {options.jobs} jobs, {options.clients} clients, {options.faults} faults, in {folder}")
     found = run(folder, options)
     for heading, cases in found.items():
         print(f"{heading}: {len(cases)}", *cases[:10], sep="\n  ")

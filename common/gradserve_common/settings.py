@@ -61,6 +61,7 @@ class Settings(BaseSettings):
     max_log_bytes: PositiveInt = MIB
     sandbox_idle_seconds: PositiveFloat = 60
     require_confinement: bool = False
+    trust_tenants: bool = False
     lease_seconds: float = Field(default=30, ge=1)
 
     @field_validator("api_keys")

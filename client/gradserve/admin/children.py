@@ -8,8 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from gradserve.admin.ending import await_end
+from gradserve_common.liveness import Pulse
+
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 LIBC = ctypes.CDLL(None)
+STOPPED_SECONDS = 4
+HUNG_SECONDS = 30  # each of them has a timer that wakes it every few seconds
 
 
 @dataclass
@@ -21,6 +26,7 @@ class Child:
     stdin: bytes = b""
     stdout: int | None = None
     process: "subprocess.Popen[bytes]" = field(init=False)
+    pulse: Pulse = field(init=False)
 
     def start(self) -> "Child":
         parent = os.getpid()
@@ -39,18 +45,29 @@ class Child:
             start_new_session=True,  # Ctrl-C comes to us alone, and we stop them in order
             preexec_fn=die_with_parent,
         )
+        self.pulse = Pulse(self.process.pid)
         assert self.process.stdin is not None
         with suppress(BrokenPipeError), self.process.stdin as stdin:
             stdin.write(self.stdin)
         return self
 
-    def stop(self, grace: float) -> None:
+    def is_frozen(self) -> bool:
+        """Ask at least twice a second. One that is busy, or waits for a core or a disk, is not."""
+        self.pulse.look()
+        return self.pulse.stopped_s >= STOPPED_SECONDS or self.is_hung()
+
+    def is_hung(self) -> bool:
+        self.pulse.look()
+        return self.pulse.still_s >= HUNG_SECONDS
+
+    def wake(self) -> None:
+        if self.pulse.stopped_s:
+            self.process.send_signal(signal.SIGCONT)
+            self.pulse.stopped_s = 0.0
+
+    def stop(self, grace: int) -> None:
         self.process.terminate()
-        try:
-            self.process.wait(grace)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        await_end(self.process, grace)
 
 
 def adopt_orphans() -> None:

@@ -1,16 +1,21 @@
 """The whole service, for as long as one program needs it."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
 import tempfile
 import weakref
-from typing import Any
+from typing import Any, TextIO
 
 from gradserve._client import Client
 from gradserve._inputs import FilePath
 from gradserve.admin import CannotStart, require_server
+from gradserve.admin.ending import await_end
+
+START_SECONDS = 600  # the service gives up sooner, and says why
+STOP_SECONDS = 150  # more than all its parts may take
 
 
 class LocalClient(Client):
@@ -55,9 +60,8 @@ def local(*, workers: int | None = None, data_dir: FilePath | None = None, **set
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs], start_new_session=True
             )
         try:
-            line = report.readline().strip()
+            line = _first_line(report, process)
             if not line.startswith("http://"):
-                process.wait()
                 raise CannotStart(line or "The service could not start. It has printed why.")
         except BaseException:
             _stop(process, os.getpid())
@@ -66,7 +70,17 @@ def local(*, workers: int | None = None, data_dir: FilePath | None = None, **set
     return LocalClient(url, key or None, process)
 
 
+def _first_line(report: TextIO, process: "subprocess.Popen[bytes]") -> str:
+    events = select.poll()
+    events.register(report, select.POLLIN)
+    for _ in range(START_SECONDS):  # counted, not timed, in case the machine is suspended
+        if events.poll(1000):
+            return report.readline().strip()
+        process.send_signal(signal.SIGCONT)
+    return f"The service did not start in {START_SECONDS} s. `gradserve doctor` may say why."
+
+
 def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:  # not in a forked child, such as a DataLoader's worker
         process.send_signal(signal.SIGUSR1)
-        process.wait()
+        await_end(process, STOP_SECONDS)

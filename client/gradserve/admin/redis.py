@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from redis import Redis
-from redis.exceptions import BusyLoadingError, ConnectionError, ResponseError
+from redis.exceptions import BusyLoadingError, ConnectionError, ResponseError, TimeoutError
 
 from gradserve.admin import CannotStart
 from gradserve.admin.children import Child
@@ -59,6 +59,9 @@ class EmbeddedRedis:
         while not self.is_ready() and wanted():
             if child.process.poll() is not None:
                 raise CannotStart(f"Redis could not start. See {self.log}.")
+            if child.is_hung():
+                raise CannotStart(f"Redis hangs as it starts. See {self.log}.")
+            child.wake()
             time.sleep(POLL_SECONDS)
         flush_the_way_to(self.log.parent)  # Redis syncs only the folder of its log
 
@@ -69,9 +72,9 @@ class EmbeddedRedis:
     def is_ready(self) -> bool:
         """Whether it has also read its data."""
         try:
-            with Redis.from_url(self.url) as redis:
+            with Redis.from_url(self.url, socket_timeout=0.5, socket_connect_timeout=0.5) as redis:
                 return self.is_listening() and bool(redis.ping())
-        except (BusyLoadingError, ConnectionError):
+        except (BusyLoadingError, ConnectionError, TimeoutError):
             return False
         except ResponseError:  # its disk is full, but it answers
             return True

@@ -1,4 +1,4 @@
-"""Redis, the service and a worker on one machine, each started again if it dies."""
+"""Redis, the service and a worker on one machine, each started again if it dies or freezes."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import httpx
 import structlog
@@ -15,7 +15,9 @@ from pydantic import SecretStr
 from gradserve.admin import CannotStart
 from gradserve.admin.children import Child, adopt_orphans, reap
 from gradserve.admin.data_folder import DataFolder
+from gradserve.admin.expecting import Expectation
 from gradserve.admin.redis import EmbeddedRedis, socket_folder
+from gradserve_common.liveness import STOP_SIGNALS, StopRequests
 from gradserve_common.logs import configure_logging
 from gradserve_common.settings import MISCONFIGURED, Misconfigured, Settings, load_settings
 
@@ -23,6 +25,7 @@ TICK_SECONDS = 0.05
 RESTART_SECONDS = 0.5
 START_SECONDS = 180
 REDIS_SECONDS = 15
+MAX_TURN_SECONDS = 3  # of waiting to be ready: a longer one was suspended
 PYTHON = (sys.executable, "-P", "-m")
 
 
@@ -43,8 +46,12 @@ def serve(
                 listener = stack.enter_context(settings.listen(lambda: _has_keys(settings)))
                 machine.start_worker()
                 key = machine.find_key(settings) if own_key else None
-                url = machine.start_service(settings, listener)
-                if machine.wait_until_ready(url):
+                assert settings.redis_url is not None
+                with closing(Expectation(settings.redis_url.get_secret_value())) as expectation:
+                    expectation.renew()
+                    url = machine.start_service(settings, listener)
+                    is_ready = machine.wait_until_ready(url, expectation)
+                if is_ready:
                     on_ready(url, key)
                 machine.supervise()
             finally:
@@ -65,11 +72,11 @@ class Machine:
         self._keep_going = keep_going
         self._children: dict[str, Child] = {}
         self._environment = dict(os.environ)
-        self._signals = 0
+        self._stops = StopRequests()
         adopt_orphans()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._count_signal)
+                signal.signal(number, lambda heard, _: self._stops.hear(heard))
 
     def start_storage(self, settings: Settings, stack: ExitStack) -> None:
         folder = DataFolder(settings.data_dir)
@@ -109,27 +116,33 @@ class Machine:
         host = settings.local_host
         return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
-    def wait_until_ready(self, url: str) -> bool:
+    def wait_until_ready(self, url: str, expectation: Expectation) -> bool:
         """False if told to stop first."""
-        started, reason = time.monotonic(), "It does not answer."
+        waited_s, reason = 0.0, "It does not answer."
         with httpx.Client(trust_env=False, timeout=1) as http:
             while self._wanted():
+                began = time.monotonic()
+                expectation.renew()
                 for child in self._children.values():
                     if child.process.poll() is not None:
                         raise CannotStart(f"The {child.name} could not start. It has printed why.")
+                    if self._mend_if_frozen(child):
+                        child.start()
                 try:
                     answer = http.get(f"{url}/readyz")
-                    if answer.is_success:
+                    # A worker that keeps away from several tenants' jobs has said why. Others may come to take them.
+                    if answer.is_success or answer.json()["details"].get("unconfined"):
                         return True
                     reason = answer.json()["detail"]
                 except httpx.TransportError:
                     pass
                 foreign_redis_is_away = reason.startswith("Redis") and "Redis" not in self._children
-                if time.monotonic() - started > (REDIS_SECONDS if foreign_redis_is_away else START_SECONDS):
+                if waited_s > (REDIS_SECONDS if foreign_redis_is_away else START_SECONDS):
                     is_silent = foreign_redis_is_away and "not answering" in reason
                     advice = "Nothing answers at GRADSERVE_REDIS_URL." if is_silent else reason
                     raise CannotStart(f"The service did not become ready. {advice}")
                 time.sleep(TICK_SECONDS)
+                waited_s += min(time.monotonic() - began, MAX_TURN_SECONDS)
         return False
 
     def supervise(self) -> None:
@@ -138,16 +151,23 @@ class Machine:
             for child in self._children.values():
                 if child.process.returncode == MISCONFIGURED:
                     raise CannotStart(f"The {child.name} cannot go on. It has printed why.")
-                if child.process.returncode is not None:
-                    structlog.get_logger().warning("starting again", part=child.name, status=child.process.returncode)
-                    time.sleep(RESTART_SECONDS)
-                    child.start()
+                self._keep_running(child, self._wanted)
             time.sleep(TICK_SECONDS)
 
     def stop(self) -> None:
         if worker := self._children.get("worker"):
-            worker.process.terminate()
-            while self._signals == 1 and self._keep_going() and worker.process.poll() is None:
+            worker.process.send_signal(signal.SIGUSR1)
+            worker.process.send_signal(signal.SIGCONT)
+
+            def is_draining() -> bool:
+                is_patient = bool(self._stops) and not self._stops.is_urgent and self._keep_going()
+                return is_patient and worker.process.poll() is None
+
+            while is_draining() and not self._mend_if_frozen(worker):
+                # A signal to all our processes has ended these, but the jobs in hand have still to be recorded.
+                for child in self._children.values():
+                    if child is not worker and child.process.poll() != MISCONFIGURED:
+                        self._keep_running(child, is_draining)
                 time.sleep(TICK_SECONDS)
             worker.stop(grace=0)  # a job that it had is queued again when its lease lapses
         for child in reversed(self._children.values()):
@@ -155,6 +175,25 @@ class Machine:
         deadline = time.monotonic() + 30
         while reap([]) and time.monotonic() < deadline:
             time.sleep(TICK_SECONDS / 5)
+
+    def _keep_running(self, child: Child, wanted: Callable[[], bool]) -> None:
+        if child.process.returncode is not None or self._mend_if_frozen(child):
+            time.sleep(RESTART_SECONDS)
+            if wanted():
+                structlog.get_logger().warning("starting again", part=child.name, status=child.process.returncode)
+                child.start()
+
+    def _mend_if_frozen(self, child: Child) -> bool:
+        """Whether it has been ended, to be replaced."""
+        if not child.is_frozen():
+            return False
+        if child.name == "Redis" and not child.is_hung():  # a new one would have to read all its data
+            structlog.get_logger().warning("waking a process that was stopped", part=child.name)
+            child.wake()
+            return False
+        structlog.get_logger().warning("killing a part that is frozen", part=child.name)
+        child.stop(grace=0)
+        return child.process.returncode is not None  # never two of Redis on one folder
 
     def _start_redis(self, redis: EmbeddedRedis) -> str:
         redis.wait_until_ready(self._add(redis.child()), self._wanted)
@@ -165,7 +204,4 @@ class Machine:
         return child
 
     def _wanted(self) -> bool:
-        return not self._signals and self._keep_going()
-
-    def _count_signal(self, *_: object) -> None:
-        self._signals += 1
+        return not self._stops and self._keep_going()

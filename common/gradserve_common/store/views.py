@@ -47,7 +47,7 @@ class Ending(BaseModel):
 
 def to_record(view: list[Any]) -> JobRecord:
     """`view` is what the function of that name in `lua/prelude.lua` answers."""
-    version, head, status, attempts, created, started, ended, progress, outcome, pool, has_workers = view
+    version, head, status, attempts, created, started, ended, progress, outcome, pool, prospect = view
     if version != VERSION:
         raise Refusal("unavailable", f"This record has version {version}, from a newer gradserve. Upgrade the service.")
     fields = json.loads(head) | json.loads(outcome or "{}")
@@ -63,13 +63,19 @@ def to_record(view: list[Any]) -> JobRecord:
     )
     if started:
         record.stats.queued_s = round(float(started) - float(created), 6)
-    if not has_workers:
+    if prospect != 1:
         record.warning_codes.append("no_worker")
-        record.warnings.append(
-            f"No live worker has a {pool} device, so this job waits for one. "
-            f"Start one with `gradserve worker --device {pool}`, or cancel the job and send it with another device."
-        )
+        record.warnings.append(_no_worker(pool, prospect or None))
     return record
+
+
+def _no_worker(pool: str, fault: str | None) -> str:
+    if fault:
+        return f"No live worker takes {pool} jobs, so this job waits for one. A slot is out of service: {fault}"
+    return (
+        f"No live worker has a {pool} device, so this job waits for one. "
+        f"Start one with `gradserve worker --device {pool}`, or cancel the job and send it with another device."
+    )
 
 
 def _time(seconds: str) -> datetime:

@@ -16,6 +16,10 @@ class Workers:
         place = "broken" if slot.fault else pool
         await self._database.run("worker_announce", place, slot.id, self._lifetime, slot.model_dump_json())
 
+    async def expect(self, slot_id: str) -> None:
+        """Until this slot is announced or withdrawn, no job is told that it has no worker."""
+        await self._database.run("worker_expect", slot_id, self._lifetime)
+
     async def withdraw(self, pool: Pool, slot_id: str) -> None:
         await self._database.run("worker_announce", pool, slot_id, 0, "")
 

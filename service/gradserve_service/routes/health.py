@@ -33,6 +33,9 @@ async def is_ready(request: Request) -> dict[str, str]:
         slots = await store.workers.live()
     except (S3Down, DatabaseUntrusted) as error:
         raise Refusal("unavailable", f"{error}.") from None
-    if all(slot.fault for slot in slots):
+    if not slots:
         raise Refusal("unavailable", "No worker is in service. Start one with `gradserve worker`.")
+    if all(slot.fault for slot in slots):
+        message = "No worker is in service. Each slot's `fault` in /v1/workers says why."
+        raise Refusal("unavailable", message, unconfined=any(slot.warnings for slot in slots))
     return {"status": "ready"}

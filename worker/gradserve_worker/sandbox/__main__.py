@@ -3,7 +3,9 @@
 import socket
 import sys
 
+from gradserve_worker.sandbox.process import wake_when_orphaned
 from gradserve_worker.sandbox.zygote import Zygote, preload
 
 if __name__ == "__main__":
+    wake_when_orphaned()
     Zygote(socket.socket(fileno=int(sys.argv[1])), preload(sys.argv[2])).serve()

@@ -7,12 +7,16 @@ import pickle
 import re
 import resource
 import signal
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from typing import NoReturn, TypeVar
+
+from gradserve_common.liveness import STOP_SIGNALS
 
 T = TypeVar("T")
 PR_SET_PDEATHSIG, MADV_COLLAPSE = 1, 25
@@ -61,14 +65,18 @@ def can_fork() -> bool:
     return len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
 
 
+def wake_when_orphaned() -> None:
+    """A zygote that was stopped along with its worker must still see it go, and take its sandboxes along."""
+    LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def leave_zygote(zygote: int, scratch: Path, connection: int, output: int, faults: int) -> None:
     LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != zygote:
         exit_quietly(1)
     os.setsid()
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for stream in (1, 2):
         os.dup2(output, stream)
     os.close(output)
@@ -96,3 +104,32 @@ def dump_stack_at_any_end(faults: int) -> None:
         exit_quietly(status)
 
     os._exit = exit_with_stack
+
+
+def heed_own_stop_signals() -> None:
+    """The worker starts us with these blocked, since they are meant for it. One that a job sends itself is not."""
+    senders = {
+        ("os", "posix"): ("kill", "killpg"),
+        ("signal", "_signal"): ("raise_signal", "pthread_kill"),
+    }
+    for modules, names in senders.items():
+        for name in names:
+            send = _delivering(getattr(sys.modules[modules[0]], name))
+            for module in modules:
+                setattr(sys.modules[module], name, send)
+
+
+def _delivering(send: Callable[..., None]) -> Callable[..., None]:
+    @wraps(send)
+    def send_and_deliver(*arguments: int) -> None:
+        if not arguments or arguments[-1] not in STOP_SIGNALS:
+            return send(*arguments)
+        if send.__name__ == "pthread_kill":  # no other thread would take it
+            return signal.raise_signal(arguments[-1])
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, arguments[-1:])
+        try:
+            return send(*arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return send_and_deliver

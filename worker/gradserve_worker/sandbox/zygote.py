@@ -73,9 +73,7 @@ class Zygote:
         """Until the supervisor goes, however it goes."""
         signals, wakeup = self._signals
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        # A SIGTERM to the whole group is the worker's to act on, once its job has finished.
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         events = select.poll()
         for source in (self._supervisor, signals):
             events.register(source, select.POLLIN)
@@ -126,6 +124,7 @@ class Zygote:
                     self._be_nursery(supervisor, scratch, fork.imports)
                 else:
                     process.dump_stack_at_any_end(faults)
+                    process.heed_own_stop_signals()
                     held = confine(scratch, self._kit.device) if fork.confined else Confinement()
                     Runner(supervisor, scratch, held, self._kit).serve()
             except BaseException:

@@ -1,7 +1,9 @@
 """The supervisor's end of a socket to a zygote or a sandbox."""
 
 import asyncio
+import fcntl
 import socket
+import termios
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -48,6 +50,12 @@ class Link:
             return MESSAGE.validate_json(body)
         except ValidationError:
             raise Garbled("a message that cannot be read") from None
+
+    def is_unread(self) -> bool:
+        """Whether the other end has yet to read something that was sent."""
+        with suppress(OSError, ValueError):
+            return any(fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))
+        return False
 
     def stop_sending(self) -> None:
         with suppress(OSError):

@@ -19,6 +19,7 @@ STARVED = re.compile(
     rb"|OpenBLAS.*Memory allocation"
 )
 MAX_TRACEBACK_FRAMES = 60
+PAUSE_SHARE = 0.1  # of its limit: a job that was suspended for longer has not had its time
 
 NATIVE_HINT = (
     "Native code failed at that line: look for a C extension, a ctypes call, or a tensor whose storage was freed "
@@ -62,10 +63,10 @@ class Dump:
 
 def died(sandbox: Sandbox, allowed: Allowance) -> ErrorInfo:
     dump = Dump(sandbox)
-    status = sandbox.exited.result() if sandbox.exited.done() else -signal.SIGKILL
-    if status is None:
-        hint = "The fault is not the job's. Send it again."
-        return JobFailure("worker_lost", "The process that the worker forks sandboxes from has ended.", hint).info()
+    if sandbox.was_hung or not sandbox.exited.done():
+        return _not_the_jobs_fault("The job's process was frozen from outside, and did not wake.")
+    if (status := sandbox.exited.result()) is None:
+        return _not_the_jobs_fault("The process that the worker forks sandboxes from has ended.")
     if sandbox.was_killed_for_memory():
         return _killed_for_memory(allowed.memory_mib, sandbox.peak_mib()).info()
     if STARVED.search(sandbox.output.content()[-2000:]):
@@ -90,6 +91,9 @@ def stopped(sandbox: Sandbox, allowed: Allowance, reason: Stop) -> ErrorInfo:
         return dump.explain(out_of_memory(dump.place, allowed.memory_mib, sandbox.peak_mib()))
     if reason is Stop.ABANDONED:  # never recorded: the job has ended, or is another worker's
         return ErrorInfo(code="canceled", message="The job is no longer this worker's.")
+    if reason is Stop.TIMEOUT and sandbox.paused_s > PAUSE_SHARE * allowed.run_s:
+        paused = f"{sandbox.paused_s:.0f} s of the job's {allowed.run_s:g} s"
+        return _not_the_jobs_fault(f"The worker or the job's process was suspended for {paused}.")
     return dump.explain(
         JobFailure(
             "timeout",
@@ -104,6 +108,10 @@ def stopped(sandbox: Sandbox, allowed: Allowance, reason: Stop) -> ErrorInfo:
 def garbled(sandbox: Sandbox, fault: str) -> ErrorInfo:
     hint = "Its code must not write to descriptors that it did not open."
     return Dump(sandbox).explain(JobFailure("crashed", f"The job's process sent the worker {fault}.", hint))
+
+
+def _not_the_jobs_fault(message: str) -> ErrorInfo:
+    return JobFailure("worker_lost", message, "The fault is not the job's. Send it again.").info()
 
 
 def _killed_for_memory(limit_mib: int, peak_mib: float) -> JobFailure:

@@ -1,10 +1,9 @@
 """Whether a slot works: torch must be as we know it, and a confined convolution must give the right numbers."""
 
-import asyncio
-
 from gradserve_worker.messages import Confinement, Done, Probe
 from gradserve_worker.supervisor.installed_torch import TESTED, installed_torch
 from gradserve_worker.supervisor.link import Garbled
+from gradserve_worker.supervisor.patience import patience
 from gradserve_worker.supervisor.sandbox import Sandbox
 from gradserve_worker.supervisor.sandboxes import Sandboxes
 from gradserve_worker.supervisor.spares import START_SECONDS
@@ -32,7 +31,7 @@ async def _try(sandbox: Sandbox | None) -> tuple[str | None, Confinement | None]
     if sandbox is None:
         return "no sandbox starts.", None
     try:
-        async with asyncio.timeout(START_SECONDS):
+        async with patience(START_SECONDS):
             await sandbox.link.send(Probe())
             answer = await sandbox.link.receive()
         assert isinstance(answer, Done)

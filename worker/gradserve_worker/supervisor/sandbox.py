@@ -5,15 +5,19 @@ import os
 import signal
 from contextlib import suppress
 
+from gradserve_common.liveness import is_stopped
 from gradserve_worker.memory import Memory, measure
 from gradserve_worker.messages import Code, Deadline, Ready, StartDevice, Tidy
 from gradserve_worker.supervisor import cgroups
 from gradserve_worker.supervisor.heap import Heap
 from gradserve_worker.supervisor.link import Garbled, Link
+from gradserve_worker.supervisor.patience import patience
 from gradserve_worker.supervisor.tail import Tail
 
 MAX_CODE_CHARACTERS = 32 * 2**20
 LAST_WORDS_SECONDS = 0.5
+EXIT_SECONDS = 30  # longer than it takes to find a zygote hung
+GROUP_KILL_SECONDS = 0.5
 SPARE_HEAP_MIB = 8
 
 
@@ -35,11 +39,13 @@ class Sandbox:
         self._earlier_memory_kills = cgroups.memory_kills()
         self.holds_heap = False
         self.heap = Heap()
+        self.paused_s = 0.0  # of its job's time, in which it or the worker was kept from running
+        self.was_hung = False
 
     async def ready(self, within: float) -> bool:
         """Whether it came clean in time. If so, its output and its peak start again from nothing."""
         try:
-            async with asyncio.timeout(within):
+            async with patience(within):
                 if not isinstance(await self.link.receive(), Ready):
                     return False
             if self._status < 0:
@@ -104,13 +110,27 @@ class Sandbox:
     async def stop(self) -> None:
         """Have it dump its stack, and die."""
         self._signal(signal.SIGUSR1)
+        self._signal(signal.SIGCONT)
         await self.last_words()
 
     async def last_words(self) -> None:
         await asyncio.wait([self.exited], timeout=LAST_WORDS_SECONDS)
         if not self.exited.done():
             self._signal(signal.SIGKILL)
-            await asyncio.wait([self.exited], timeout=10 * LAST_WORDS_SECONDS)
+            with suppress(TimeoutError):
+                async with patience(EXIT_SECONDS):
+                    await asyncio.wait([self.exited])
+        elif self.exited.result() == -signal.SIGKILL:
+            # If all the worker's processes are being killed, we must not live to blame the job.
+            await asyncio.sleep(GROUP_KILL_SECONDS)
+
+    def is_held_up(self) -> bool:
+        """If it does not run, whether that is by no choice of its job's, which is free to sleep."""
+        return self.link.is_unread() or is_stopped(self.pid)
+
+    def kill_as_hung(self) -> None:
+        self.was_hung = True
+        self._signal(signal.SIGKILL)
 
     def retire(self) -> None:
         self._signal(signal.SIGKILL)

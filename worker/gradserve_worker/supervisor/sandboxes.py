@@ -36,6 +36,7 @@ class Sandboxes:
         self._warm: tuple[Likeness, Starting] | None = None
         self._idling: asyncio.TimerHandle | None = None
         self._expecting: asyncio.Task[None] | None = None
+        self.none_started = False  # for the last job
 
     @property
     def spare_held_gpu_memory(self) -> bool:
@@ -43,6 +44,14 @@ class Sandboxes:
 
     async def take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox:
         """A clean sandbox with its device started: the warm one for such jobs, or else one that has run no job."""
+        sandbox = await self._take(job, outline, manner)
+        self.none_started = sandbox is None
+        if sandbox is None:
+            raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
+        sandbox.paused_s = 0.0
+        return sandbox
+
+    async def _take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox | None:
         self._end_rest()
         if job and self._warm and self._warm[0] == job._replace(model=None) and manner.may_be_warm:
             (_, cleaning), self._warm = self._warm, None
@@ -58,7 +67,7 @@ class Sandboxes:
                     spares.restock()
                     self._contexts.start_ahead(spares, SPARES)
                 return sandbox
-        raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
+        return None
 
     def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, manner: Manner) -> None:
         """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""

@@ -13,17 +13,22 @@ from importlib.metadata import distributions
 import structlog
 from structlog.contextvars import bind_contextvars, bound_contextvars
 
-from gradserve_common.protocol.records import WorkerInfo
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.records import Progress, WorkerInfo
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
+from gradserve_common.store.attempts import Claim
 from gradserve_common.store.database import DatabaseDown, persist, persist_while
+from gradserve_common.store.views import Ending
 from gradserve_worker.supervisor.attempt import Attempt
 from gradserve_worker.supervisor.devices import Device
 from gradserve_worker.supervisor.gpus import driver_answers
 from gradserve_worker.supervisor.probing import probe
 from gradserve_worker.supervisor.sandboxes import Sandboxes
 from gradserve_worker.supervisor.storage import RECHECK_SECONDS, storage_fault
+from gradserve_worker.supervisor.tenancy import Tenancy
 
+STOPPING = "Its worker is stopping, once the job in hand has finished."
 log = structlog.get_logger()
 
 
@@ -31,7 +36,10 @@ class Slot:
     def __init__(self, device: Device, settings: Settings, store: Store) -> None:
         self._device, self._settings, self._store = device, settings, store
         self._sandboxes = Sandboxes(device, settings)
+        self._tenancy = Tenancy(store.database, settings)
         self._taking: asyncio.Task[None] | None = None
+        self._is_starting, self._is_stopping, self.has_job = True, False, False
+        self._has_news = asyncio.Event()
         self._await_cure: Callable[[], Awaitable[None]] = self._await_device  # of whatever `_info.fault` names
         self._info = WorkerInfo(
             id=f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}",
@@ -47,25 +55,35 @@ class Slot:
     async def serve(self) -> None:
         """Until cancelled, which lets the job in hand finish."""
         bind_contextvars(slot=self._info.id)
-        announcing = None
+        chores = [asyncio.create_task(self._keep_announcing())]
         try:
             await self._check_device()
             self._refuse_to_start_if_unfit()
             await self._sandboxes.stock()
-            announcing = asyncio.create_task(self._announce())
+            await self._heed_keys()
+            self._is_starting = False
+            self._has_news.set()
+            chores.append(asyncio.create_task(self._keep_heeding_keys()))
             while True:
                 await (self._await_cure() if self._info.fault else self._take_jobs())
         finally:
-            if announcing is not None:
-                announcing.cancel()
-                with suppress(DatabaseDown):
-                    await self._store.workers.withdraw(self._device.pool, self._info.id)
+            for chore in chores:
+                chore.cancel()
+            with suppress(DatabaseDown):
+                await self._store.workers.withdraw(self._device.pool, self._info.id)
             await self._sandboxes.close()
+
+    def note_stopping(self) -> None:
+        """An idle slot is about to withdraw. A busy one stays listed, but must draw no more jobs."""
+        if self.has_job:
+            self._is_stopping = True
+            self._has_news.set()
 
     async def _check_device(self) -> None:
         self._info.fault, confinement = await probe(self._sandboxes)
         if confinement is not None:
             self._info.confinement, self._info.warnings = confinement.applied, confinement.missing
+            self._tenancy.missing = confinement.missing
 
     def _refuse_to_start_if_unfit(self) -> None:
         # One bad GPU must not keep the others from working, unless it was asked for.
@@ -79,6 +97,7 @@ class Slot:
     async def _take_jobs(self) -> None:
         """Until the slot leaves service."""
         log.info("slot ready", device=self._device.label, threads=self._device.threads)
+        self._has_news.set()
         self._sandboxes.rest()
         self._taking = asyncio.create_task(self._store.tickets.serve(self._device.pool, self._info.id, self._redeem))
         with suppress(asyncio.CancelledError):
@@ -102,10 +121,36 @@ class Slot:
             await asyncio.sleep(RECHECK_SECONDS)
             self._info.fault = await storage_fault(self._store.bucket)
 
-    async def _announce(self) -> None:
+    async def _await_one_tenant(self) -> None:
+        log.error(f"The slot takes no jobs. {self._info.fault}")
+        while self._info.fault:
+            await asyncio.sleep(RECHECK_SECONDS)
+            self._info.fault = await persist(self._tenancy.fault)
+
+    async def _keep_announcing(self) -> None:
         while True:
-            await persist(lambda: self._store.workers.announce(self._device.pool, self._info))
-            await asyncio.sleep(self._store.workers.announce_every)
+            self._has_news.clear()
+            await persist(self._announce)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._store.workers.announce_every):
+                    await self._has_news.wait()
+
+    async def _announce(self) -> None:
+        if self._is_starting:
+            await self._store.workers.expect(self._info.id)
+        else:
+            info = self._info.model_copy(update={"fault": STOPPING}) if self._is_stopping else self._info
+            await self._store.workers.announce(self._device.pool, info)
+
+    async def _keep_heeding_keys(self) -> None:
+        """So that an idle slot says that it would take no job, before one comes."""
+        while True:
+            await asyncio.sleep(RECHECK_SECONDS)
+            await self._heed_keys()
+
+    async def _heed_keys(self) -> None:
+        if (fault := await persist(self._tenancy.fault)) and not self._info.fault:
+            await self._leave_service(fault, until=self._await_one_tenant)
 
     async def _redeem(self, wanted: Callable[[], bool]) -> None:
         attempts, names = self._store.attempts, (self._device.pool, self._info.id)
@@ -115,33 +160,47 @@ class Slot:
                 claim = await persist_while(wanted, lambda: attempts.claim(*names))
             while claim is not None:
                 with bound_contextvars(job_id=claim.job_id, tenant=claim.tenant, attempt=claim.attempt):
-                    ending = await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
-                if ending.error is not None and ending.error.code == "device_error":
+                    ending = await self._attempt(claim)
+                if ending.error is not None and (ending.error.code == "device_error" or self._sandboxes.none_started):
                     await self._leave_service_if_broken()
                 if not await self._may_claim(wanted):
                     return
                 self._sandboxes.rest()
+                if self._tenancy.matters:  # a key may be made while it lingers
+                    return
                 claim = await persist_while(wanted, lambda: attempts.claim_next_to_arrive(*names))
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses", job_id=claim and claim.job_id)
 
+    async def _attempt(self, claim: Claim) -> Ending:
+        self.has_job = True
+        try:
+            if fault := await persist(self._tenancy.fault):  # a key was made just as the job was claimed
+                ending = Ending(error=JobFailure("worker_lost", fault, "Send the job again.").info())
+                await persist(lambda: self._store.attempts.finish(claim, Progress(), ending))
+                return ending
+            return await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
+        finally:
+            self.has_job = False
+
     async def _may_claim(self, wanted: Callable[[], bool]) -> bool:
         if wanted() and (fault := await storage_fault(self._store.bucket)):
-            self._info.fault = fault
-            await self._leave_service(until=self._await_storage)
+            await self._leave_service(fault, until=self._await_storage)
+        if fault := await persist_while(wanted, self._tenancy.fault):
+            await self._leave_service(fault, until=self._await_one_tenant)
         return wanted()
 
     async def _leave_service_if_broken(self) -> None:
         """A job can say anything about the device, so only our own probe counts against it."""
         await self._check_device()
         if self._info.fault:
-            await self._leave_service(until=self._await_device)
+            await self._leave_service(self._info.fault, until=self._await_device)
 
-    async def _leave_service(self, until: Callable[[], Awaitable[None]]) -> None:
+    async def _leave_service(self, fault: str, until: Callable[[], Awaitable[None]]) -> None:
+        self._info.fault, self._await_cure = fault, until
         if self._taking is not None and not self._taking.cancelling():
-            self._await_cure = until
             self._taking.cancel()
-            await persist(lambda: self._store.workers.announce(self._device.pool, self._info))
+            await persist(self._announce)
 
 
 @cache

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
+from gradserve_common.liveness import is_stopped
 from gradserve_worker.supervisor.sandbox import Sandbox
 from gradserve_worker.supervisor.zygote import Forker, ZygoteGone
 
@@ -71,13 +72,13 @@ async def once_ready(sandbox: Sandbox, within: float) -> Sandbox | None:
 
 
 async def collect(starting: Starting) -> Sandbox | None:
-    """The sandbox, unless it has died while it waited."""
+    """The sandbox, unless it has died or been stopped while it waited."""
     try:
         sandbox = await starting
     except asyncio.CancelledError:
         discard(starting)
         raise
-    if sandbox and sandbox.exited.done():
+    if sandbox and (sandbox.exited.done() or is_stopped(sandbox.pid)):
         sandbox.retire()
         return None
     return sandbox

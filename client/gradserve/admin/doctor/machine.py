@@ -91,6 +91,7 @@ def check_confinement(report: dict[str, Any]) -> Iterator[Finding]:
     for missing in dict.fromkeys(missing for it in tried for missing in it["missing"]):
         fix = (
             "Give the machine what that names; in a container, its seccomp profile must allow it too. "
-            "Until then, give keys only to people whom you would give a shell."
+            "Until then, give keys only to people whom you would give a shell. Where keys name two or more tenants, "
+            "a worker here takes no jobs, unless it has GRADSERVE_TRUST_TENANTS=1."
         )
         yield Finding("confinement", "broken" if report["confinement_required"] else "warning", missing, fix)

@@ -18,6 +18,7 @@ local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs
 local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
 local CACHE_BYTES = 'gs:cache-bytes'    -- tenant -> the size of those of both that are in its cache
 local WORKERS = 'gs:workers'  -- slot -> its description
+local STARTING = 'gs:starting'  -- slot that is not yet announced, or `gradserve serve` -> when it lapses
 local API_KEYS = 'gs:keys'     -- a key's id -> its tenant and its hash
 local UNLOGGED = 'gs:metrics:unlogged'  -- changes that no worker made, until a service logs them
 local COUNTED = 'gs:metrics:tenants'    -- those that have counters
@@ -192,12 +193,24 @@ local function leave_line(job)
   if call('EXISTS', line) == 0 then call('ZREM', turns_key(job.pool), job.tenant) end
 end
 
+-- 1 if a slot could take this queued job, or may be about to. Else the fault of one that has its device, or 0.
+local function prospect(id, pool)
+  if has_workers(pool) or call('ZCOUNT', STARTING, now, '+inf') > 0 then return 1 end
+  local is_movable = call('SISMEMBER', movable_key(pool), id) == 1
+  if is_movable and has_workers(OTHER_POOL[pool]) then return 1 end
+  for _, slot in ipairs(call('ZRANGEBYSCORE', alive_key('broken'), now, '+inf')) do
+    local described = cjson.decode(call('HGET', WORKERS, slot))
+    if is_movable or described.device:sub(1, #pool) == pool then return described.fault end
+  end
+  return 0
+end
+
 -- What a record is built from, and whether a worker could take the job.
 local function view(id, briefly)
   local outcome = briefly and call('HEXISTS', job_key(id), 'brief') == 1 and 'brief' or 'outcome'
   local fields = call('HMGET', job_key(id),
     'version', 'head', 'status', 'attempts', 'created_at', 'started_at', 'ended_at', 'progress', outcome, 'pool')
-  fields[11] = (fields[3] ~= 'queued' or has_workers(fields[10])) and 1 or 0
+  fields[11] = fields[3] ~= 'queued' and 1 or prospect(id, fields[10])
   return fields
 end
 
