@@ -31,12 +31,15 @@ UPLOAD_ROUNDS = 3
 PAGE = 200
 
 
-def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
-    """Name every large file by its digest, and upload only those that the service says it lacks."""
+def submit(api: Api, order: Order, wait: float = 0, *, volatile: bool = False) -> Flow[JobReply]:
+    """Name every large file by its digest, and upload only those that the service says it lacks.
+
+    A `volatile` job need not outlast a power cut, since its caller would send it again.
+    """
     content_type, body = order.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
     headers[RETENTION_HEADER] = order.retention
-    wishes = {"Prefer": f"wait={wait}, result"} if wait else {}
+    wishes = {"Prefer": f"wait={wait}, result"} if wait else {"Prefer": "volatile"} if volatile else {}
     rounds = 0
     while True:
         try:
@@ -61,6 +64,20 @@ def submit(api: Api, order: Order, wait: float = 0) -> Flow[JobReply]:
 
 def run(api: Api, order: Order, expected: Container[str] = ()) -> Flow[Result]:
     """Warnings with the `expected` codes are not passed on."""
+    try:
+        return (yield from _run(api, order, expected))
+    except RequestError as refusal:
+        if not is_lost(refusal):
+            raise
+    return (yield from _run(api, order, expected))
+
+
+def is_lost(refusal: RequestError) -> bool:
+    """Whether a power cut or a disk has taken a job of ours, or its result."""
+    return refusal.code == "not_found"
+
+
+def _run(api: Api, order: Order, expected: Container[str]) -> Flow[Result]:
     record, was_at_once = yield from _see_through(api, order)
     if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
         yield from upload(api, order.payloads.values(), order.retention)

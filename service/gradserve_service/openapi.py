@@ -39,7 +39,9 @@ def header(name: str, description: str) -> dict[str, Any]:
 
 
 PREFER = header(
-    "Prefer", "`wait=N` waits up to N seconds for the job to end; `result` adds a small result. All else is ignored."
+    "Prefer",
+    "`wait=N` waits up to N seconds for the job to end; `result` adds a small result; "
+    "`volatile` lets a 202 come before the job is on disk. All else is ignored.",
 )
 RETENTION = header(RETENTION_HEADER, "`cache` lets the files be evicted, since you can send them again.")
 

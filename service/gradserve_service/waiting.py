@@ -24,6 +24,7 @@ SECONDS = re.compile(r"\d+(\.\d+)?", re.ASCII)
 class Preferences:
     wait: float
     result: bool
+    volatile: bool
 
 
 def preferences(request: Request) -> Preferences:
@@ -34,7 +35,9 @@ def preferences(request: Request) -> Preferences:
             name, _, value = wish.partition(";")[0].partition("=")
             wishes.setdefault(name.strip().lower(), value.strip(' \t"'))
     wait = float(wishes["wait"]) if SECONDS.fullmatch(wishes.get("wait", "")) else 0
-    return Preferences(min(wait, caller(request)[0].settings.max_wait_seconds), "result" in wishes)
+    return Preferences(
+        min(wait, caller(request)[0].settings.max_wait_seconds), "result" in wishes, "volatile" in wishes
+    )
 
 
 async def wait_for_end(request: Request, record: JobRecord, watch: Watch, seconds: float) -> JobRecord:

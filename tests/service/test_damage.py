@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import gradserve
+from gradserve import _flows as flows
 from gradserve_common.settings import MIB
 from tests.cluster import Cluster, eventually
 
@@ -190,6 +191,22 @@ def test_damage_that_nothing_betrays_cuts_the_download_short_and_is_then_refused
     with pytest.raises(httpx.TransportError):
         parts.http.get(f"/v1/jobs/{job.id}/result")
     assert parts.http.get(f"/v1/jobs/{job.id}/result").status_code == 404
+
+
+@pytest.mark.parametrize("spread", [None, 2])
+@pytest.mark.parametrize("loss", ["result", "record"])
+def test_a_blocking_call_runs_again_if_what_it_came_for_is_lost(parts, sdk, monkeypatch, spread, loss):
+    (model, batch), harmed, download = problem(1000), [], flows.download
+
+    def harm_first(api, record, file):
+        if not harmed:
+            harmed.append(record.id)
+            flip(result_of(parts, record.id)) if loss == "result" else parts.http.delete(f"/v1/jobs/{record.id}")
+        return download(api, record, file)
+
+    monkeypatch.setattr(flows, "download", harm_first)
+    assert_right(sdk.grad(model, [batch, batch], loss="mse", spread=spread), model, batch)
+    assert harmed
 
 
 def test_a_result_with_no_digest_opens(parts, sdk):

@@ -95,6 +95,7 @@ def test_a_blocking_call_syncs_nothing_and_a_submit_syncs_what_it_left(parts):
         client.submit("grad", nn.Linear(2, 2), torch.randn(2, 2), loss="sum").wait(60)  # the worker is warm
         began = time.time()
         client.grad(model, batch, loss="sum")
+        client.grad(nn.Linear(2, 2), [(torch.randn(1, 2), torch.randn(1, 2))] * 2, loss="mse", spread=2)
         assert not parts.synced(began, time.time())
         job = client.submit("grad", model, batch, loss="sum")
         job.wait(60)

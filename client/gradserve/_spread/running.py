@@ -9,11 +9,20 @@ from gradserve._meters import job_meter
 from gradserve._results import Result
 from gradserve._spread.merging import Merger
 from gradserve._spread.shares import Share, Spread, changes_buffers
-from gradserve.errors import InvalidData, JobError
+from gradserve.errors import InvalidData, JobError, RequestError
 from gradserve_common.protocol.records import JobReply
 
 
 def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
+    try:
+        return (yield from _run(api, spread, batches))
+    except RequestError as refusal:
+        if not flows.is_lost(refusal):
+            raise
+    return (yield from _run(api, spread, batches))
+
+
+def _run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
     shares, has_uploaded = spread.shares(batches, spread.jobs), False
     while True:
         ids: list[str] = []
@@ -23,7 +32,7 @@ def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
         except JobError as error:
             if error.code == "blob_missing" and not has_uploaded:  # the storage lost a file, and so perhaps others
                 for share in shares:
-                    yield from flows.upload(api, share.order.payloads.values())
+                    yield from flows.upload(api, share.order.payloads.values(), share.order.retention)
                 has_uploaded = True
                 continue
             # A share whose labels are all ignored has no mean, though the whole may. Longer shares take it in.
@@ -47,7 +56,7 @@ def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
 
 def _run_shares(api: Api, shares: Sequence[Share], ids: list[str]) -> Flow[list[JobReply]]:
     for share in shares:
-        ids.append((yield from flows.submit(api, share.order)).id)
+        ids.append((yield from flows.submit(api, share.order, volatile=True)).id)
     records = yield from _wait_for_all(api, ids)
     if changed := [name for record in records for name in record.values.get("changed_buffers", ())]:
         raise changes_buffers(list(dict.fromkeys(changed)))

@@ -41,7 +41,7 @@ async def submit_job(request: Request) -> Response:
                 submission.parts.values(),
                 job_id=job_id,
                 once=once,
-                is_unattended=not wishes.wait,
+                is_unattended=not (wishes.wait or wishes.volatile),
                 retention=retention(request),
             )
         # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
@@ -54,7 +54,7 @@ async def submit_job(request: Request) -> Response:
                     earlier.wake()
                     record = await wait_for_end(request, record, earlier, wishes.wait)
     status = 200 if wishes.wait and record.ended else 202
-    if status == 202:
+    if status == 202 and not wishes.volatile:
         await confirm_or_refuse(context.store, tenant, record.id)
     response = await reply(request, record, wishes, status)
     response.headers["Location"] = f"/v1/jobs/{record.id}"
