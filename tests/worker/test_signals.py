@@ -15,6 +15,7 @@ from tests.devices.fixtures import patched
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
 from tests.worker.test_durability import Running, Slow
 
+LEASE_SECONDS = 7
 # SIGWINCH puts a zygote or a sandbox to sleep, as a deadlock would. While a file says so, no zygote starts.
 CAN_HANG = """
 import os, signal, sys, time
@@ -41,11 +42,13 @@ class HangsItselfUp(Sound):
 
 
 class Counts(Sound):
-    """Needs 2.5 s in which it runs, whatever the clock says."""
+    """Needs time in which it runs, whatever the clock says."""
+
+    steps = 25
 
     def act(self):
         print(os.getpid())
-        for _ in range(25):
+        for _ in range(self.steps):
             time.sleep(0.1)
 
 
@@ -66,10 +69,9 @@ def plain_job(client):
 
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("signals"), lease_seconds=10) as cluster:
+    with Cluster(tmp_path_factory.mktemp("signals"), lease_seconds=LEASE_SECONDS) as cluster:
         cluster.patch = tmp_path_factory.mktemp("patch")
-        cluster.start_service()
-        cluster.worker = None
+        cluster.service, cluster.worker = cluster.start_service(), None
         yield cluster
 
 
@@ -133,6 +135,20 @@ def test_a_job_is_not_out_of_time_for_having_been_suspended(sdk, worker):
     send(family, signal.SIGCONT)
     running.assert_right(attempts=[2])
     assert is_running(running.zygote)
+
+
+def test_a_job_keeps_its_lease_when_the_whole_machine_is_suspended(parts, sdk, worker):
+    model = Counts()
+    model.steps = 45
+    running = Running(sdk, model)
+    time.sleep(1.2)  # for the service to have seen it run
+    family, others = [worker, *worker.children(recursive=True)], [parts.redis_process, parts.service]
+    send([*others, *family], signal.SIGSTOP)
+    time.sleep(LEASE_SECONDS + 0.5)
+    send(others, signal.SIGCONT)
+    time.sleep(0.5)  # the service is the first to wake
+    send(family, signal.SIGCONT)
+    running.assert_right(attempts=[1])
 
 
 def test_a_job_may_sleep_for_longer_than_a_hang_takes(sdk):

@@ -6,6 +6,7 @@ local clock = call('TIME')
 local now = clock[1] .. '.' .. string.format('%06d', clock[2])
 
 local MAX_ATTEMPTS = 3
+local SILENCE_SECONDS, GRACE_SECONDS = 5, 3
 local MAX_UNLOGGED = 100000
 local SWEEP_SECONDS = 600  -- longer than deleting a file, or storing one, takes
 local HOLD_SECONDS = 3600  -- for a job's first file, until its last has arrived
@@ -18,6 +19,7 @@ local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs
 local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
 local CACHE_BYTES = 'gs:cache-bytes'    -- tenant -> the size of those of both that are in its cache
 local WORKERS = 'gs:workers'  -- slot -> its description
+local HEARD = 'gs:alive:heard'  -- while jobs run, when a service or a worker was last heard from
 local STARTING = 'gs:starting'  -- slot that is not yet announced, or `gradserve serve` -> when it lapses
 local API_KEYS = 'gs:keys'     -- a key's id -> its tenant and its hash
 local UNLOGGED = 'gs:metrics:unlogged'  -- changes that no worker made, until a service logs them
@@ -297,7 +299,19 @@ local function retry_or_fail(job, outcome)
   end
 end
 
+-- Services and workers call this every few seconds. A long silence means that Redis was away, or its whole machine
+-- suspended, so that no worker could renew its lease. Each gets a moment to do that.
+local function excuse_silence()
+  if call('EXISTS', LEASES) == 0 then return call('DEL', HEARD) end
+  if now - (call('GET', HEARD) or now) > SILENCE_SECONDS then
+    local until_then = now + GRACE_SECONDS
+    for _, id in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', until_then)) do call('ZADD', LEASES, until_then, id) end
+  end
+  call('SET', HEARD, now)
+end
+
 local function take_back_lapsed(outcome)
+  excuse_silence()
   for _, id in ipairs(call('ZRANGEBYSCORE', LEASES, '-inf', now)) do
     local job = load(id)
     job.code = 'worker_lost'
