@@ -8,7 +8,7 @@ import sys
 
 from gradserve_worker.supervisor.environment import ALLOCATOR
 
-SUITES = ("service", "large", "load", "team", "curvature", "rules", "deq", "reversible", "interp", "everyday")
+SUITES = ("service", "large", "load", "team", "curvature", "rules", "deq", "reversible", "interp", "everyday", "busy")
 
 
 def main() -> None:

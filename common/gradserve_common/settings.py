@@ -55,6 +55,7 @@ class Settings(BaseSettings):
     cpu_slots: int = Field(default=1, ge=0)
     threads: PositiveInt | None = None
     memory_mib: PositiveInt | None = None
+    scratch_mib: PositiveInt | None = None
     max_run_seconds: PositiveFloat = 3600
     max_archive_bytes: PositiveInt = 256 * MIB
     max_archive_files: PositiveInt = 10_000

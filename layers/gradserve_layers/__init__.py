@@ -20,6 +20,7 @@ from gradserve_layers._reversible import (
     SplitOff,
     is_invertible,
 )
+from gradserve_layers._reversible.fixed_point import awaits_exact_replay
 from gradserve_layers._taps import Taps
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "SolveReport",
     "SplitOff",
     "Taps",
+    "awaits_exact_replay",
     "interp1d",
     "is_invertible",
 ]

@@ -11,6 +11,10 @@ MIB = 2**20
 NOTABLE_SHARE = 0.25  # of a limit
 FIELDS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s*(\d+)", re.MULTILINE)
 SINGLE_SAMPLES = "even a single sample does not fit"
+FILES_HINT = (
+    "Write less, delete and close files sooner, or raise limits.memory_mib. With limits.scratch_mib, files on disk "
+    "have a bound of their own, and do not count as memory."
+)
 KEPT_GRAPHS_HINT = (
     "If your code keeps results of autograd.grad(create_graph=True), each keeps its whole graph: detach them, or use "
     "kind hvp, whose memory stays flat over any number of batches."
@@ -24,6 +28,7 @@ class Memory(NamedTuple):
     resident: float
     owned: float  # resident, less the mapped files that the kernel can drop
     reserved: float  # what RLIMIT_DATA counts
+    shared: float  # the part of `owned` that lies in in-memory files and shared mappings
 
 
 def measure(status: int) -> Memory | None:
@@ -31,8 +36,9 @@ def measure(status: int) -> Memory | None:
     try:
         mib = {name: int(kib) / 1024 for name, kib in FIELDS.findall(os.pread(status, 8192, 0))}
         resident = mib[b"VmRSS"]  # gVisor gives neither its peak nor its parts
-        owned = mib.get(b"RssAnon", resident) + mib.get(b"RssShmem", 0)
-        return Memory(mib.get(b"VmHWM", resident), resident, owned, mib[b"VmData"])
+        shared = mib.get(b"RssShmem", 0)
+        owned = mib.get(b"RssAnon", resident) + shared
+        return Memory(mib.get(b"VmHWM", resident), resident, owned, mib[b"VmData"], shared)
     except (ProcessLookupError, KeyError):
         return None
 

@@ -69,6 +69,8 @@ class Run(BaseModel):
     blobs: list[str]
     memory_mib: int
     device_memory_mib: int | None = None
+    scratch_mib: int | None = None  # if its files on disk have a bound of their own
+    threads: int | None = None  # to start with, if it is to adapt them to the cores that are free
     pieces: int = 1  # after running out of memory: how many pieces to cut each batch into
     checks_storage: bool = False  # after a run that was about to free a storage: check each operand
     retraces: str | None = None  # after a run that failed with this code: watch for the line
@@ -148,6 +150,7 @@ class Done(BaseModel):
     warnings: dict[str, str] = Field(default_factory=dict)  # each one's code, by its text
     error: ErrorInfo | None = None
     imports: Imports | None = None
+    threads: int | None = Field(default=None, ge=1)  # that the cores had room for as it ended
     restart: Restart | None = None  # in place of an answer
     can_be_retraced: bool = False  # a watched run may find the error's line
     confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it

@@ -94,6 +94,7 @@ class WorkerInfo(BaseModel):
     threads: int
     memory_mib: int
     device_memory_mib: int | None = None
+    scratch_mib: int | None = None
     python: str
     packages: dict[str, str]
     confinement: list[str] = Field(default_factory=list)

@@ -4,6 +4,7 @@ The idea is that of Maclaurin et al. 2015 (arXiv:1502.03492). Derivatives pass s
 """
 
 import math
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,15 @@ from gradserve_layers._reversible.half_steps import AdditiveStep
 from gradserve_layers._reversible.steps import Applied, Call, Replay, State, Step
 
 LARGEST_COUNT = 2.0**62
+_GRIDS: "weakref.WeakSet[Grid]" = weakref.WeakSet()  # each lives as long as the graph of its call
+
+
+def awaits_exact_replay() -> bool:
+    """Whether the graph of a `Reversible` with `exact=True` is alive in this process.
+
+    Its backward pass must round as its forward pass did, so leave the number of threads alone meanwhile.
+    """
+    return bool(_GRIDS)
 
 
 class Grid:
@@ -33,6 +43,7 @@ class Grid:
         digits = 48 if self.wide == torch.float64 else 40
         self.unit = max(2.0 ** (math.ceil(math.log2(scale)) - digits), torch.finfo(self.wide).tiny)
         self._peaks: list[tuple[Step, Tensor]] = []
+        _GRIDS.add(self)
 
     def counts(self, x: Tensor) -> Tensor:
         return (x.detach().to(self.wide) * (1 / self.unit)).round_().long()

@@ -19,6 +19,7 @@ from gradserve_layers import ConvergenceWarning
 from gradserve_worker.messages import Run
 from gradserve_worker.sandbox import jobs
 from gradserve_worker.sandbox.device import seed
+from gradserve_worker.sandbox.file_limit import limited_files
 from gradserve_worker.sandbox.job import Host, Job, Outcome
 from gradserve_worker.sandbox.panels import deq_convergence
 from gradserve_worker.sandbox.sendable import printable
@@ -35,7 +36,7 @@ def run_job(text: str, device: torch.device, host: Host, result: BinaryIO, run: 
     seed(device, request.seed)
     kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
     limits = (run.pieces, (run.device_memory_mib or run.memory_mib) * 2**20) if run else ()
-    with variables_of(request):
+    with variables_of(request), limited_files(run):  # the result is no scratch file
         outcome: Outcome = kind.run(Job(request, device, host, *limits))
     solves = deq_convergence(reports) if (reports := outcome.values.get("reports")) else []
     tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves))

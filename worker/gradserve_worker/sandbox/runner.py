@@ -19,6 +19,7 @@ from gradserve_worker.messages import Confinement, Done, Probe, Ready, Restart, 
 from gradserve_worker.sandbox import device, global_state, rehearsal
 from gradserve_worker.sandbox.computing import collected_warnings, run_job
 from gradserve_worker.sandbox.explaining import explain
+from gradserve_worker.sandbox.file_limit import note_refused_writes
 from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.host import SupervisorHost
 from gradserve_worker.sandbox.importing import Ahead, ImportWatch
@@ -28,6 +29,7 @@ from gradserve_worker.sandbox.memory_limit import MemoryLimit
 from gradserve_worker.sandbox.own_code import has_own_code
 from gradserve_worker.sandbox.process import LIBC, exit_quietly
 from gradserve_worker.sandbox.retracing import find_origin, retrace
+from gradserve_worker.sandbox.threads import Threads
 
 LONG_JOB_SECONDS = 0.25  # after one, collecting garbage costs little in comparison
 KEEP_HEAP_SECONDS = 2  # for a job like the last, which would only fault it all in again
@@ -47,7 +49,9 @@ class Runner:
         self._supervisor, self._confinement = supervisor, confinement
         self._device = device.select(kit.device)
         self._imports = ImportWatch(kit.ahead, scratch, lambda: self._restart("other_imports"))
-        self._host = SupervisorHost(supervisor, scratch, self._imports.settle)
+        self._host = SupervisorHost(supervisor, scratch, self._after_step)
+        self._threads = Threads()
+        note_refused_writes()
         self._guards, self._script = kit.guards, kit.script
         if self._device.type == "cpu":  # a GPU is left alone until the supervisor says: a context costs hundreds of MiB
             self._rehearse()
@@ -78,6 +82,10 @@ class Runner:
         events = select.poll()
         events.register(self._supervisor, select.POLLIN)
         return bool(events.poll(1000 * seconds))
+
+    def _after_step(self) -> None:
+        self._imports.settle()
+        self._threads.apply()
 
     def _rehearse(self) -> None:
         with rehearsal.stage(self._script, self._host.scratch) as (request, host, result):
@@ -129,7 +137,9 @@ class Runner:
                     can_be_retraced = find_origin(error, self._host.code, run, time.monotonic() - started)
                     raise
 
-        done = self._attempt(compute)
+        with self._threads.adapting(run.threads):
+            done = self._attempt(compute)
+        done.threads = self._threads.room_for
         done.imports, done.can_be_retraced = self._imports.report(), can_be_retraced
         return done
 

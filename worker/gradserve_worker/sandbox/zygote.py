@@ -21,9 +21,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forked, Ready, frame, receive
-from gradserve_worker.sandbox import importing, jobs, process, rehearsal
+from gradserve_worker.removal import remove
+from gradserve_worker.sandbox import importing, jobs, process, rehearsal, threads
 from gradserve_worker.sandbox.confinement import confine, confine_nursery, prepare
-from gradserve_worker.sandbox.confinement.scratch import remove, remove_or_leave, remove_what_is_left
+from gradserve_worker.sandbox.confinement.scratch import remove_or_leave, remove_what_is_left
 from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.runner import Kit, Runner
 from gradserve_worker.sandbox.torch_internals import make_apply_replaceable
@@ -48,6 +49,7 @@ def preload(device: str) -> Kit:
     for kind in pkgutil.iter_modules(jobs.__path__):
         importlib.import_module(f"{jobs.__name__}.{kind.name}")
     prepare(device)
+    threads.setters()
     kit = Kit(device, Guards(), process.in_a_child(rehearsal.write_script), importing.Ahead())
     _settle()
     gc.enable()

@@ -38,7 +38,7 @@ class Attempt:
         self._claim, self._device, self._settings, self._store = claim, device, settings, store
         self._sandboxes = sandboxes
         self._files = JobFiles(claim, store)
-        self._execution = Execution(self._files)
+        self._execution = Execution(self._files, sandboxes.threads)
         self._waited_s = 0.0  # for sandboxes, as while CUDA starts
 
     async def run(self) -> Ending:

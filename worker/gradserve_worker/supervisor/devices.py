@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import tempfile
 from dataclasses import dataclass
 
 import structlog
@@ -12,6 +14,7 @@ from gradserve_worker.supervisor import cgroups
 from gradserve_worker.supervisor.gpus import Gpu, visible_gpus
 
 JOBS_SHARE_OF_MEMORY = 0.8
+JOBS_SHARE_OF_FREE_DISK = 0.5
 
 log = structlog.get_logger()
 
@@ -23,7 +26,9 @@ class Device:
     label: str  # `cpu`, or `cuda:1` for the second GPU that this worker may see
     threads: int
     memory_mib: int
+    scratch_mib: int
     shares_cores: bool
+    adapts_threads: bool  # to the cores that other programs leave
     gpu: Gpu | None = None
 
     @property
@@ -53,7 +58,10 @@ def plan_devices(settings: Settings) -> list[Device]:
     cores = _cores()
     threads = settings.threads or max(1, cores // len(wanted))
     memory_mib = settings.memory_mib or int(_memory_bytes() * JOBS_SHARE_OF_MEMORY / len(wanted) / MIB)
-    return [Device(label, threads, memory_mib, threads * len(wanted) > cores, gpu) for label, gpu in wanted]
+    free_mib = shutil.disk_usage(tempfile.gettempdir()).free / MIB
+    scratch_mib = settings.scratch_mib or max(memory_mib, int(free_mib * JOBS_SHARE_OF_FREE_DISK / len(wanted)))
+    shares_cores, adapts_threads = threads * len(wanted) > cores, settings.threads is None and threads > 1
+    return [Device(label, threads, memory_mib, scratch_mib, shares_cores, adapts_threads, gpu) for label, gpu in wanted]
 
 
 def _gpus_for(device: str) -> dict[str, Gpu]:

@@ -9,11 +9,13 @@ from gradserve_common.store.buckets.bucket import BucketFull
 from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run, Vectors
 from gradserve_worker.supervisor import post_mortem
 from gradserve_worker.supervisor.allowance import Allowance
+from gradserve_worker.supervisor.file_watch import FileWatch
 from gradserve_worker.supervisor.job_files import JobFiles
 from gradserve_worker.supervisor.link import Garbled
 from gradserve_worker.supervisor.post_mortem import Stop
 from gradserve_worker.supervisor.reruns import Manner
 from gradserve_worker.supervisor.sandbox import Sandbox
+from gradserve_worker.supervisor.threads import StartingThreads
 
 # Each look takes a core from one of the job's threads, which the others then wait for. So we look only as often as
 # memory could run out, at the fastest that a process can fill it.
@@ -23,8 +25,8 @@ BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
 
 class Execution:
-    def __init__(self, files: JobFiles) -> None:
-        self._files = files
+    def __init__(self, files: JobFiles, threads: StartingThreads) -> None:
+        self._files, self._threads = files, threads
         self._abandoned = False
         self._stop: Stop | BucketFull = Stop.TIMEOUT
         self._spent_s = 0.0
@@ -41,13 +43,18 @@ class Execution:
         """What the sandbox answered, or, if it did not, why. All the runs of an attempt share its time."""
         self.sandbox, self._stop, self.progress = sandbox, Stop.TIMEOUT, Progress()
         started = time.monotonic() - self._spent_s  # the wait for a sandbox between two runs is not the job's
+        held = FileWatch(sandbox, allowed)
         try:
             async with asyncio.timeout(allowed.run_s - self._spent_s) as deadline:
-                watching = asyncio.create_task(self._watch(sandbox, allowed, deadline))
+                watching = asyncio.create_task(self._watch(sandbox, allowed, held, deadline))
                 try:
                     done = await self._converse(sandbox, request, allowed, manner)
                     if done.restart == "other_imports" and sandbox.imports:  # our wrong guess is not the job's time
                         started = time.monotonic() - self._spent_s
+                    self._threads.note(done.threads)
+                    is_answer = done.error is None and done.restart is None
+                    if is_answer and sandbox.has_own_code and await held.has_ended_past_a_limit():
+                        return Done(error=held.failure("").info())
                     return done
                 finally:
                     watching.cancel()
@@ -60,6 +67,8 @@ class Execution:
             await sandbox.stop()
             if isinstance(self._stop, BucketFull):
                 raise self._stop from None
+            if self._stop is Stop.MEMORY:
+                return Done(error=post_mortem.too_large(sandbox, held))
             error, transfers = post_mortem.stopped(sandbox, allowed, self._stop), self._files.transfers
             if self._stop is Stop.TIMEOUT and transfers and transfers.doing:
                 if transfers.outage:
@@ -81,6 +90,8 @@ class Execution:
                 blobs=ahead,
                 memory_mib=allowed.memory_mib,
                 device_memory_mib=allowed.device_memory_mib,
+                scratch_mib=allowed.own_scratch_mib,
+                threads=self._threads.for_next_job(),
                 pieces=manner.pieces,
                 checks_storage=manner.checks_storage,
                 retraces=manner.retraces,
@@ -104,22 +115,26 @@ class Execution:
                 case _:
                     raise Garbled(f"the message {message.type!r} out of turn")
 
-    async def _watch(self, sandbox: Sandbox, allowed: Allowance, deadline: asyncio.Timeout) -> None:
+    async def _watch(self, sandbox: Sandbox, allowed: Allowance, held: FileWatch, deadline: asyncio.Timeout) -> None:
         await asyncio.sleep(POLL_SECONDS)  # a tiny job is over by now, and has not woken the zygote
         await sandbox.set_deadline(allowed.run_s + BACKSTOP_SECONDS)
-        while not deadline.expired():
-            spare_mib = allowed.memory_mib - sandbox.used_mib()
-            if (stop := await self._reason_to_stop(spare_mib)) and not deadline.expired():
-                self._stop = stop
-                deadline.reschedule(0)
-                return
-            await asyncio.sleep(min(max(spare_mib / FILL_MIB_PER_SECOND, POLL_SECONDS), SLOW_POLL_SECONDS))
+        surveying = asyncio.create_task(held.keep_up())
+        try:
+            while not deadline.expired():
+                if (stop := await self._reason_to_stop(held)) and not deadline.expired():
+                    self._stop = stop
+                    deadline.reschedule(0)
+                    return
+                until_full = held.room_mib / FILL_MIB_PER_SECOND
+                await asyncio.sleep(min(max(until_full, POLL_SECONDS), SLOW_POLL_SECONDS))
+        finally:
+            surveying.cancel()
 
-    async def _reason_to_stop(self, spare_mib: float) -> Stop | BucketFull | None:
+    async def _reason_to_stop(self, held: FileWatch) -> Stop | BucketFull | None:
         if self._abandoned:
             return Stop.ABANDONED
         try:
             await self._files.check_room()
         except BucketFull as full:
             return full
-        return Stop.MEMORY if spare_mib < 0 else None
+        return Stop.MEMORY if await held.must_stop() else None

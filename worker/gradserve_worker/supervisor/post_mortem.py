@@ -8,6 +8,7 @@ from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_worker.locating import OUR_CODE, Frame, locate
 from gradserve_worker.memory import out_of_memory
 from gradserve_worker.supervisor.allowance import Allowance
+from gradserve_worker.supervisor.file_watch import FileWatch
 from gradserve_worker.supervisor.sandbox import Sandbox
 
 FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
@@ -87,8 +88,6 @@ def died(sandbox: Sandbox, allowed: Allowance) -> ErrorInfo:
 
 def stopped(sandbox: Sandbox, allowed: Allowance, reason: Stop) -> ErrorInfo:
     dump = Dump(sandbox)
-    if reason is Stop.MEMORY:
-        return dump.explain(out_of_memory(dump.place, allowed.memory_mib, sandbox.peak_mib()))
     if reason is Stop.ABANDONED:  # never recorded: the job has ended, or is another worker's
         return ErrorInfo(code="canceled", message="The job is no longer this worker's.")
     if reason is Stop.TIMEOUT and sandbox.paused_s > PAUSE_SHARE * allowed.run_s:
@@ -103,6 +102,11 @@ def stopped(sandbox: Sandbox, allowed: Allowance, reason: Stop) -> ErrorInfo:
             limit_s=allowed.run_s,
         )
     )
+
+
+def too_large(sandbox: Sandbox, files: FileWatch) -> ErrorInfo:
+    dump = Dump(sandbox)
+    return dump.explain(files.failure(dump.place))
 
 
 def garbled(sandbox: Sandbox, fault: str) -> ErrorInfo:

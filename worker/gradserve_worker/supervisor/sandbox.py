@@ -4,12 +4,14 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 from gradserve_common.liveness import is_stopped
 from gradserve_worker.memory import Memory, measure
 from gradserve_worker.messages import Code, Deadline, Ready, StartDevice, Tidy
 from gradserve_worker.supervisor import cgroups
 from gradserve_worker.supervisor.heap import Heap
+from gradserve_worker.supervisor.holdings import is_in_memory
 from gradserve_worker.supervisor.link import Garbled, Link
 from gradserve_worker.supervisor.patience import patience
 from gradserve_worker.supervisor.tail import Tail
@@ -37,6 +39,8 @@ class Sandbox:
         self._status = self._peak_reset = -1
         self._peak_mib = self._no_jobs_mib = 0.0
         self._earlier_memory_kills = cgroups.memory_kills()
+        self.scratch, self.is_scratch_in_memory = "", False
+        self.shared_mib = 0.0  # the part of the last `used_mib` that lies in in-memory files and shared mappings
         self.holds_heap = False
         self.heap = Heap()
         self.paused_s = 0.0  # of its job's time, in which it or the worker was kept from running
@@ -50,6 +54,7 @@ class Sandbox:
                     return False
             if self._status < 0:
                 self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
+                self._find_scratch()
                 with suppress(OSError):  # without it, a peak may be an earlier job's
                     self._peak_reset = os.open(f"/proc/{self.pid}/clear_refs", os.O_WRONLY)
             now = measure(self._status)
@@ -96,6 +101,7 @@ class Sandbox:
         if now is None or self._idle is None:
             return 0.0
         self._peak_mib = max(self._peak_mib, now.peak - self._no_jobs_mib)
+        self.shared_mib = now.shared - self._idle.shared
         return now.owned - self._idle.owned
 
     def peak_mib(self) -> float:
@@ -140,6 +146,12 @@ class Sandbox:
             if descriptor >= 0:
                 os.close(descriptor)
         self._status = self._peak_reset = -1
+
+    def _find_scratch(self) -> None:
+        """Its working folder, before any job could leave that."""
+        with suppress(OSError):
+            self.scratch = str(Path(f"/proc/{self.pid}/cwd").readlink())
+            self.is_scratch_in_memory = is_in_memory(self.scratch)
 
     def _signal(self, number: int) -> None:
         if not self.exited.done():

@@ -14,6 +14,7 @@ from gradserve_worker.supervisor.nurseries import Libraries, Nurseries
 from gradserve_worker.supervisor.reruns import Manner
 from gradserve_worker.supervisor.sandbox import Sandbox
 from gradserve_worker.supervisor.spares import SPARES, Spares, Starting, collect, discard, once_ready
+from gradserve_worker.supervisor.threads import StartingThreads
 from gradserve_worker.supervisor.zygote import Zygote
 
 CLEAN_UP_SECONDS = 5
@@ -33,6 +34,7 @@ class Sandboxes:
         self._plain = Spares(self._zygote)
         self._nurseries, self._habits = Nurseries(lambda: self._zygote), Habits()
         self._contexts = Contexts(device.gpu)
+        self.threads = StartingThreads(device)
         self._warm: tuple[Likeness, Starting] | None = None
         self._idling: asyncio.TimerHandle | None = None
         self._expecting: asyncio.Task[None] | None = None

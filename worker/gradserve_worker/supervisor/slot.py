@@ -48,6 +48,7 @@ class Slot:
             threads=device.threads,
             memory_mib=device.memory_mib,
             device_memory_mib=device.device_memory_mib,
+            scratch_mib=device.scratch_mib,
             python=platform.python_version(),
             packages=_packages(),
         )

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +22,7 @@ from gradserve_worker.supervisor.environment import zygote_environment
 from gradserve_worker.supervisor.link import Garbled, Link
 from gradserve_worker.supervisor.patience import patience
 from gradserve_worker.supervisor.sandbox import Sandbox
+from gradserve_worker.supervisor.scratch import SlotFolder
 from gradserve_worker.supervisor.tail import Tail
 from gradserve_worker.supervisor.watchdog import Watchdog
 
@@ -128,13 +127,13 @@ class Zygote(Forker):
             "MAX_ARCHIVE_BYTES": str(settings.max_archive_bytes),
             "MAX_ARCHIVE_FILES": str(settings.max_archive_files),
         }
-        self._scratch = Path(tempfile.mkdtemp(prefix="gradserve-slot-"))
+        self._scratch = SlotFolder()
         ours, theirs = socket.socketpair()
         with theirs, _stop_signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gradserve_worker.sandbox", str(theirs.fileno()), device.torch_name],
-                env=zygote_environment(device, self._scratch) | limits,
-                cwd=self._scratch,
+                env=zygote_environment(device, self._scratch.path) | limits,
+                cwd=self._scratch.path,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the worker, which lets the job finish
@@ -151,7 +150,7 @@ class Zygote(Forker):
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):  # as when a driver or a disk holds it
                 await asyncio.to_thread(self._process.wait, CLOSE_SECONDS)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        await asyncio.to_thread(self._scratch.close)
 
 
 class Nursery(Forker):

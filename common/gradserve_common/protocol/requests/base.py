@@ -37,6 +37,7 @@ class Limits(Strict):
 
     memory_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
     device_memory_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
+    scratch_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
     run_s: Annotated[float, Field(gt=0)] | None = None
 
 

@@ -1,8 +1,10 @@
-"""Removes a dead sandbox's scratch folder, whatever its job made of it."""
+"""The scratch folders of a nursery's dead sandboxes."""
 
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from gradserve_worker.removal import remove
 
 LEFT = "left-"
 
@@ -23,19 +25,3 @@ def remove_what_is_left(nursery: Path) -> None:
             holder = Path(tempfile.mkdtemp(dir=nursery.parent))
             scratch.rename(holder / scratch.name)
             remove(holder)
-
-
-def remove(scratch: Path) -> None:
-    """`shutil.rmtree` stops at a folder that cannot be read, and overflows the stack in a deep one."""
-    folders = [scratch]
-    with suppress(OSError):
-        while folders:
-            folder = folders.pop()
-            for path in list(folder.iterdir()):
-                if path.is_symlink() or not path.is_dir():
-                    path.unlink()
-                else:
-                    path.chmod(0o700)
-                    # Moved up beside the scratch folder, so that no path grows too long.
-                    folders.append(path.replace(tempfile.mkdtemp(dir=scratch.parent)))
-            folder.rmdir()

@@ -19,7 +19,7 @@ from gradserve_common.protocol.requests import ModelRequest
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints.weights import load_checkpoint
-from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
+from gradserve_worker.sandbox.loading.code.forgetting import after_job, forget_user_code
 from gradserve_worker.sandbox.loading.code.running import UserCode
 from gradserve_worker.sandbox.loading.formats.layers import build_stack
 from gradserve_worker.sandbox.loading.formats.module import unpack_model
@@ -85,6 +85,7 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
         for part in module.modules():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()  # as `Module.to` does, for cuDNN
+    after_job.callback(id, module)  # so that the files which it holds are still there to be counted as the job answers
     return LoadedModel(module, packed, code, mover)
 
 
