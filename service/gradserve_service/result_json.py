@@ -13,7 +13,7 @@ from gradserve_common.protocol.tensorfile import DTYPES, TensorFileError, in_sta
 def to_json(content: bytes) -> str:
     """Each array under its flat name, as nested lists. A complex number is `[real, imaginary]`."""
     try:
-        stored = dict(safetensors.deserialize(in_standard_types(content)))
+        stored = dict(safetensors.deserialize(in_standard_types(content)))  # type: ignore[no-untyped-call]
         arrays = {name: stored[name] for name in read_header(content).entries}  # the library loses their order
     except (safetensors.SafetensorError, TensorFileError):  # an old result has no digest to show the damage
         raise Refusal("not_found", "The job's result is damaged in the blob storage. Run it again.") from None

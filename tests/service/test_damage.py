@@ -1,5 +1,6 @@
 """Files that change in a folder. tests/machines has the same for S3."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -14,6 +15,9 @@ from torch import nn
 import gradserve
 from gradserve import _flows as flows
 from gradserve_common.settings import MIB
+from gradserve_common.store.buckets import open_bucket
+from gradserve_common.store.buckets.bucket import blob_key
+from gradserve_common.store.soundness import Soundness
 from tests.cluster import Cluster, eventually
 
 
@@ -101,6 +105,28 @@ def test_an_upload_replaces_a_damaged_blob(parts, size, way):
     assert parts.http.head(f"/v1/blobs/{digest}").status_code == 200
     flip(path)
     assert parts.http.head(f"/v1/blobs/{digest}").status_code == 404
+
+
+def test_copies_that_arrive_together_are_stored_once(tmp_path):
+    """A job that has opened the first would have to run again if another took its place."""
+    bucket, content = open_bucket(str(tmp_path)), os.urandom(100_000)
+    stored = []
+
+    async def arrive(soundness):
+        async def store():
+            await asyncio.sleep(0.01)
+            await bucket.put(key := blob_key("ann", digest), content)
+            stored.append(await bucket.stamp(key))
+
+        await soundness.store_unless_sound("ann", digest, len(content), store)
+
+    async def together():
+        soundness = Soundness(None, bucket)
+        await asyncio.gather(*(arrive(soundness) for _ in range(4)))
+
+    digest = hashlib.sha256(content).hexdigest()
+    asyncio.run(together())
+    assert len(stored) == 1
 
 
 def test_a_queued_job_whose_request_is_damaged_is_not_run(parts):

@@ -109,15 +109,15 @@ class Blobs:
 
     async def write(self, tenant: str, blob: Incoming) -> None:
         """Store the file alone. Accepting a job that names it makes it known."""
+        await self._soundness.store_unless_sound(tenant, blob.digest, blob.size, partial(self._store, tenant, blob))
+
+    async def _store(self, tenant: str, blob: Incoming) -> None:
         key = blob_key(tenant, blob.digest)
-        if not await self._soundness.needs_writing(tenant, blob.digest, blob.size):
-            return
         if blob.draft is None:
             await self._bucket.put(key, bytes(blob.buffer))
         else:
             await blob.spill()
             await self._bucket.adopt(key, blob.draft, blob.size)
-        await self._soundness.vouch_for(tenant, blob.digest, blob.size)
 
     async def write_all(self, tenant: str, blobs: Iterable[Incoming]) -> None:
         await self._bucket.each(partial(self.write, tenant), {blob.digest: blob for blob in blobs}.values())

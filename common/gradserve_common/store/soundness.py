@@ -3,10 +3,12 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, storage_errors
 from gradserve_common.store.buckets.folder import Folder
@@ -22,6 +24,7 @@ class Soundness:
         self._database, self._bucket = database, bucket
         self._is_local = isinstance(bucket, Folder)
         self._sound = Stamps()
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def open(self, tenant: str, digest: str, size: int | None, *, afresh: bool = False) -> BinaryIO:
         """From a folder. Raises `FileNotFoundError` unless the file is there, and sound."""
@@ -50,11 +53,21 @@ class Soundness:
         except FileNotFoundError:
             return False
 
-    async def needs_writing(self, tenant: str, digest: str, size: int) -> bool:
-        """Of a blob that has just arrived. Writing to S3 costs no more than reading from it."""
-        return not self._is_local or not await self.holds(tenant, digest, size, afresh=True)
+    async def store_unless_sound(
+        self, tenant: str, digest: str, size: int, store: Callable[[], Awaitable[None]]
+    ) -> None:
+        """For a blob that has just arrived. Writing to S3 costs no more than reading from it."""
+        if not self._is_local:
+            await store()
+            await self._vouch_for(tenant, digest, size)
+            return
+        # In turn, or a second copy would replace the first under a job, which would then have to run again.
+        async with self._turns.setdefault((tenant, digest), asyncio.Lock()):
+            if not await self.holds(tenant, digest, size, afresh=True):
+                await store()
+                await self._vouch_for(tenant, digest, size)
 
-    async def vouch_for(self, tenant: str, digest: str, size: int) -> None:
+    async def _vouch_for(self, tenant: str, digest: str, size: int) -> None:
         """This process has just hashed and stored it."""
         key = blob_key(tenant, digest)
         if size >= RECEIPT_FROM_BYTES and (stamp := await self._bucket.stamp(key)):
