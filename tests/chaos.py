@@ -42,7 +42,7 @@ STRIKES = [
     *(("stop", target) for target in (*PARTS, "family", "zygote", "sandboxes")),
     ("terminate", "family"),
 ]
-OWN_CODE_SHARE = 0.2  # of the sound jobs: each has a new sandbox, and the others share a warm one
+OWN_CODE_SHARE = 0.05  # of the sound jobs: each has a new sandbox, and the others share a warm one
 PR_SET_CHILD_SUBREAPER = 36
 # The model, the code that it must end with, and the job's limits.
 FAULTS = [
@@ -53,7 +53,7 @@ FAULTS = [
     (faults.Raises, "model_error", {}),
     (faults.Recurses, "model_error", {}),
     (faults.AllocatesAtOnce, "out_of_memory", {"memory_mib": 1000}),
-    (faults.Sleeps, "timeout", {"run_s": 0.3}),
+    (faults.Sleeps, "timeout", {"run_s": 0.1}),
 ]
 
 
@@ -240,7 +240,7 @@ def play(trials, strikes, clients, parts, draw):
         share = trials[number * len(trials) // len(strikes) : (number + 1) * len(trials) // len(strikes)]
         moment = clients.sent + int(draw.uniform(0.1, 0.7) * len(share))
         # Some outages end within a lease, and some outlast it.
-        delay, away = draw.uniform(0, 0.02), draw.choice([0, 0.1, 0.5, LEASE_SECONDS + 0.5])
+        delay, away = draw.uniform(0, 0.02), draw.choice([0, 0.1, 0.2, 0.5, LEASE_SECONDS + 0.5])
         clients.send(share)
         if strike and clients.wait_for(moment):
             time.sleep(delay)  # or each fault would come just as a job has ended

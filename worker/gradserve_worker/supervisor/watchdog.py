@@ -14,6 +14,7 @@ from gradserve_worker.supervisor.sandbox import Sandbox
 
 WAKE_SECONDS = 1.0  # waking loses nothing, so it need not wait for certainty
 HUNG_SECONDS = 15.0  # a zygote's loop turns every second, and a sandbox reads each message at once
+HUNG_IMPORTING_SECONDS = 60.0  # before its first fork, a zygote may sleep on a network disk
 PAUSE_SECONDS = 1.0  # a look that is so late was not just kept waiting for a core
 log = structlog.get_logger()
 
@@ -22,13 +23,14 @@ class Watchdog:
     def __init__(self, forker: int, give_up: Callable[[], None]) -> None:
         self._forker, self._give_up = Pulse(forker), give_up
         self._sandboxes: dict[Sandbox, Pulse] = {}
+        self._hung_s = HUNG_IMPORTING_SECONDS
 
     def add(self, sandbox: Sandbox) -> None:
-        self._sandboxes[sandbox] = Pulse(sandbox.pid)
+        self._sandboxes[sandbox], self._hung_s = Pulse(sandbox.pid), HUNG_SECONDS
         sandbox.exited.add_done_callback(lambda _: self._sandboxes.pop(sandbox))
 
     async def watch(self) -> None:
-        while self._forker.still_s < HUNG_SECONDS:
+        while self._forker.still_s < self._hung_s:
             due = time.monotonic() + LOOK_SECONDS
             await asyncio.sleep(LOOK_SECONDS)
             late_s = time.monotonic() - due
