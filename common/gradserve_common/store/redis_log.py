@@ -44,7 +44,7 @@ class RedisLog:
                 if self._done < needed:
                     self._begun += 1
                     async with self._connection() as ask:
-                        await self._sync(ask)
+                        await self._have_synced(ask)
                     self._done = self._begun
         except TimeoutError:
             raise DatabaseDown(f"no answer in {REPLY_SECONDS} s") from None
@@ -56,7 +56,7 @@ class RedisLog:
         if switched:
             await self.sync()
 
-    async def _sync(self, ask: Ask) -> None:
+    async def _have_synced(self, ask: Ask) -> None:
         switched, *found = await ask(
             ("EXISTS", SWITCHED), ("CONFIG", "GET", "append*"), ("CONFIG", "GET", CONSENT_OPTION)
         )

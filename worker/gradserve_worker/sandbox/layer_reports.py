@@ -16,9 +16,10 @@ class LayerReports:
     """By each layer's name in the model. One that is the model, or wraps it, is `deq` or `reversible`."""
 
     def __init__(self, model: nn.Module, wrapper: nn.Module | None = None) -> None:
-        inside = {layer: name for name, layer in model.named_modules()}
-        around = [] if wrapper is None else [layer for layer in wrapper.modules() if layer not in inside]
-        modules = [*((name, layer) for layer, name in inside.items()), *(("", layer) for layer in around)]
+        modules = list(model.named_modules())
+        if wrapper is not None:
+            inside = set(model.modules()) - {wrapper}
+            modules += [("", layer) for layer in wrapper.modules() if layer not in inside]
         self._names = {
             layer: name or ("deq" if isinstance(layer, DEQ) else "reversible")
             for name, layer in modules
