@@ -47,8 +47,13 @@ def _make_locked() -> tuple[Path, int] | None:
         lock = os.open(folder, FOLDER)
     except FileNotFoundError:
         return None
-    with suppress(OSError):  # where a folder cannot be locked, as on NFS, no sweep can lock it either
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # it is being swept, by a worker that may be frozen
+        os.close(lock)
+        return None
+    except OSError:  # where a folder cannot be locked, as on NFS, no sweep can lock it either
+        pass
     if folder.exists():
         return folder, lock
     os.close(lock)

@@ -16,6 +16,7 @@ from gradserve_common.store.buckets.bucket import LAYOUT, BucketFull
 
 PARTIAL = ".part"
 BLOCK_BYTES = 4096
+LOCK_SECONDS, LOCK_POLL_SECONDS = 3, 0.001
 REFILL = 0.9  # of the bound: evicting stops here, so that the next few files need no walk
 # What is only cached leaves this much of the disk to results and to other programs.
 HEADROOM_SHARE, MAX_HEADROOM_BYTES = 0.05, 4 * 2**30
@@ -35,8 +36,12 @@ class Room:
 
     def reserve(self, path: Path, size: int, *, keep: bool) -> Place | None:
         """A place for what is to become `path`. None if another has it already, or is fetching it."""
-        partial = path.with_suffix(PARTIAL if keep else f".{os.urandom(8).hex()}{PARTIAL}")
+        private = path.with_suffix(f".{os.urandom(8).hex()}{PARTIAL}")
+        partial = path.with_suffix(PARTIAL) if keep else private
         with self._locked() as usage:
+            if usage is None:  # what is not kept need not be counted
+                self._check_fit(size)
+                return _create(private, size, keep=False)
             if keep and (path.exists() or not _remove_unless_held(partial)):
                 return None
             needed, written = _on_disk(size), usage.read()
@@ -45,12 +50,8 @@ class Room:
             growth = needed if keep else 0
             if total is None or total + growth > self._bound or self._spare() < needed + self._headroom():
                 total = self._evict(min(self._bound - growth, int(self._bound * REFILL)), needed)
-            if (spare := self._spare()) < needed:
                 _write(usage, total)
-                raise BucketFull(
-                    f"a blob of {size:,} bytes does not fit the worker's disk, where {max(spare, 0):,} can be had "
-                    "(GRADSERVE_CACHE_DIR, GRADSERVE_MIN_FREE_BYTES)"
-                )
+            spare = self._check_fit(size)
             keep = keep and total + needed <= self._bound and spare >= needed + self._headroom()
             _write(usage, total + needed if keep else total)
             return _create(partial, size, keep)
@@ -58,15 +59,25 @@ class Room:
     def tidy(self) -> None:
         """Remove what the dead left half written, what is over the bound, and what crowds the disk."""
         with self._locked() as usage:
-            _write(usage, self._evict(self._bound, 0))
+            if usage is not None:
+                _write(usage, self._evict(self._bound, 0))
+
+    def _check_fit(self, size: int) -> int:
+        """The disk's spare bytes, if they are enough."""
+        if (spare := self._spare()) < _on_disk(size):
+            raise BucketFull(
+                f"a blob of {size:,} bytes does not fit the worker's disk, where {max(spare, 0):,} can be had "
+                "(GRADSERVE_CACHE_DIR, GRADSERVE_MIN_FREE_BYTES)"
+            )
+        return spare
 
     @contextmanager
-    def _locked(self) -> Iterator[BinaryIO]:
+    def _locked(self) -> Iterator[BinaryIO | None]:
+        """None if another holds the lock for too long, as a worker that is frozen would for ever."""
         for folder in (self._folder.parent, self._folder, self._folder / LAYOUT):  # the first may be the data folder
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with os.fdopen(os.open(self._folder / LAYOUT / ".usage", os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as usage:
-            fcntl.flock(usage, fcntl.LOCK_EX)
-            yield usage
+            yield usage if _lock_soon(usage) else None
 
     def _evict(self, target: int, needed: int) -> int:
         """The bytes that stay. The least recently used go first, and none that is in use."""
@@ -95,6 +106,15 @@ class Room:
     def _headroom(self) -> int:
         disk = os.statvfs(self._folder)
         return min(int(disk.f_blocks * disk.f_frsize * HEADROOM_SHARE), MAX_HEADROOM_BYTES)
+
+
+def _lock_soon(file: BinaryIO) -> bool:
+    for _ in range(round(LOCK_SECONDS / LOCK_POLL_SECONDS)):
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(LOCK_POLL_SECONDS)
+    return False
 
 
 def open_held(path: Path) -> BinaryIO:
