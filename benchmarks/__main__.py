@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from gradserve_worker.supervisor.environment import ALLOCATOR
+from gradserve_worker.supervisor.machine.environment import ALLOCATOR
 
 SUITES = ("service", "large", "load", "team", "curvature", "rules", "deq", "reversible", "interp", "everyday", "busy")
 

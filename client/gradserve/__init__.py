@@ -31,9 +31,8 @@ from gradserve.errors import (
 if TYPE_CHECKING:
     from gradserve._async_client import AsyncClient, AsyncJob
     from gradserve._client import Client, Job
-    from gradserve._inputs import Layers, Pickled, Pretrained, Source, Uploaded
-    from gradserve._plots import Plot
-    from gradserve._results import (
+    from gradserve._request.inputs import Layers, Pickled, Pretrained, Source, Uploaded
+    from gradserve._results.base import (
         CheckResult,
         DensityResult,
         DeqResult,
@@ -52,11 +51,20 @@ if TYPE_CHECKING:
         SolveResult,
         TraceResult,
     )
+    from gradserve._results.plot import Plot
     from gradserve.admin.local import local
     from gradserve_common.protocol.errors import JobWarning
 
 # Imported when first used, so that the command line starts at once.
-_LAZY = ("_inputs", "_results", "_client", "_async_client", "_plots", "_warnings", "admin.local")
+_LAZY = (
+    "_request.inputs",
+    "_results.base",
+    "_client",
+    "_async_client",
+    "_results.plot",
+    "_transport.warnings",
+    "admin.local",
+)
 
 __all__ = [
     "AsyncClient",

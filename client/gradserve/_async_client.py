@@ -8,13 +8,13 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
-from gradserve import _flows as flows
-from gradserve._api import CONNECTIONS, Api, Call, Flow
-from gradserve._data import is_at_hand, uploaded
-from gradserve._inputs import FilePath, Uploaded
+from gradserve._composite.running import Sending
 from gradserve._kinds import Kinds, fields_of
-from gradserve._results import Result
-from gradserve._running import Sending
+from gradserve._request.batches import is_at_hand, uploaded
+from gradserve._request.inputs import FilePath, Uploaded
+from gradserve._results.base import Result
+from gradserve._transport import flows as flows
+from gradserve._transport.api import CONNECTIONS, Api, Call, Flow
 from gradserve.errors import RequestError
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 

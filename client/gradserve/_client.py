@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
 
-from gradserve import _flows as flows
-from gradserve._api import CONNECTIONS, Api, Call, Flow
-from gradserve._data import uploaded
-from gradserve._inputs import FilePath, Uploaded
+from gradserve._composite.running import Sending
+from gradserve._composite.series import run_and_forget
 from gradserve._kinds import Kinds, fields_of
-from gradserve._results import Result
-from gradserve._running import Sending
-from gradserve._series import run_and_forget
-from gradserve._surroundings import with_surroundings
+from gradserve._request.batches import uploaded
+from gradserve._request.inputs import FilePath, Uploaded
+from gradserve._request.surroundings import with_surroundings
+from gradserve._results.base import Result
+from gradserve._transport import flows as flows
+from gradserve._transport.api import CONNECTIONS, Api, Call, Flow
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Client(Kinds):
         It shares the model's parameters and buffers. The fields are `device`, `dtype`, `env`, `isolation`, `limits`,
         `mode`, `seed` and `tags`.
         """
-        from gradserve._remote.module import Remote
+        from gradserve._composite.remote.module import Remote
 
         # Not a bound method, so that a deep copy of the module goes on using this client.
         return Remote(
@@ -84,7 +84,7 @@ class Client(Kinds):
 
         The model and the data are sent now, once, so it stays one matrix whatever becomes of them.
         """
-        from gradserve._operator import operator
+        from gradserve._composite.operator import operator
 
         fields = with_surroundings("hvp", {"model": model, "data": data, **fields})
         return operator(lambda order: self._drive(run_and_forget(self._api, order)), fields)

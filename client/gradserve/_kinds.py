@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from gradserve._results import (
+from gradserve._results.base import (
     CheckResult,
     DensityResult,
     DeqResult,

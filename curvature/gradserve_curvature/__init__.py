@@ -1,7 +1,11 @@
 """Exact derivatives of a PyTorch model's loss over a whole data set."""
 
-from gradserve_curvature._cuts import count_samples
-from gradserve_curvature._data_loss import DataLoss, Derivative, Pieces
+from gradserve_curvature._attribution.influence import InfluenceResult, influence
+from gradserve_curvature._data.cuts import count_samples
+from gradserve_curvature._derivatives.gradient import gradient
+from gradserve_curvature._derivatives.jacobian import jacobian
+from gradserve_curvature._derivatives.jvp import jvp
+from gradserve_curvature._derivatives.per_sample import per_sample_gradient
 from gradserve_curvature._errors import (
     CurvatureError,
     CurvatureWarning,
@@ -18,17 +22,13 @@ from gradserve_curvature._estimators.eigen import EigenResult, eigen
 from gradserve_curvature._estimators.room import Workspace, watching_workspaces
 from gradserve_curvature._estimators.solve import SolveResult, solve
 from gradserve_curvature._estimators.trace import TraceResult, trace
-from gradserve_curvature._fisher import Fisher
-from gradserve_curvature._ggn import GGN
-from gradserve_curvature._gradient import gradient
-from gradserve_curvature._hessian import Hessian
-from gradserve_curvature._influence import InfluenceResult, influence
-from gradserve_curvature._jvp import jvp
-from gradserve_curvature._names import NameIndex
-from gradserve_curvature._operator import Curvature
-from gradserve_curvature._outputs import BatchOutput, DataOutput, forward
-from gradserve_curvature._per_sample import per_sample_gradient
-from gradserve_curvature._sample_jacobians import jacobian
+from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Pieces
+from gradserve_curvature._matrices.base import Curvature
+from gradserve_curvature._matrices.fisher import Fisher
+from gradserve_curvature._matrices.ggn import GGN
+from gradserve_curvature._matrices.hessian import Hessian
+from gradserve_curvature._sweep.outputs import BatchOutput, DataOutput, forward
+from gradserve_curvature._tensors.names import NameIndex
 
 __all__ = [
     "GGN",

@@ -5,7 +5,7 @@ import json
 from typing import get_args
 
 from gradserve._kinds import Kinds
-from gradserve._results import RESULT_TYPES, Result
+from gradserve._results.base import RESULT_TYPES, Result
 from gradserve_common.protocol.requests import JOB_REQUEST, JobRequest, LossRequest, ModelRequest, Request
 
 # Fields that many kinds share are listed once, under these headings.

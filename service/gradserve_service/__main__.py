@@ -10,8 +10,8 @@ from gradserve_common.descriptors import raise_descriptor_limit
 from gradserve_common.logs import configure_logging, log_refusal
 from gradserve_common.settings import MISCONFIGURED, Misconfigured, load_settings
 from gradserve_common.store import check_configured
+from gradserve_common.store.access.keys import keys_at_start
 from gradserve_common.store.buckets import open_bucket
-from gradserve_common.store.keys import keys_at_start
 from gradserve_service.app import create_app
 
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
-from gradserve_common.store.changes import Changes
+from gradserve_common.store.queue.changes import Changes
 from gradserve_service import openapi, problems
 from gradserve_service.chores import chores
 from gradserve_service.context import Context

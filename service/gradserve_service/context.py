@@ -6,7 +6,7 @@ from fastapi import Request
 
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
-from gradserve_common.store.changes import Changes
+from gradserve_common.store.queue.changes import Changes
 from gradserve_service.keyring import Keyring
 
 

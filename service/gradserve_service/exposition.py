@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import MIB
-from gradserve_common.store.metrics import Depth, Figures
+from gradserve_common.store.queue.metrics import Depth, Figures
 
 SECONDS = [float(f"{step}e{power}") for power in range(-3, 5) for step in (1, 2.5, 5)]
 BYTES = [float(f"{step}e{power}") for power in range(6, 12) for step in (1, 2.5, 5)]

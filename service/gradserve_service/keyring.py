@@ -1,4 +1,4 @@
-"""Whose key is this? Answered from memory, which is kept as fresh as `store/keys.py` requires."""
+"""Whose key is this? Answered from memory, which is kept as fresh as `store/access/keys.py` requires."""
 
 import asyncio
 import time
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gradserve_common.settings import Settings, is_loopback
+from gradserve_common.store.access.keys import KEYLESS_TENANT, TRUST_SECONDS, Keys, KeyTable
+from gradserve_common.store.access.sessions import Session
 from gradserve_common.store.database import Database
-from gradserve_common.store.keys import KEYLESS_TENANT, TRUST_SECONDS, Keys, KeyTable
-from gradserve_common.store.sessions import Session
 
 REFRESH_SECONDS = TRUST_SECONDS * 0.6
 

@@ -11,7 +11,7 @@ from gradserve_common.protocol.faults import parse_request, refuse_repeated_keys
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.requests import Request
 from gradserve_common.settings import MIB, Settings
-from gradserve_common.store.blobs import Incoming
+from gradserve_common.store.blobs.index import Incoming
 from gradserve_common.store.buckets.bucket import Bucket
 from gradserve_service.limits import enforce
 from gradserve_service.multipart import PartStart, read_parts

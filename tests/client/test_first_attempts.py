@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gradserve import RequestError, Source
-from gradserve._code import code_and_name
+from gradserve._request.code import code_and_name
 
 X, Y = torch.linspace(-1, 1, 12).view(4, 3), torch.ones(4, 2)
 PACKAGE = {

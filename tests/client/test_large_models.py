@@ -12,8 +12,8 @@ from torch import nn
 
 import gradserve
 from benchmarks.relay import Relay
-from gradserve import _meters
-from gradserve._shards import ALONE_FROM_BYTES, GROUP_BYTES, cut
+from gradserve._request.shards import ALONE_FROM_BYTES, GROUP_BYTES, cut
+from gradserve._transport import progress as _meters
 
 WIDTH = 512
 LAYER_BYTES = 4 * WIDTH * WIDTH

@@ -16,7 +16,7 @@ from typer import BadParameter
 
 import gradserve
 from gradserve import Layers, Pickled, Pretrained, RequestError, Source
-from gradserve._model_files import code_file
+from gradserve._request.model_files import code_file
 from gradserve.cli.models import named_code, named_model
 from tests.worker.processes import processes_ended_by
 

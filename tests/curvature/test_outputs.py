@@ -19,13 +19,13 @@ from gradserve_curvature import (
     ModelError,
     NonFiniteError,
     NotDifferentiableError,
-    _basis,
-    _transpose,
     forward,
     gradient,
     jacobian,
     jvp,
 )
+from gradserve_curvature._linear import basis as _basis
+from gradserve_curvature._linear import transpose as _transpose
 from gradserve_layers import DEQ, AdditiveCoupling, Reversible, interp1d
 from tests.checking.checked_models import Cube
 from tests.curvature.oracle import assert_near

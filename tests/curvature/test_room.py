@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradserve_curvature import Hessian, ModelError, NameIndex, density, diagonal, eigen, trace, watching_workspaces
-from gradserve_curvature._free_memory import free_memory
+from gradserve_curvature._tensors.free_memory import free_memory
 
 MIB = 2**20
 
@@ -25,7 +25,9 @@ def test_the_index_matches_as_fnmatch_does(names, patterns):
 @pytest.mark.parametrize("form", ["blocks.{}.weight", "blocks.{}.*", "*.{}.weight", "*.{}.*", "b*s.{}.[wb]*"])
 def test_a_pattern_is_tried_on_few_of_many_names(form, monkeypatch):
     tried = []
-    monkeypatch.setattr("gradserve_curvature._names.fnmatchcase", lambda *it: tried.append(it) or fnmatchcase(*it))
+    monkeypatch.setattr(
+        "gradserve_curvature._tensors.names.fnmatchcase", lambda *it: tried.append(it) or fnmatchcase(*it)
+    )
     index = NameIndex(f"blocks.{number}.{name}" for number in range(1000) for name in ("weight", "bias"))
     for number in range(1000):
         assert index.matching(form.format(number))[0] == f"blocks.{number}.weight"

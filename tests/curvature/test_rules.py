@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradserve_curvature._graphs import nodes_behind
+from gradserve_curvature._autograd.graphs import nodes_behind
 from gradserve_curvature._rules import second_order_rules
 
 Case = tuple[Callable[..., Tensor], list[Tensor | None]]

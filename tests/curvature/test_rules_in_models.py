@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from gradserve_curvature._graphs import custom_nodes
+from gradserve_curvature._autograd.graphs import custom_nodes
 from gradserve_curvature._rules import second_order_rules
 from gradserve_layers import DEQ, AdditiveCoupling, Reversible
 

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import load_file
 
-from gradserve_common.store.keys import Keys
+from gradserve_common.store.access.keys import Keys
 from tests.cluster import Cluster
 from tests.dashboard.visitor import HOSTILE, ended_job, with_store
 from tests.service.line_job import BATCH, SOURCE, job, send

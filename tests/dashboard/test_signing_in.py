@@ -4,8 +4,8 @@ import json
 import httpx
 import pytest
 
-from gradserve_common.store.keys import Keys
-from gradserve_common.store.sessions import MAX_PER_KEY, Sessions
+from gradserve_common.store.access.keys import Keys
+from gradserve_common.store.access.sessions import MAX_PER_KEY, Sessions
 from gradserve_service.dashboard.credentials import PROOF
 from tests.cluster import free_port
 from tests.dashboard.visitor import Page, ended_job, session_for, sign_in, with_store

@@ -10,7 +10,7 @@ from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
 from gradserve_common.store.buckets.bucket import log_key
-from gradserve_common.store.views import Ending
+from gradserve_common.store.queue.views import Ending
 from gradserve_service.dashboard.credentials import PROOF
 from tests.service.line_job import send
 

@@ -1,8 +1,8 @@
 import pytest
 
 from gradserve_common.settings import GIB, Settings
-from gradserve_worker.supervisor import cgroups
-from gradserve_worker.supervisor.devices import plan_devices
+from gradserve_worker.supervisor.machine import cgroups
+from gradserve_worker.supervisor.machine.devices import plan_devices
 
 LAYOUTS = {
     "a container, version 2": ("0::/", {"memory.max": GIB, "cpu.max": "150000 100000"}),

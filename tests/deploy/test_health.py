@@ -5,7 +5,7 @@ from gradserve.admin.health import worker_fault
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Settings
 from gradserve_common.store.database import Database
-from gradserve_common.store.workers import Workers
+from gradserve_common.store.queue.workers import Workers
 
 
 def test_a_worker_is_judged_by_its_own_slots_alone(cluster):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gradserve_common.store.attempts import LINGER_SECONDS
+from gradserve_common.store.queue.attempts import LINGER_SECONDS
 from tests.worker.faults import assert_serves
 
 

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gradserve_curvature import DataError, DataLoss, Hessian, _per_sample_layers, gradient, per_sample_gradient
-from gradserve_curvature._graphs import custom_nodes
-from gradserve_curvature._kernels import use_exact_kernels
-from gradserve_curvature._per_sample import _BatchGradients
+from gradserve_curvature import DataError, DataLoss, Hessian, gradient, per_sample_gradient
+from gradserve_curvature._autograd.graphs import custom_nodes
+from gradserve_curvature._autograd.kernels import use_exact_kernels
+from gradserve_curvature._derivatives.per_sample import _BatchGradients
 from gradserve_curvature._rules import second_order_rules, table
+from gradserve_curvature._samples import layer_formulas as _per_sample_layers
 from gradserve_worker.sandbox.torch_internals import hidden_settings
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
 from tests.curvature.test_hessian import Attention, Recurrent, noisy

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gradserve_common.settings import Settings
-from gradserve_worker.supervisor.devices import plan_devices
+from gradserve_worker.supervisor.machine.devices import plan_devices
 from tests.cluster import eventually
 from tests.devices.fixtures import needs_cuda
 from tests.worker.faults import assert_serves
@@ -18,7 +18,7 @@ PLAN = """
 import json, pathlib, sys
 from gradserve_common.settings import load_settings
 from gradserve_worker.supervisor import worker
-from gradserve_worker.supervisor.environment import zygote_environment
+from gradserve_worker.supervisor.machine.environment import zygote_environment
 devices = worker.plan_devices(load_settings())
 assert "torch" not in sys.modules
 print(json.dumps([

@@ -14,7 +14,7 @@ from torch import nn
 import gradserve
 from gradserve_common.protocol.errors import ErrorInfo
 from gradserve_worker.messages import Done
-from gradserve_worker.supervisor.reruns import Manner, run_with_reruns
+from gradserve_worker.supervisor.attempt.reruns import Manner, run_with_reruns
 from tests.cluster import Cluster, eventually
 from tests.devices.fixtures import needs_cuda, patched
 from tests.worker import faults
@@ -153,7 +153,8 @@ class TestCuda:
 # A stand-in whose start takes time and memory, and which says when each process starts it and what else is running.
 SLOW_TO_START = """
     import os, time
-    from gradserve_worker.sandbox import rehearsal, runner
+    from gradserve_worker.sandbox.process import rehearsal
+    from gradserve_worker.sandbox.process import loop as runner
     start = runner.Runner._start_device
     def slowly(self, order):
         rehearsal.context, rehearsal.started = torch.ones(50_000_000), time.time()
@@ -165,7 +166,7 @@ SLOW_TO_START = """
 
 class SaysWhenItsDeviceStarted(Sound):
     def act(self):
-        from gradserve_worker.sandbox import rehearsal
+        from gradserve_worker.sandbox.process import rehearsal
 
         print(rehearsal.started)
 

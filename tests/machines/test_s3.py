@@ -22,7 +22,7 @@ import gradserve
 from gradserve.admin.doctor.blobs import check_blobs
 from gradserve_common.settings import GIB, MIB, MISCONFIGURED, Misconfigured, Settings
 from gradserve_common.store import check_configured, open_store
-from gradserve_common.store.blobs import Incoming
+from gradserve_common.store.blobs.index import Incoming
 from gradserve_common.store.buckets import cache as cache_module
 from gradserve_common.store.buckets import open_bucket, s3
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull, blob_key, result_key

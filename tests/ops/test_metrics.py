@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from gradserve_common.protocol.records import Progress, Stats
 from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
-from gradserve_common.store.metrics import Metrics
-from gradserve_common.store.views import Ending
+from gradserve_common.store.queue.metrics import Metrics
+from gradserve_common.store.queue.views import Ending
 from tests.cluster import Cluster, eventually
 from tests.service.line_job import send
 from tests.store.test_queue import announce, failure, submit

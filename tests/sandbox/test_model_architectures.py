@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from gradserve import RequestError
-from gradserve._model_files import WEIGHTS, shard_paths
+from gradserve._request.model_files import WEIGHTS, shard_paths
 from gradserve_worker.sandbox.loading.model import load_model
 from tests.folder_host import FolderHost
 

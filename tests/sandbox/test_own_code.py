@@ -11,7 +11,7 @@ from torch import nn
 
 from gradserve_common.wire.calls.call import ModelCall
 from gradserve_common.wire.modules import pack
-from gradserve_worker.sandbox.own_code import has_own_code
+from gradserve_worker.sandbox.process.own_code import has_own_code
 from tests.folder_host import FolderHost
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gradserve_layers import AdditiveCoupling, Reversible, awaits_exact_replay
-from gradserve_worker.sandbox.crowding import Crowding, Usage
+from gradserve_worker.sandbox.process.crowding import Crowding, Usage
 
 SMALL_AND_HELD_UP = Usage(0.02, ran=0.008, waited=0.015, sleeps=10)
 
@@ -60,7 +60,7 @@ def test_an_exact_replay_is_awaited_while_its_graph_lives():
 
 PROGRAM = """
 import os, time, torch
-from gradserve_worker.sandbox.threads import Threads
+from gradserve_worker.sandbox.process.threads import Threads
 
 threads, x, start = Threads(), torch.randn(2**16), time.monotonic()
 expected = x.tanh().sum()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradserve_worker.sandbox.torch_trials import INTERNALS, TRIALS
+from gradserve_worker.sandbox.process.torch_trials import INTERNALS, TRIALS
 from tests.devices.fixtures import patched
 
 ROOT = Path(__file__).parents[2]
@@ -72,7 +72,7 @@ def test_every_trial_holds_on_this_torch_and_fails_for_a_name_that_does_nothing(
     """In a process of its own, since the trials change `autograd.Function`."""
     code = """
 from unittest import mock
-from gradserve_worker.sandbox.torch_trials import INTERNALS, TRIALS, changed_internals
+from gradserve_worker.sandbox.process.torch_trials import INTERNALS, TRIALS, changed_internals
 assert changed_internals() == [], changed_internals()
 for module in INTERNALS:
     for name in vars(module).keys() & TRIALS.keys():

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 import gradserve
-from gradserve import _flows as flows
+from gradserve._transport import flows as flows
 from gradserve_common.settings import MIB
+from gradserve_common.store.blobs.soundness import Soundness
 from gradserve_common.store.buckets import open_bucket
 from gradserve_common.store.buckets.bucket import blob_key
-from gradserve_common.store.soundness import Soundness
 from tests.cluster import Cluster, eventually
 
 

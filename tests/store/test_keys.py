@@ -3,8 +3,8 @@ import json
 import pytest
 
 from gradserve_common.settings import Settings
+from gradserve_common.store.access.keys import Keys
 from gradserve_common.store.database import Database
-from gradserve_common.store.keys import Keys
 from gradserve_service.keyring import Keyring
 
 pytestmark = pytest.mark.anyio

@@ -10,9 +10,9 @@ from gradserve_common.protocol.faults import parse_request
 from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
-from gradserve_common.store.blobs import Incoming
+from gradserve_common.store.blobs.index import Incoming
 from gradserve_common.store.buckets.bucket import result_key
-from gradserve_common.store.views import Ending
+from gradserve_common.store.queue.views import Ending
 from tests.service.line_job import digest, job
 
 pytestmark = pytest.mark.anyio

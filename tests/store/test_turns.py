@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from gradserve_common.protocol.records import Progress
-from gradserve_common.store.views import Ending
+from gradserve_common.store.queue.views import Ending
 from tests.store.test_queue import store, submit
 
 __all__ = ["store"]

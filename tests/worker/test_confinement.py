@@ -156,7 +156,7 @@ def test_native_code_is_refused_too(site):
 def test_a_blobs_descriptor_only_reads(site):
     code = """
         import gc, posix
-        from gradserve_worker.sandbox.host import SupervisorHost
+        from gradserve_worker.sandbox.process.host import SupervisorHost
         from gradserve_common.protocol.files import File
         host = next(it for it in gc.get_objects() if type(it) is SupervisorHost)
         with host.open(File(blob=digest)) as file:

@@ -9,8 +9,8 @@ import torch
 import gradserve
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.messages import LENGTH_BYTES, MESSAGE, Done
-from gradserve_worker.sandbox.explaining import explain
-from gradserve_worker.sandbox.sendable import framed
+from gradserve_worker.sandbox.diagnosis.explaining import explain
+from gradserve_worker.sandbox.faults.sendable import framed
 from tests.worker import disguises, faults
 from tests.worker.faults import BATCH, LIMITS, blamed, failure
 

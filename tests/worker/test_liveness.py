@@ -19,7 +19,7 @@ PROGRAMS = {
 }
 SUSPENDED = """
 import asyncio, signal
-from gradserve_worker.supervisor.patience import patience
+from gradserve_worker.supervisor.sandboxes.patience import patience
 
 async def main():
     try:

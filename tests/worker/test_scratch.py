@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import gradserve
-from gradserve_worker.supervisor.holdings import is_in_memory, survey
-from gradserve_worker.supervisor.scratch import SlotFolder, sweep
+from gradserve_worker.supervisor.sandboxes.holdings import is_in_memory, survey
+from gradserve_worker.supervisor.sandboxes.scratch import SlotFolder, sweep
 
 WRITERS = Path(__file__).with_name("writers.py")
 ON_DISK = pytest.mark.skipif(is_in_memory(tempfile.gettempdir()), reason="TMPDIR is in memory")
@@ -100,7 +100,9 @@ def test_a_killed_workers_scratch_is_swept_and_no_other(tmp_path, monkeypatch):
         folder.mkdir()
     (other / "file").touch()
     (tmp_path / "gradserve-slot-link").symlink_to(other)
-    program = "from gradserve_worker.supervisor.scratch import *; print(SlotFolder().path, flush=True); input()"
+    program = (
+        "from gradserve_worker.supervisor.sandboxes.scratch import *; print(SlotFolder().path, flush=True); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         subprocess.Popen(["cat"], cwd=unlocked, **pipes),

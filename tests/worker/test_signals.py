@@ -24,7 +24,7 @@ if "gradserve_worker.sandbox" in sys.orig_argv:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         os._exit(1)
 else:
-    from gradserve_worker.supervisor import watchdog
+    from gradserve_worker.supervisor.sandboxes import watchdog
     watchdog.HUNG_SECONDS = 3
 """
 

@@ -5,8 +5,8 @@ import re
 
 import gradserve
 from gradserve.admin.doctor.slots import check_slots
+from gradserve_common.store.access.keys import Keys
 from gradserve_common.store.database import Database
-from gradserve_common.store.keys import Keys
 from tests.cluster import eventually
 from tests.devices.fixtures import patched
 from tests.worker.faults import BATCH, Sound, assert_serves

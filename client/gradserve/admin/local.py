@@ -10,7 +10,7 @@ import weakref
 from typing import Any, TextIO
 
 from gradserve._client import Client
-from gradserve._inputs import FilePath
+from gradserve._request.inputs import FilePath
 from gradserve.admin import CannotStart, require_server
 from gradserve.admin.ending import await_end
 

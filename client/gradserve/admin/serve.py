@@ -62,7 +62,7 @@ def serve(
 
 def _has_keys(settings: Settings) -> bool:
     # Importing the store takes long enough that the worker should not wait for it without need.
-    from gradserve_common.store.keys import keys_at_start
+    from gradserve_common.store.access.keys import keys_at_start
 
     return keys_at_start(settings).closed
 
@@ -97,7 +97,7 @@ class Machine:
 
     def find_key(self, settings: Settings) -> str | None:
         """The user's own, or a seed, or else a new seed of the keyless tenant, which ends with this service."""
-        from gradserve_common.store.keys import KEYLESS_TENANT, keys_at_start, new_secret
+        from gradserve_common.store.access.keys import KEYLESS_TENANT, keys_at_start, new_secret
 
         keys = keys_at_start(settings)
         if not keys.closed:

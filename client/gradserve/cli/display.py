@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from gradserve._client import Job
-from gradserve._flows import raise_unless_succeeded
-from gradserve._plots import format_of, picture
-from gradserve._summary import findings, rows
+from gradserve._results.plot import format_of, picture
+from gradserve._results.summary import findings, rows
+from gradserve._transport.flows import raise_unless_succeeded
 from gradserve.errors import GradserveError, RequestError, job_error
 from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.text import plain

@@ -27,7 +27,7 @@ def named_code(option: str, text: str) -> "gradserve.Source":
 
 def named_model(text: str | None, **options: Any) -> Any:
     """`options` are the model's fields, each named as its option is, and None where that was not given."""
-    from gradserve._models import model_at
+    from gradserve._request.models import model_at
 
     given = {name: value for name, value in options.items() if value is not None}
     model: Any = None

@@ -15,7 +15,7 @@ def _in_a_folder(path: Path | None) -> Path | None:
 def _a_picture(path: Path | None) -> Path | None:
     """Before the job runs, and not after."""
     if path is not None:
-        from gradserve._plots import format_of, require_matplotlib
+        from gradserve._results.plot import format_of, require_matplotlib
 
         if format_of(path) != "svg":
             require_matplotlib()

@@ -5,21 +5,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from gradserve_common.settings import Misconfigured, Settings
-from gradserve_common.store.attempts import Attempts
-from gradserve_common.store.blobs import Blobs
+from gradserve_common.store.access.sessions import Sessions
+from gradserve_common.store.blobs.index import Blobs
+from gradserve_common.store.blobs.results import Results
+from gradserve_common.store.blobs.room import Room
 from gradserve_common.store.buckets import open_bucket
 from gradserve_common.store.buckets.bucket import Bucket
 from gradserve_common.store.buckets.cache import Cache
 from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.database import Database, check_certificates
-from gradserve_common.store.jobs import Jobs
-from gradserve_common.store.metrics import Metrics
+from gradserve_common.store.queue.attempts import Attempts
+from gradserve_common.store.queue.jobs import Jobs
+from gradserve_common.store.queue.metrics import Metrics
+from gradserve_common.store.queue.tickets import Tickets
+from gradserve_common.store.queue.workers import Workers
 from gradserve_common.store.redis_log import RedisLog
-from gradserve_common.store.results import Results
-from gradserve_common.store.room import Room
-from gradserve_common.store.sessions import Sessions
-from gradserve_common.store.tickets import Tickets
-from gradserve_common.store.workers import Workers
 
 PATIENCE_LEASES = 2  # how long an outage of S3 a job sits out
 

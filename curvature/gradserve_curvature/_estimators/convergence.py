@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from gradserve_curvature._errors import ConvergenceWarning, CurvatureError, ModelError
-from gradserve_curvature._widening import dtype_name
+from gradserve_curvature._sweep.widening import dtype_name
 
 OnUnconverged = Literal["raise", "warn"]
 

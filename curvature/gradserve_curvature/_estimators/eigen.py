@@ -27,8 +27,8 @@ from gradserve_curvature._estimators.products import Products, Progress, Symmetr
 from gradserve_curvature._estimators.real_form import for_both_parts, real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, norm
-from gradserve_curvature._trees import Tree
-from gradserve_curvature._widening import dtype_name
+from gradserve_curvature._sweep.widening import dtype_name
+from gradserve_curvature._tensors.trees import Tree
 
 Which = Literal["largest", "smallest", "magnitude"]
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 
 from gradserve_curvature._estimators.products import SymmetricOperator
-from gradserve_curvature._operator import Curvature
-from gradserve_curvature._rounding import TooCoarse
-from gradserve_curvature._widening import is_narrower
+from gradserve_curvature._linear.rounding import TooCoarse
+from gradserve_curvature._matrices.base import Curvature
+from gradserve_curvature._sweep.widening import is_narrower
 
 ROUNDING_IN_EPS = 8  # what a product cannot resolve, as a multiple of ε·‖M‖
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._errors import DataError, ModelError, NonFiniteError
-from gradserve_curvature._trees import Tree
+from gradserve_curvature._tensors.trees import Tree
 
 Progress = Callable[[int, int], None]  # told the products done, and the most there can be
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import SymmetricOperator
-from gradserve_curvature._trees import Tree
+from gradserve_curvature._tensors.trees import Tree
 
 
 def real_form(op: SymmetricOperator) -> SymmetricOperator:

@@ -9,7 +9,7 @@ import torch
 
 from gradserve_curvature._errors import ModelError
 from gradserve_curvature._estimators.products import SymmetricOperator
-from gradserve_curvature._free_memory import total_memory
+from gradserve_curvature._tensors.free_memory import total_memory
 
 _MIB = 2**20
 _SURELY_FITS = 256 * _MIB

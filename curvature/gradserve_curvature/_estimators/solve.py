@@ -21,9 +21,9 @@ from gradserve_curvature._estimators.products import Products, Progress, Symmetr
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import norm
-from gradserve_curvature._rounding import TooCoarse
-from gradserve_curvature._trees import Tree
-from gradserve_curvature._widening import dtype_name
+from gradserve_curvature._linear.rounding import TooCoarse
+from gradserve_curvature._sweep.widening import dtype_name
+from gradserve_curvature._tensors.trees import Tree
 
 _VECTORS_OF_MINRES = 9  # for each right-hand side, with itself and its product
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradserve_curvature._buffers import ScratchBuffers
 from gradserve_curvature._exact import in_place_on_views
 from gradserve_curvature._exact.engine import unwatched_grad
 from gradserve_curvature._exact.fault import Fault, Formula, Refusal, parameters_of
@@ -17,6 +16,7 @@ from gradserve_curvature._exact.hook import Gradients, Mend
 from gradserve_curvature._exact.inner import running_modules
 from gradserve_curvature._exact.nodes import is_custom, nodes_from, root_of
 from gradserve_curvature._exact.table import FAULTS
+from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._torch_internals import SavedTensor, packed_fields, saved_by
 
 _MENDED_TO = "gradserve.mended_to"  # in a root's metadata: the order up to which all behind it is right

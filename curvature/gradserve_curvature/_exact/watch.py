@@ -22,8 +22,8 @@ from gradserve_curvature._exact.mending import mend, mend_once
 from gradserve_curvature._exact.nodes import nodes_from, root_of
 from gradserve_curvature._exact.overriding import formulas_in_place, take_formulas_out
 from gradserve_curvature._exact.shared import Shared
+from gradserve_curvature._tensors.trees import leaves
 from gradserve_curvature._torch_internals import BACKWARD_ENTRY, TRANSFORM_ENTRY, function_of, in_func_transform
-from gradserve_curvature._trees import leaves
 
 
 def use_exact_derivatives(undo: ExitStack, modules: Sequence[nn.Module]) -> None:

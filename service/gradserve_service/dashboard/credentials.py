@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from starlette.requests import Request
 
-from gradserve_common.store.sessions import Session, Sessions
+from gradserve_common.store.access.sessions import Session, Sessions
 from gradserve_service.dashboard.addresses import JOB_OUTPUT, is_page
 
 COOKIE = "gradserve_session"

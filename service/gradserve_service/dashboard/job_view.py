@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from gradserve_common.protocol.errors import ErrorInfo
 from gradserve_common.protocol.records import JobRecord
 from gradserve_common.store.buckets.bucket import Bucket, BucketDown, log_key
-from gradserve_common.store.views import HEADLINES
+from gradserve_common.store.queue.views import HEADLINES
 from gradserve_service.dashboard.wording import brief, clip
 
 MAX_ROWS = 200

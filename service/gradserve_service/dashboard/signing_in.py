@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from gradserve_common.protocol.errors import Refusal
-from gradserve_common.store.sessions import LIFETIME_SECONDS
+from gradserve_common.store.access.sessions import LIFETIME_SECONDS
 from gradserve_service.context import caller
 from gradserve_service.dashboard.credentials import COOKIE, PROOF, session_of
 from gradserve_service.dashboard.rendering import PRIVATE

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.files import DIGEST_PATTERN, Digest
 from gradserve_common.protocol.records import BlobInfo
-from gradserve_common.store.blobs import Incoming
+from gradserve_common.store.blobs.index import Incoming
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
 from gradserve_service.openapi import BLOB_BODY, RETENTION

@@ -12,8 +12,8 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, PlotData
 from gradserve_common.protocol.records import JobRecord
+from gradserve_common.store.blobs.results import Results
 from gradserve_common.store.buckets.bucket import log_key
-from gradserve_common.store.results import Results
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
 from gradserve_service.plots import as_svg, plot_in

@@ -3,8 +3,8 @@
 import socket
 import sys
 
-from gradserve_worker.sandbox.process import wake_when_orphaned
-from gradserve_worker.sandbox.zygote import Zygote, preload
+from gradserve_worker.sandbox.linux import wake_when_orphaned
+from gradserve_worker.sandbox.process.zygote import Zygote, preload
 
 if __name__ == "__main__":
     wake_when_orphaned()

@@ -10,11 +10,11 @@ import landlockpy
 import pynvml
 
 from gradserve_common.settings import Misconfigured, Settings, load_settings
-from gradserve_worker.supervisor.devices import Device, plan_devices
-from gradserve_worker.supervisor.gpus import LostGpu, visible_gpus
-from gradserve_worker.supervisor.installed_torch import installed_torch
-from gradserve_worker.supervisor.probing import probe
-from gradserve_worker.supervisor.sandboxes import Sandboxes
+from gradserve_worker.supervisor.machine.devices import Device, plan_devices
+from gradserve_worker.supervisor.machine.gpus import LostGpu, visible_gpus
+from gradserve_worker.supervisor.machine.installed_torch import installed_torch
+from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
+from gradserve_worker.supervisor.sandboxes.self_test import probe
 
 AT_ONCE = 2  # each trial imports torch, perhaps within the memory limit of a worker that is busy
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"

@@ -17,16 +17,16 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Progress, WorkerInfo
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
-from gradserve_common.store.attempts import Claim
 from gradserve_common.store.database import DatabaseDown, persist, persist_while
-from gradserve_common.store.views import Ending
-from gradserve_worker.supervisor.attempt import Attempt
-from gradserve_worker.supervisor.devices import Device
-from gradserve_worker.supervisor.gpus import driver_answers
-from gradserve_worker.supervisor.probing import probe
-from gradserve_worker.supervisor.sandboxes import Sandboxes
-from gradserve_worker.supervisor.storage import RECHECK_SECONDS, storage_fault
-from gradserve_worker.supervisor.tenancy import Tenancy
+from gradserve_common.store.queue.attempts import Claim
+from gradserve_common.store.queue.views import Ending
+from gradserve_worker.supervisor.attempt.attempt import Attempt
+from gradserve_worker.supervisor.machine.devices import Device
+from gradserve_worker.supervisor.machine.gpus import driver_answers
+from gradserve_worker.supervisor.machine.tenancy import Tenancy
+from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
+from gradserve_worker.supervisor.sandboxes.self_test import probe
+from gradserve_worker.supervisor.storage.health import RECHECK_SECONDS, storage_fault
 
 STOPPING = "Its worker is stopping, once the job in hand has finished."
 log = structlog.get_logger()

@@ -10,9 +10,9 @@ from gradserve_common.liveness import StopRequests, heeded_stop_signals
 from gradserve_common.settings import Settings
 from gradserve_common.store import check_configured, open_store
 from gradserve_common.store.database import REPLY_SECONDS
-from gradserve_worker.supervisor.devices import plan_devices
+from gradserve_worker.supervisor.machine.devices import plan_devices
 from gradserve_worker.supervisor.slot import Slot
-from gradserve_worker.supervisor.storage import await_storage
+from gradserve_worker.supervisor.storage.health import await_storage
 
 LEAVE_SECONDS = 2 * REPLY_SECONDS
 log = structlog.get_logger()

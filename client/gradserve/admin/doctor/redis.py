@@ -19,8 +19,8 @@ from gradserve.admin.redis import EmbeddedRedis
 from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Settings, is_loopback
 from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.queue.workers import Workers
 from gradserve_common.store.redis_log import CONSENT, CONSENT_OPTION, may_switch
-from gradserve_common.store.workers import Workers
 
 SECONDS = 5
 OPTIONS = ("appendfsync", "no-appendfsync-on-rewrite", "save", CONSENT_OPTION)

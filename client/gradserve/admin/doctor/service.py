@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from gradserve._api import Api
+from gradserve._transport.api import Api
 from gradserve.admin.doctor.findings import Finding
 from gradserve.admin.doctor.slots import check_slots
 from gradserve.errors import RequestError

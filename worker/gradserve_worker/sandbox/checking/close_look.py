@@ -10,7 +10,7 @@ from gradserve_worker.sandbox.checking.precision import in_float64, settle
 from gradserve_worker.sandbox.checking.search import search
 from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.checking.underivable import check_double_backward
-from gradserve_worker.sandbox.retracing import is_faulty
+from gradserve_worker.sandbox.diagnosis.retracing import is_faulty
 
 REPEATABLE = 1e-11  # sums that threads share need not give the same last digits
 

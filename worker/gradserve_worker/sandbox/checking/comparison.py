@@ -11,7 +11,7 @@ from gradserve_worker.sandbox.checking.differences import Noise, Verdict, confir
 from gradserve_worker.sandbox.checking.graphs import nodes_behind
 from gradserve_worker.sandbox.checking.subject import Gradients, Subject
 from gradserve_worker.sandbox.checking.tracing import Trace
-from gradserve_worker.sandbox.retracing import is_faulty
+from gradserve_worker.sandbox.diagnosis.retracing import is_faulty
 
 TOLERANCE = 2e-6
 Exposure = Callable[[Trace], list[Tensor]]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.locating import Frame, locate
 from gradserve_worker.messages import Code
-from gradserve_worker.sandbox.sendable import error_info
+from gradserve_worker.sandbox.faults.sendable import error_info
 
 MAX_LISTED = 5
 

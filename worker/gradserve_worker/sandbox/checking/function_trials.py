@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradserve_worker.sandbox.checking.differences import Noise, Verdict, judge, products
 from gradserve_worker.sandbox.checking.subject import Subject, floats_in
 from gradserve_worker.sandbox.checking.tracing import Call
-from gradserve_worker.sandbox.retracing import is_faulty
+from gradserve_worker.sandbox.diagnosis.retracing import is_faulty
 
 TOLERANCE = 1e-4  # a backward may hold a rounded constant, or an iterative solver
 Point = dict[int, Tensor]  # by position among the arguments

@@ -12,8 +12,8 @@ from gradserve_worker.sandbox.checking.function_trials import Trial
 from gradserve_worker.sandbox.checking.subject import Subject, has_floats
 from gradserve_worker.sandbox.checking.tracing import Call
 from gradserve_worker.sandbox.checking.underivable import is_a_finding
-from gradserve_worker.sandbox.retracing import definition_of
-from gradserve_worker.sandbox.sendable import text_of
+from gradserve_worker.sandbox.diagnosis.retracing import definition_of
+from gradserve_worker.sandbox.faults.sendable import text_of
 
 WRONG_HINT = (
     "Return the incoming gradient times the derivative with respect to that input, with one result for each "

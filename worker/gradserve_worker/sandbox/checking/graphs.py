@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradserve_layers import Reversible
 from gradserve_worker.sandbox.checking.findings import Layer, Site
-from gradserve_worker.sandbox.retracing import made_by
+from gradserve_worker.sandbox.diagnosis.retracing import made_by
 from gradserve_worker.sandbox.torch_internals import base_of, nodes_recorded, number_of
 
 

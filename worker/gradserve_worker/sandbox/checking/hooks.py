@@ -10,7 +10,7 @@ from gradserve_common.wire.torch_internals import hook_table
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.checking.differences import Verdict
 from gradserve_worker.sandbox.checking.findings import Findings, Layer, Site
-from gradserve_worker.sandbox.retracing import definition_of
+from gradserve_worker.sandbox.diagnosis.retracing import definition_of
 from gradserve_worker.sandbox.torch_internals import accumulation_hook_table, backward_hook_tables
 
 HINT = (

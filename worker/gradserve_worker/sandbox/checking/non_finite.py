@@ -7,8 +7,8 @@ import torch
 from gradserve_worker.sandbox.checking.findings import Findings, Site, listed
 from gradserve_worker.sandbox.checking.graphs import Layers, operation_of
 from gradserve_worker.sandbox.checking.subject import Subject, floats_in
-from gradserve_worker.sandbox.operators import EachOperator
-from gradserve_worker.sandbox.retracing import NonFiniteTracker, is_faulty
+from gradserve_worker.sandbox.diagnosis.retracing import NonFiniteTracker, is_faulty
+from gradserve_worker.sandbox.faults.dispatch import EachOperator
 
 FORWARD_HINT = (
     "Keep its argument in range: clamp it or add a small epsilon before log, sqrt or a division, use logsumexp or "

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from gradserve_layers import DEQ, Reversible
-from gradserve_worker.sandbox.operators import EachOperator
+from gradserve_worker.sandbox.faults.dispatch import EachOperator
 from gradserve_worker.sandbox.torch_internals import SpectralNormParametrization, forward_pre_hooks, schema_of
 
 WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {

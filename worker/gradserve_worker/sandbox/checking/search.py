@@ -12,7 +12,7 @@ from gradserve_worker.sandbox.checking.differences import Verdict
 from gradserve_worker.sandbox.checking.findings import Findings, Site
 from gradserve_worker.sandbox.checking.hooks import report_hook
 from gradserve_worker.sandbox.checking.tracing import Trace
-from gradserve_worker.sandbox.retracing import definition_of
+from gradserve_worker.sandbox.diagnosis.retracing import definition_of
 
 MAX_ROUNDS, MAX_PAIRED = 8, 5
 

@@ -12,8 +12,8 @@ from gradserve_worker.sandbox.checking.findings import Findings, listed
 from gradserve_worker.sandbox.checking.non_finite import find_non_finite
 from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.checking.underivable import is_a_finding, report_failed_backward
-from gradserve_worker.sandbox.operators import tensors_in
-from gradserve_worker.sandbox.retracing import is_faulty
+from gradserve_worker.sandbox.diagnosis.retracing import is_faulty
+from gradserve_worker.sandbox.faults.dispatch import tensors_in
 
 FEW_SAMPLES, SMALL_BATCH_NUMBERS = 8, 4096
 MAX_CLOSE_LOOKS, MAX_NON_FINITE_BATCHES = 16, 3

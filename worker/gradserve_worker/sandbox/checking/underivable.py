@@ -10,9 +10,9 @@ from torch import Tensor
 from gradserve_worker.sandbox.checking.findings import Findings, Site
 from gradserve_worker.sandbox.checking.graphs import Layers, forward_node, nodes_behind, operation_of
 from gradserve_worker.sandbox.checking.subject import Subject
-from gradserve_worker.sandbox.retracing import definition_of
-from gradserve_worker.sandbox.sendable import text_of
-from gradserve_worker.sandbox.starvation import is_starved
+from gradserve_worker.sandbox.diagnosis.retracing import definition_of
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_worker.sandbox.faults.sendable import text_of
 from gradserve_worker.sandbox.torch_internals import function_of
 
 MISSING = re.compile(r"not implemented|not supported|double backward|differentiate twice", re.IGNORECASE)

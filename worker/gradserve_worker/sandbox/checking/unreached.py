@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from gradserve_worker.sandbox.checking.findings import Findings, Layer, Site, listed
-from gradserve_worker.sandbox.retracing import definition_of
+from gradserve_worker.sandbox.diagnosis.retracing import definition_of
 
 HINT = (
     "Use it in forward, or freeze it with requires_grad_(False) or leave it out of params if it is meant to be idle. "

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from gradserve_worker.sandbox.process import LIBC, checked
+from gradserve_worker.sandbox.linux import LIBC, checked
 
 VERSION_3 = 0x20080522
 # Kept, since the libraries may lie in another user's home. Landlock still says what can be read.

@@ -15,7 +15,7 @@ from functools import cache
 
 from seccompy import Action, ArgCmp, CmpOp, Filter
 
-from gradserve_worker.sandbox.process import LIBC, PR_SET_PDEATHSIG, checked
+from gradserve_worker.sandbox.linux import LIBC, PR_SET_PDEATHSIG, checked
 
 # Those that name a path are Landlock's to judge. The rest reach only the process and its own descriptors.
 HARMLESS = """

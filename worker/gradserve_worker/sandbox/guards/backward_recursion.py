@@ -10,8 +10,8 @@ from typing import Any
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.locating import Place
 from gradserve_worker.messages import Code
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.guards.misuse import Misuse
-from gradserve_worker.sandbox.starvation import is_starved
 from gradserve_worker.sandbox.torch_internals import function_of, pass_local, running_node, set_pass_local, wrap_engine
 
 MAX_REENTRIES = 8  # of one node. A hook that removes or disarms itself has one.

@@ -13,8 +13,8 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.wire.torch_internals import OPERATOR_CLASSES
 from gradserve_worker.locating import Frame, Place, locate, stack_from
 from gradserve_worker.messages import Code
+from gradserve_worker.sandbox.faults.dispatch import EachOperator, storage_of, tensors_in
 from gradserve_worker.sandbox.guards.misuse import Misuse
-from gradserve_worker.sandbox.operators import EachOperator, storage_of, tensors_in
 from gradserve_worker.sandbox.torch_internals import running_node, schema_of
 
 # These take only the shape, dtype and device of their first operand, or give it new memory.

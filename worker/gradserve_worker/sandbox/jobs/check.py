@@ -14,11 +14,11 @@ from gradserve_worker.sandbox.checking.findings import Findings
 from gradserve_worker.sandbox.checking.subject import Subject, random_projection
 from gradserve_worker.sandbox.checking.survey import survey
 from gradserve_worker.sandbox.checking.unreached import report_unreached
-from gradserve_worker.sandbox.host import SupervisorHost
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import over_batches
 from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.splitting import refuse_pieces
+from gradserve_worker.sandbox.passes.pieces import refuse_pieces
+from gradserve_worker.sandbox.process.host import SupervisorHost
 
 
 def run(job: Job[CheckRequest]) -> Outcome:

@@ -2,9 +2,14 @@
 
 from gradserve_common.protocol.requests import DensityRequest
 from gradserve_curvature import Curvature, density
-from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.matrices import SHARE_FOR_REORTHOGONALISING, estimate, products_progress, share_of_memory
+from gradserve_worker.sandbox.passes import panels
+from gradserve_worker.sandbox.passes.matrices import (
+    SHARE_FOR_REORTHOGONALISING,
+    estimate,
+    products_progress,
+    share_of_memory,
+)
 
 
 def run(job: Job[DensityRequest]) -> Outcome:

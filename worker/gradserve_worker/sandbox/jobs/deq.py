@@ -12,8 +12,8 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.splitting import refuse_pieces
-from gradserve_worker.sandbox.wrapped_gradient import gradient_through
+from gradserve_worker.sandbox.passes.pieces import refuse_pieces
+from gradserve_worker.sandbox.passes.through_layer import gradient_through
 
 OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter", "phantom_steps"}
 

@@ -2,10 +2,10 @@
 
 from gradserve_common.protocol.requests import EigenRequest
 from gradserve_curvature import Curvature, eigen
-from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
-from gradserve_worker.sandbox.matrices import SHARE_FOR_VECTORS, estimate, share_of_memory, stopping
+from gradserve_worker.sandbox.passes import panels
+from gradserve_worker.sandbox.passes.matrices import SHARE_FOR_VECTORS, estimate, share_of_memory, stopping
 
 
 def run(job: Job[EigenRequest]) -> Outcome:

@@ -3,7 +3,7 @@
 from gradserve_common.protocol.requests import ForwardRequest
 from gradserve_curvature import forward
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.model_outputs import over_outputs
+from gradserve_worker.sandbox.passes.outputs import over_outputs
 
 
 def run(job: Job[ForwardRequest]) -> Outcome:

@@ -3,10 +3,10 @@
 from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.requests import GradRequest
 from gradserve_curvature import DataLoss, Derivative, gradient, per_sample_gradient
-from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.passes.over_data import Progress, differentiate
 
 
 def run(job: Job[GradRequest]) -> Outcome:

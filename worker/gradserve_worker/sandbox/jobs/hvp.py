@@ -6,12 +6,12 @@ from gradserve_common.protocol.requests import HvpRequest
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import Derivative
-from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.loading.vectors import read_vector
-from gradserve_worker.sandbox.matrices import MATRICES
+from gradserve_worker.sandbox.passes.matrices import MATRICES
+from gradserve_worker.sandbox.passes.over_data import Progress, differentiate
 
 
 def run(job: Job[HvpRequest]) -> Outcome:

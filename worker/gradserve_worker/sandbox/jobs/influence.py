@@ -4,10 +4,10 @@ from typing import cast
 
 from gradserve_common.protocol.requests import InfluenceRequest
 from gradserve_curvature import Curvature, influence
-from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
-from gradserve_worker.sandbox.matrices import estimate, stopping
+from gradserve_worker.sandbox.passes import panels
+from gradserve_worker.sandbox.passes.matrices import estimate, stopping
 
 
 def run(job: Job[InfluenceRequest]) -> Outcome:

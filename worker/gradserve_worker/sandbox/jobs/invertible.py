@@ -12,13 +12,13 @@ from gradserve_common.protocol.requests import InvertibleRequest
 from gradserve_layers import Reversible, ReversibleReport
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.passes.through_layer import gradient_through
 from gradserve_worker.sandbox.torch_internals import (
     backward_hook_tables,
     child_table,
     forward_hooks,
     forward_pre_hooks,
 )
-from gradserve_worker.sandbox.wrapped_gradient import gradient_through
 
 
 class _Chain(Reversible):

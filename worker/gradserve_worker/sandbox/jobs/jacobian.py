@@ -3,7 +3,7 @@
 from gradserve_common.protocol.requests import JacobianRequest
 from gradserve_curvature import jacobian
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.model_outputs import over_outputs
+from gradserve_worker.sandbox.passes.outputs import over_outputs
 
 
 def run(job: Job[JacobianRequest]) -> Outcome:

@@ -10,7 +10,7 @@ from gradserve_curvature import BatchOutput, DataOutput, jvp
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
-from gradserve_worker.sandbox.model_outputs import over_outputs
+from gradserve_worker.sandbox.passes.outputs import over_outputs
 
 TOLERANCE = 1e-3
 

@@ -4,13 +4,13 @@ from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.requests import ProbeRequest
 from gradserve_common.wire.trees import flatten
 from gradserve_curvature import DataLoss, Derivative, gradient
-from gradserve_worker.sandbox.derivatives import Progress, differentiate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.probing.probe import Probe
-from gradserve_worker.sandbox.splitting import refuse_pieces
+from gradserve_worker.sandbox.passes.over_data import Progress, differentiate
+from gradserve_worker.sandbox.passes.pieces import refuse_pieces
+from gradserve_worker.sandbox.taps.probe import Probe
 
 
 def run(job: Job[ProbeRequest]) -> Outcome:

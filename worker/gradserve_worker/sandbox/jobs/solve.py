@@ -4,10 +4,10 @@ from torch import Tensor
 
 from gradserve_common.protocol.requests import SolveRequest
 from gradserve_curvature import Curvature, solve
-from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
-from gradserve_worker.sandbox.matrices import estimate, stopping
+from gradserve_worker.sandbox.passes import panels
+from gradserve_worker.sandbox.passes.matrices import estimate, stopping
 
 
 def run(job: Job[SolveRequest]) -> Outcome:

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from gradserve_common.protocol.requests import TraceRequest
 from gradserve_curvature import Curvature, trace
-from gradserve_worker.sandbox import panels
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.matrices import estimate, products_progress
+from gradserve_worker.sandbox.passes import panels
+from gradserve_worker.sandbox.passes.matrices import estimate, products_progress
 
 
 def run(job: Job[TraceRequest]) -> Outcome:

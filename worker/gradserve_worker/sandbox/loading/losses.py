@@ -11,7 +11,7 @@ from gradserve_common.protocol.requests import LossRequest, MatrixRequest, Model
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.model import load_model
-from gradserve_worker.sandbox.splitting import refuse_spent_pieces
+from gradserve_worker.sandbox.passes.pieces import refuse_spent_pieces
 
 
 def load_loss(job: Job[LossRequest]) -> dict[str, Any]:

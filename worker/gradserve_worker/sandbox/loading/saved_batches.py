@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from gradserve_common.batches.reading import Use, batches_in
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.wire.trees import Tree
-from gradserve_worker.sandbox.starvation import is_starved
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 
 _TARGET = re.compile(r"y|targets?|labels?", re.IGNORECASE)
 

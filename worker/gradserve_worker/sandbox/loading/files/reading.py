@@ -17,6 +17,7 @@ from gradserve_common.protocol.files import File, Tensors
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire import tensors
 from gradserve_common.wire.trees import Tree, nest
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.files.inline import read_inline
 from gradserve_worker.sandbox.loading.files.kinds import (
@@ -38,7 +39,6 @@ from gradserve_worker.sandbox.loading.files.pickles import (
 )
 from gradserve_worker.sandbox.loading.files.unaligned import realigned
 from gradserve_worker.sandbox.loading.files.wrapped import is_wrapped, unwrap
-from gradserve_worker.sandbox.starvation import is_starved
 
 MAX_WRAPPINGS = 3
 

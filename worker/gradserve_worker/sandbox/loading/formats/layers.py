@@ -11,7 +11,7 @@ from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.models import Layer
-from gradserve_worker.sandbox.starvation import is_starved
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 
 _MODULES = {name: it for name, it in vars(nn).items() if isinstance(it, type) and issubclass(it, nn.Module)}
 

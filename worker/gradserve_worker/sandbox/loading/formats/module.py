@@ -15,10 +15,10 @@ from gradserve_common.wire.modules.rebuild import Arrival
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.unpacking import unpack
 from gradserve_common.wire.modules.versions import describe, differences, read_versions
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.code.forgetting import after_job, declare, register
-from gradserve_worker.sandbox.starvation import is_starved
 
 _WRITTEN_BY_THE_SDK = "The module format is written by the SDK. To send a .py file or an archive, use format 'source'."
 _SAME_VERSIONS = "Use the same versions of the libraries on both sides; GET /v1/workers lists the worker's."

@@ -13,13 +13,13 @@ from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import PickleModel
 from gradserve_common.wire.modules.wrappers import Uncompiled, Undistributed
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.code.running import UserCode
 from gradserve_worker.sandbox.loading.files.kinds import start_of, zip_members
 from gradserve_worker.sandbox.loading.files.pickles import Stub, is_old_torch_file, is_torch_zip
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 from gradserve_worker.sandbox.loading.listing import listed
-from gradserve_worker.sandbox.starvation import is_starved
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _MAX_DEPTH = 8

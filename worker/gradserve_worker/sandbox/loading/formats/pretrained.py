@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.models import TransformersModel
 from gradserve_common.wire.modules.missing import missing_library
+from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import are_equal
 from gradserve_worker.sandbox.loading.listing import listed
-from gradserve_worker.sandbox.starvation import is_starved
 
 _SEND_THE_MODULE = "load the model yourself and give the nn.Module to the SDK, or send its code with format 'source'"
 _CHECK_THE_FOLDER = "Send the config and every shard of one saved model."

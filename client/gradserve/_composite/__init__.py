@@ -1,0 +1,1 @@
+"""Calls that are made of several ordinary jobs."""

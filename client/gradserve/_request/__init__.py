@@ -1,0 +1,1 @@
+"""From the arguments of a call to a job's request and its files."""

@@ -1,0 +1,1 @@
+"""The conversations with the service, written once for both clients."""

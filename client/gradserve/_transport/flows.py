@@ -1,0 +1,216 @@
+"""The SDK's conversations with the service."""
+
+import base64
+import mmap
+import os
+import time
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlencode
+
+from gradserve._request.request import Order
+from gradserve._results.base import RESULT_TYPES, Result
+from gradserve._transport.api import Api, Flow, job_path, parse
+from gradserve._transport.progress import job_meter
+from gradserve._transport.transfers import delete_blobs as delete_blobs
+from gradserve._transport.transfers import download, memory_for, send
+from gradserve._transport.transfers import upload as upload
+from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable, job_error
+from gradserve_common.protocol.records import RETENTION_HEADER, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
+
+T = TypeVar("T")
+
+FIRST_WAIT_SECONDS = 5  # short, so that a job with no worker is told so soon
+WAIT_SECONDS = 30
+WATCHED_SECONDS = 0.5
+CANCEL_SECONDS = 3
+UPLOAD_ROUNDS = 3
+PAGE = 200
+
+
+def submit(api: Api, order: Order, wait: float = 0, *, volatile: bool = False) -> Flow[JobReply]:
+    """Name every large file by its digest, and upload only those that the service says it lacks.
+
+    A `volatile` job need not outlast a power cut, since its caller would send it again.
+    """
+    content_type, body = order.body(api.recently_sent)
+    headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
+    headers[RETENTION_HEADER] = order.retention
+    wishes = {"Prefer": f"wait={wait}, result"} if wait else {"Prefer": "volatile"} if volatile else {}
+    rounds = 0
+    while True:
+        try:
+            reply = yield from api.call("POST", "/v1/jobs", headers=headers | wishes, body=body, wait=wait)
+            api.recently_sent = frozenset(order.payloads)
+            return parse(JobReply, reply)
+        except RequestError as refusal:
+            rounds += 1
+            if refusal.code != "blob_missing" or rounds > UPLOAD_ROUNDS:
+                raise
+            missing = refusal.details["blobs"]
+        except (GradserveError, GeneratorExit):
+            raise
+        except BaseException:  # interrupted, with no id yet: the same request, sent again, names the job
+            deadline = time.monotonic() + CANCEL_SECONDS
+            with suppress(GradserveError, TimeoutError):
+                reply = yield from api.call("POST", "/v1/jobs", headers=headers, body=body, deadline=deadline)
+                yield from cancel(api, parse(JobRecord, reply).id, deadline)
+            raise
+        yield from send(api, [order.payloads[digest] for digest in missing], order.retention)
+
+
+def run(api: Api, order: Order, expected: Container[str] = ()) -> Flow[Result]:
+    """Warnings with the `expected` codes are not passed on."""
+    try:
+        return (yield from _run(api, order, expected))
+    except RequestError as refusal:
+        if not is_lost(refusal):
+            raise
+    return (yield from _run(api, order, expected))
+
+
+def is_lost(refusal: RequestError) -> bool:
+    """Whether a power cut or a disk has taken a job of ours, or its result."""
+    return refusal.code == "not_found"
+
+
+def _run(api: Api, order: Order, expected: Container[str]) -> Flow[Result]:
+    record, was_at_once = yield from _see_through(api, order)
+    if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
+        yield from upload(api, order.payloads.values(), order.retention)
+        record, was_at_once = yield from _see_through(api, order)
+    api.warnings.pass_on(record, but=expected)
+    is_released = was_at_once and record.result is not None  # by the answer that brought it
+    result = yield from result_of(api, record)
+    if order.retention == "cache" and not is_released:
+        yield from release(api, record.id)
+    return result
+
+
+def _see_through(api: Api, order: Order) -> Flow[tuple[JobReply, bool]]:
+    """The ended job, and whether one request was enough."""
+    record = yield from submit(api, order, WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS)
+    if record.ended:
+        return record, True
+    api.warnings.pass_on(record)
+    return (yield from canceling_on_failure(api, [record.id], wait(api, record.id, None, with_result=True))), False
+
+
+def canceling_on_failure(api: Api, ids: Sequence[str], flow: Flow[T]) -> Flow[T]:
+    """`flow` may add to `ids` as it goes."""
+    try:
+        return (yield from flow)
+    except (Unreachable, GeneratorExit):  # a job outlasts an outage
+        raise
+    except BaseException:
+        deadline = time.monotonic() + CANCEL_SECONDS
+        for job_id in ids:
+            with suppress(GradserveError, TimeoutError):  # the first failure is the one to report
+                yield from cancel(api, job_id, deadline)
+        raise
+
+
+def read(api: Api, job_id: str) -> Flow[JobRecord]:
+    return parse(JobRecord, (yield from api.call("GET", job_path(job_id))))
+
+
+def glance(api: Api, job_id: str, seconds: float, *, with_result: bool, deadline: float = inf) -> Flow[JobReply]:
+    """The record once the job has ended, or after so many seconds."""
+    headers = {"Prefer": f"wait={seconds:.3f}" + ", result" * with_result}
+    return parse(
+        JobReply, (yield from api.call("GET", job_path(job_id), headers=headers, wait=seconds, deadline=deadline))
+    )
+
+
+def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = False) -> Flow[JobReply]:
+    deadline = inf if timeout is None else time.monotonic() + timeout
+    with job_meter(shown=api.shows_progress) as meter:
+        seconds = WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS
+        while True:
+            seconds = max(0, min(seconds, deadline - time.monotonic()))
+            record = yield from glance(api, job_id, seconds, with_result=with_result, deadline=deadline)
+            if record.ended:
+                return record
+            if time.monotonic() >= deadline:
+                notes = "".join(f" {warning}" for warning in record.warnings)
+                raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
+            api.warnings.pass_on(record)
+            meter.follow([record])
+            seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
+
+
+def result(api: Api, job_id: str, timeout: float | None) -> Flow[Result]:
+    record = yield from wait(api, job_id, timeout, with_result=True)
+    api.warnings.pass_on(record)
+    return (yield from result_of(api, record))
+
+
+def save(api: Api, job_id: str, path: Path) -> Flow[None]:
+    record = yield from wait(api, job_id, None)
+    raise_unless_succeeded(record)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            yield from download(api, record, file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def cancel(api: Api, job_id: str, deadline: float = inf) -> Flow[bool]:
+    reply = yield from api.call("POST", job_path(job_id, "/cancel"), deadline=deadline)
+    return parse(JobRecord, reply).status == "canceled"
+
+
+def delete(api: Api, job_id: str) -> Flow[None]:
+    yield from api.call("DELETE", job_path(job_id))
+
+
+def release(api: Api, job_id: str) -> Flow[None]:
+    """The result is here, so the service need only cache it."""
+    with suppress(GradserveError, TimeoutError):  # it is then kept for longer
+        yield from api.call("POST", job_path(job_id, "/result/release"), deadline=time.monotonic() + CANCEL_SECONDS)
+
+
+def logs(api: Api, job_id: str) -> Flow[str]:
+    return (yield from api.call("GET", job_path(job_id, "/logs"))).text
+
+
+def jobs(api: Api, filters: Mapping[str, str | bool | None], limit: int) -> Flow[list[JobRecord]]:
+    records: list[JobRecord] = []
+    cursor = None
+    while len(records) < limit:
+        query = {**filters, "limit": min(limit - len(records), PAGE), "cursor": cursor}
+        text = urlencode({name: value for name, value in query.items() if value is not None})
+        page = parse(JobPage, (yield from api.call("GET", f"/v1/jobs?{text}")))
+        records += page.items
+        if (cursor := page.next_cursor) is None:
+            break
+    return records
+
+
+def workers(api: Api) -> Flow[list[WorkerInfo]]:
+    return parse(WorkerList, (yield from api.call("GET", "/v1/workers"))).items
+
+
+def raise_unless_succeeded(record: JobRecord) -> None:
+    if record.error is not None:
+        raise job_error(record.id, record.error.model_dump())
+    if record.status == "canceled":
+        raise Canceled(f"Job {record.id} was canceled.", job_id=record.id)
+
+
+def result_of(api: Api, record: JobReply) -> Flow[Result]:
+    from gradserve_common.wire import tensors
+
+    raise_unless_succeeded(record)
+    content: bytearray | mmap.mmap
+    if record.result is None:
+        content = memory_for(record.result_bytes)
+        yield from download(api, record, content)
+    else:
+        content, record.result = bytearray(base64.b64decode(record.result)), None
+    return RESULT_TYPES.get(record.kind, Result)(record, *tensors.decode_with_plot(content))

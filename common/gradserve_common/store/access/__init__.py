@@ -1,0 +1,1 @@
+"""Who may ask: keys, and browsers that have signed in."""

@@ -1,0 +1,1 @@
+"""Each tenant's blobs and results, and the room that they take."""

@@ -1,0 +1,1 @@
+"""Jobs, the slots that take them, and the figures on both."""

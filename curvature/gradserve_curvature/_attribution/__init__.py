@@ -1,0 +1,1 @@
+"""Which training samples matter to a query."""

@@ -1,0 +1,1 @@
+"""Running and reading autograd's graphs, and trying their derivatives against differences."""

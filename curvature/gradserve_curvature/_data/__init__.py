@@ -1,0 +1,1 @@
+"""Batches: their parts, their samples, and how they reach the model."""

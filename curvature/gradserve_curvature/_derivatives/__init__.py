@@ -1,0 +1,1 @@
+"""The public functions that take one pass over the data."""

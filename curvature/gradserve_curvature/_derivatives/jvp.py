@@ -1,0 +1,64 @@
+"""The derivative of a model's output along a vector.
+
+It is the transpose of the backward pass, and so agrees with every gradient. Torch's forward mode would not: it passes
+through `no_grad`, skips hooks, and needs a rule that few custom Functions have.
+"""
+
+from dataclasses import replace
+
+from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._linear.product import Vectors
+from gradserve_curvature._linear.transpose import Transpose
+from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.outputs import (
+    BatchOutput,
+    Buffers,
+    DataOutput,
+    OnBatch,
+    OutputSweep,
+    Reach,
+    float_outputs,
+)
+from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._tensors.finite import check_finite
+from gradserve_curvature._tensors.trees import Tree, labelled, shaped_like
+
+TITLE = "The Jacobian-vector product"
+
+
+def jvp(
+    of: DataOutput, on_batch: OnBatch, vector: Tree = None, input_vector: Tree = None, *, tol: float = 1e-3
+) -> Buffers:
+    """One pass over the data, which gives `on_batch` each batch's output and its derivative, nested alike.
+
+    `vector` moves the parameters and `input_vector` the input; both are given as for `Curvature.product`.
+    A product that disagrees with the backward pass by more than `tol`, relatively, is refused.
+    """
+    if vector is None and input_vector is None:
+        raise DataError("No vector is given.", "Give vector for the parameters, input_vector for the input, or both.")
+    if vector is not None and not of.parameters:
+        raise ModelError("No parameter requires a gradient.", "Name some with params, or give only input_vector.")
+    vectors, audit, reach = Vectors(of.setting, vector, input_vector), FunctionAudit(), Reach()
+    first = len(of.parameters) if vector is None else 0  # of the variables that move
+
+    def rule(step: Step, index: int) -> BatchOutput:
+        outputs, by_inputs = float_outputs(step.output), vectors.input_directions(step)
+        ys, moving = list(outputs.values()), replace(step, variables=step.variables[first:])
+        times = Transpose(ys, moving, of.model, audit, tol)
+        tangents = vectors.multiply(lambda v: times(v[first:]), ys, by_inputs)
+        check_finite(TITLE, labelled("output", outputs), tangents, index)
+        reach.note([*of.parameters, *labelled("input", step.inputs)][first:], times.pulled)
+        stack = () if vectors.stack is None else (vectors.stack,)
+        by_path = {
+            path: y.new_zeros((*stack, *y.shape)) if tangent is None else tangent
+            for (path, y), tangent in zip(outputs.items(), tangents, strict=True)
+        }
+        return BatchOutput(step.output, shaped_like(step.output, by_path), vectors.stack)
+
+    sweep = OutputSweep(of, order=2, by_input=input_vector is not None, around_forward=second_order_rules)
+    buffers = sweep.run(rule, on_batch)
+    if vectors.input_vector is not None:
+        vectors.input_vector.check_used_up()
+    reach.warn()
+    return buffers

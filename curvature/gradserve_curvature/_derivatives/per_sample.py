@@ -1,0 +1,200 @@
+"""The gradient of each sample's own loss.
+
+By definition it takes one backward pass through the whole batch for each sample. Two cheaper ways are right only if
+the samples do not interact: a formula for each layer, and running the samples one at a time. What they give is kept
+for a variable only if Σ cᵢ·gᵢ is the gradient of Σ cᵢ·ℓᵢ for random c (Freivalds, 1977), so neither is trusted.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._autograd.graphs import (
+    custom_nodes,
+    differentiate,
+    through_grad_fields,
+)
+from gradserve_curvature._data.batches import Batch, in_data_set_order
+from gradserve_curvature._data.sample_rows import by_sample
+from gradserve_curvature._errors import UnsplittableError
+from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
+from gradserve_curvature._loss.named import BatchLoss, Term
+from gradserve_curvature._loss.own import OwnLoss
+from gradserve_curvature._samples.layer_formulas import LayerGradients
+from gradserve_curvature._samples.losses import LossBySample, SampleLosses, sample_losses, warn_unless_added_up
+from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, may_come_from_running_alone, tolerance_of
+from gradserve_curvature._sweep.pieces import sweep
+from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._tensors.sums import read_together, widened
+from gradserve_curvature._tensors.trees import Tree, map_leaves
+
+Stacks = dict[Tensor, Tensor]  # for a variable, its gradients with the samples on axis 0
+
+
+def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Derivative:
+    """∇ℓᵢ for every sample in order, on the CPU: `params` has a new first axis, and row i of `input` is of ℓᵢ.
+
+    ℓᵢ is the loss of sample i's rows of its batch's output, so it has that batch's dropout masks and statistics.
+    """
+    if of.pieces.count > 1 and isinstance(of.batch_loss(), OwnLoss):
+        raise UnsplittableError("each sample's loss is your own, and is checked against that of its whole batch")
+    remembering = _Remembering(of)
+    remembering.batches = in_data_set_order(of.batches)
+    rule = _PerSample(LossBySample(of), remembering.outputs)
+    result = sweep(remembering, rule).run(progress)
+    params = {name: _joined(stacks) for name, stacks in rule.params.items() if name in result.params}
+    return replace(result, params=params, input=map_leaves(lambda path, _: _joined(rule.inputs[path]), result.input))
+
+
+def _joined(stacks: list[Tensor]) -> Tensor:
+    joined = stacks[0].contiguous() if len(stacks) == 1 else torch.cat(stacks)
+    stacks.clear()
+    return joined
+
+
+class _Remembering(LossBySample):
+    """Holds the latest output, which the steps of a first derivative do not."""
+
+    def __init__(self, of: DataLoss) -> None:
+        super().__init__(of)
+        self.outputs: list[Tree] = []
+
+    def batch_loss(self) -> BatchLoss:
+        return _RememberedLoss(super().batch_loss(), self.outputs)
+
+
+class _RememberedLoss(BatchLoss):
+    def __init__(self, loss: BatchLoss, outputs: list[Tree]) -> None:
+        super().__init__(loss.reader, loss.output_key)
+        self._loss, self._outputs = loss, outputs
+
+    @property
+    def is_mean(self) -> bool:
+        return self._loss.is_mean
+
+    def read(self, sent: Tree) -> Batch:
+        return self._loss.read(sent)
+
+    def __call__(self, batch: Batch) -> Term:
+        term = self._loss(batch)
+        self._outputs[:] = [term.output]
+        return term
+
+
+class _PerSample:
+    """Keeps the stacks, and gives the sweep their weighted sums to check."""
+
+    title, order, stack = "A sample's gradient", 1, None
+
+    def __init__(self, of: DataLoss, outputs: list[Tree]) -> None:
+        self._of, self._outputs = of, outputs
+        self.params: dict[str, list[Tensor]] = {name: [] for name in of.parameters}
+        self.inputs: dict[str, list[Tensor]] = {}
+
+    def __call__(self, step: Step) -> list[Tensor | None]:
+        losses = sample_losses(self._of, replace(step, output=self._outputs.pop()))
+        warn_unless_added_up(losses)
+        count = len(losses.values)
+        stacks = _BatchGradients(self._of, step, losses).gradients() if count else {}
+        if not step.is_trial:
+            for name, it in self._of.parameters.items():
+                self.params[name].append(stacks[it].cpu() if it in stacks else _zeros(it, count, *it.shape))
+            for path, it in step.inputs.items():
+                rows = stacks[it].flatten(0, 1).cpu() if it in stacks else _zeros(it, *it.shape)
+                self.inputs.setdefault(path, []).append(rows)
+        inputs = set(step.inputs.values())
+        return [_weighted(losses.shares, stacks[it], it in inputs) if it in stacks else None for it in step.variables]
+
+
+class _BatchGradients:
+    def __init__(self, of: DataLoss, step: Step, losses: SampleLosses) -> None:
+        self._of, self._step, self._losses, self._count = of, step, losses, len(losses.values)
+        self._inputs = set(step.inputs.values())
+        for tensor in self._inputs:
+            by_sample(tensor, self._count, "input")
+
+    def gradients(self) -> Stacks:
+        """Variables that the losses do not reach are left out."""
+        values, variables = self._losses.values, self._step.variables
+        if self._losses.apart is not None or self._count == 1:
+            return self._one_by_one(self._losses.apart or [values[0]], variables)
+        generator = torch.Generator().manual_seed(0)
+        c = (torch.randperm(self._count, generator=generator) + 0.5).mul(4 / self._count).sub(2)  # no two alike
+        c = (c + 0.1 * torch.rand(self._count, generator=generator) / self._count).to(values)
+        layers = LayerGradients(values, variables)
+        with layers.watching():
+            truth = self._pull_back((c * values).sum(), variables)
+        with layers.watching():
+            plain = self._pull_back(values.sum(), variables)
+        guesses = layers.stacks(c) | {it: self._rows(plain[it]) for it in self._inputs if it in plain}
+        stacks = self._confirmed(guesses, c, truth)
+        if left := [it for it in truth if it not in stacks]:
+            stacks |= self._confirmed(self._run_alone(left), c, truth)
+        if left := [it for it in truth if it not in stacks]:
+            stacks |= self._one_by_one(values.unbind(), left)
+        return stacks
+
+    def _run_alone(self, variables: list[Tensor]) -> Stacks:
+        cut = next(cuts_into_samples(self._step, self._count), None)
+        try:
+            terms = () if cut is None else alone(self._of, self._step, cut)
+            return self._one_by_one((term.value for term in terms), variables)
+        except Exception as error:
+            if isinstance(error, UnsplittableError) or may_come_from_running_alone(error):
+                return {}
+            raise
+
+    def _one_by_one(self, losses: Iterable[Tensor], variables: Sequence[Tensor]) -> Stacks:
+        stacks: Stacks = {}
+        for sample, loss in enumerate(losses):
+            for variable, gradient in self._pull_back(loss, variables).items():
+                own = self._rows(gradient)[sample] if variable in self._inputs else gradient
+                if variable not in stacks:
+                    stacks[variable] = own.new_zeros((self._count, *own.shape))
+                stacks[variable][sample] = own
+        return stacks
+
+    def _confirmed(self, guesses: Stacks, c: Tensor, truth: Stacks) -> Stacks:
+        tried = [variable for variable in guesses if variable in truth]
+        misses = [
+            _norm(_weighted(c, guesses[variable], variable in self._inputs) - truth[variable]) for variable in tried
+        ]
+        norms = read_together([*map(_norm, truth.values()), *misses])
+        sizes = dict(zip(truth, norms, strict=False))
+        # A gradient that is 0 in theory, as by the bias of attention's keys, is all rounding.
+        floor = 0.02 * max(sizes.values(), default=0.0)
+        tolerance = max(tolerance_of(self._of).loss, 1e-11)
+        return {
+            variable: guesses[variable]
+            for variable, miss in zip(tried, norms[len(truth) :], strict=True)
+            if miss <= tolerance * (sizes[variable] + floor)
+        }
+
+    def _rows(self, gradient: Tensor) -> Tensor:
+        return by_sample(gradient, self._count, "input")
+
+    def _pull_back(self, loss: Tensor, variables: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        if custom_nodes(loss):
+            gradients = through_grad_fields(loss, variables, self._of.model.parameters(), retain_graph=True)
+        else:
+            gradients = differentiate([loss], variables, retain_graph=True)
+        return {it: gradient for it, gradient in zip(variables, gradients, strict=True) if gradient is not None}
+
+
+def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:
+    """The gradient of Σ weightᵢ·ℓᵢ, if the samples do not interact."""
+    wide = widened(stack)
+    if is_input:
+        return (wide.movedim(0, -1) * weights.to(wide)).movedim(-1, 0).flatten(0, 1)
+    return (weights.to(wide) @ wide.reshape(len(wide), wide.shape[1:].numel())).reshape(wide.shape[1:])
+
+
+def _zeros(like: Tensor, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=like.dtype)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(widened(tensor))
+    return norm

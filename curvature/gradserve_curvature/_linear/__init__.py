@@ -1,0 +1,1 @@
+"""The linear maps of one batch, and their products with vectors."""

@@ -1,0 +1,1 @@
+"""The loss of one batch, its weight, and `DataLoss`, the loss over all of them."""

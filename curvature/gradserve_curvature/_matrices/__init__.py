@@ -1,0 +1,1 @@
+"""The curvature matrices, known by their products."""

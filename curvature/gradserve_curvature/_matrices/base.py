@@ -1,0 +1,344 @@
+"""What every curvature matrix shares: it is a weighted sum over batches, known by its products."""
+
+import copy
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._estimators.real_form import real_form
+from gradserve_curvature._linear.damping import damped
+from gradserve_curvature._linear.product import LinearMap, Product
+from gradserve_curvature._linear.rounding import RoundingWatch
+from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
+from gradserve_curvature._loss.own import LossFunction
+from gradserve_curvature._matrices.kept import KeepingSweep, KeptGraphs
+from gradserve_curvature._matrices.snapshot import weights_of
+from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.pieces import sweep
+from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.widening import Widening, dtype_name, is_narrower
+from gradserve_curvature._tensors.finite import have_a_finite_sum
+from gradserve_curvature._tensors.parameters import split_flat, split_vector
+from gradserve_curvature._tensors.trees import Tree
+
+
+class Curvature(ABC):
+    """M + damping·I, as one fixed matrix: in every product each batch has the same dropout masks and buffers.
+
+    It is the matrix at the model's present weights and mode, so it follows a model that goes on training.
+
+    Args:
+        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the
+            first backward pass. By default a share of the device's free memory. Give 0 for a single product.
+        tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
+        dtype: As for `DataLoss`. It also holds the estimators to that precision, where by default they take one that
+            can meet their `tol`.
+
+    The other options are those of `DataLoss`.
+    """
+
+    title: ClassVar[str] = "The matrix-vector product"  # for messages
+    needs_output: ClassVar[bool] = False  # the model's, apart from its loss
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Tree,
+        loss: str | LossFunction | None = None,
+        *,
+        damping: float = 0.0,
+        memory_budget: int | None = None,
+        tuned: bool = True,
+        **options: Any,
+    ) -> None:
+        if memory_budget is not None and not (isinstance(memory_budget, int | float) and memory_budget >= 0):
+            raise ModelError(f"memory_budget is {memory_budget!r}.", "Give a number of bytes, 0 or more, or None.")
+        options.setdefault("loss_params", False)
+        self.of = DataLoss(model, data, loss, **options)
+        if self.needs_output:
+            self._separate_output(loss)
+        self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget
+        self.audit = FunctionAudit()
+        self.products = 0
+        """How many vectors have been multiplied."""
+        self.loss: float | None = None
+        self.loss_weight: float | None = None
+        self.on_batch: Callable[[int], None] | None = None
+        """Told how many batches of this pass are done, after each whose forward pass had to be run."""
+        keeps = memory_budget != 0 and self.of.wrt == "params" and self.of.pieces.count == 1
+        self._kept = KeptGraphs(self.of, memory_budget, self.device) if keeps else None
+        self._has_read_data = False
+        self.asked_dtype: torch.dtype | None = options.get("dtype")
+        self._rounding = RoundingWatch()
+        self._widening: Widening | None = None  # if this is the wider form of the matrix `_narrow`
+        self._narrow: weakref.ref[Curvature] | None = None
+        self._wide: Self | None = None
+
+    @abstractmethod
+    def linearise(self, step: Step) -> LinearMap:
+        """The matrix of `step.loss`, before `step.scale`. Whatever the function refers to is kept with it."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """The chosen parameters, in the order of a flat vector."""
+        return self.of.parameters
+
+    @property
+    def size(self) -> int:
+        return sum(it.numel() for it in self.parameters.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of flat vectors: at least float32."""
+        return reduce(torch.promote_types, {it.dtype for it in self.parameters.values()}, torch.float32)
+
+    @property
+    def device(self) -> torch.device:
+        """Of flat vectors."""
+        return next((it.device for it in self.parameters.values()), self.of.device or torch.device("cpu"))
+
+    @property
+    def kept_bytes(self) -> int:
+        """What is held against `memory_budget`: graphs, and one copy of the weights to notice a change by."""
+        return 0 if self._kept is None else self._kept.bytes
+
+    @property
+    def kept_batches(self) -> int:
+        return 0 if self._kept is None else len(self._kept.batches)
+
+    @property
+    def can_read_again(self) -> bool:
+        return not (isinstance(self.of.batches, Iterator) and self._has_read_data)
+
+    def widened(self, dtype: torch.dtype = torch.float32, *, always: bool = False, keeps_graphs: bool = True) -> Self:
+        """The same matrix, computed in at least `dtype` on copies of the weights. The model is not changed.
+
+        It is this one if no weight is narrower, unless `always`, which is for a forward pass that casts.
+        """
+        dtype = torch.promote_types(dtype, self.dtype.to_real())
+        if self._wide is not None and self._wide.dtype.to_real() == dtype:
+            self._wide.damping, self._wide.on_batch = self.damping, self.on_batch
+            return self._wide
+        if not always and not any(
+            is_narrower(it.dtype, dtype) for it in (*weights_of(self.of), *self.parameters.values())
+        ):
+            return self
+        self.release()  # the two share one budget
+        wide = copy.copy(self)
+        chosen = self._present() if self._widening is None else self._widening.chosen
+        wide._widening, wide._narrow = Widening(dtype, self.device, chosen), weakref.ref(self)
+        wide._rounding, wide.of = RoundingWatch(wide._widening), copy.copy(self.of)
+        wide.of.dtype, wide.of.autocast, wide.of.proven_cuts = dtype, None, {}
+        with wide._widening.weights(self.of.modules):
+            wide.of.parameters = {name: wide._widening.copy_of(it) for name, it in chosen.items()}
+        keeps = keeps_graphs and self._kept is not None
+        wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
+        self._wide = wide if keeps else None
+        return wide
+
+    def refusing_rounding(self, eps: float) -> AbstractContextManager[None]:
+        """Within it, a product that met a narrower dtype than the vectors' raises `TooCoarse`, if that can be mended,
+        and otherwise `ModelError`, if it rounds by more than `eps`."""
+        return self._rounding.refusing(eps)
+
+    @contextmanager
+    def in_own_precision(self) -> Iterator[None]:
+        """Surrounds any other pass over `of`, which a widened matrix has in terms of its copies of the weights."""
+        with self._own_weights(), self._widening or nullcontext():
+            yield
+
+    def flatten(self, vector: Tree) -> Tensor:
+        """A mapping, a list in order or a flat tensor, with shape (size,), or (k, size) for a stack of k."""
+        self._require_only_parameters()
+        parts, stack = split_vector(vector, self.parameters, self.dtype)
+        axes, device = () if stack is None else (stack,), self.device
+        pairs = zip(parts, self.parameters.values(), strict=True)
+        return torch.cat([part.reshape(*axes, it.numel()).to(device) for part, it in pairs], -1)
+
+    def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
+        """The last axis, cut up by parameter name."""
+        parts = zip(self.parameters.items(), split_flat(flat, self.parameters, any_axes=True), strict=True)
+        return {name: part if parameter.is_complex() else part.real for (name, parameter), part in parts}
+
+    def apply(self, rows: Tensor) -> Tensor:
+        """The product with each row, from (k, size) to (k, size)."""
+        self._require_only_parameters()
+        with self._own_weights():
+            product = self._multiply_kept(rows) if self._can_skip_the_data() else None
+            product = self.flatten(self._sweep(rows, None, None).params) if product is None else product
+        self._rounding.check(product.dtype.to_real(), can_start_again=self.can_read_again)
+        return product
+
+    def __matmul__(self, vector: Tree) -> Tree:
+        """The product, in the vector's own form: a mapping, a list in order or a flat tensor.
+
+        Several vectors are stacked on a new first axis. With `wrt="input"` the vector is shaped like the input.
+        """
+        if self.of.wrt == "input":
+            return self.product(input_vector=vector).input
+        if self.of.wrt == "both":
+            raise ModelError("With wrt='both' a vector has two parts.", "Call product(vector, input_vector).")
+        if isinstance(vector, Tensor):
+            return self.apply(vector)
+        parts = self.product(vector).params
+        return parts if isinstance(vector, Mapping) else list(parts.values())
+
+    def product(self, vector: Tree = None, input_vector: Tree = None, progress: Progress | None = None) -> Derivative:
+        """The product and the loss, from one pass over the data. With `wrt="both"`, a part left out is zeros."""
+        given = {name for name, part in (("params", vector), ("input", input_vector)) if part is not None}
+        if not given or (self.of.wrt != "both" and given != {self.of.wrt}):
+            raise DataError(
+                f"The vectors given do not fit wrt={self.of.wrt!r}.",
+                "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
+            )
+        with self._own_weights():
+            return self._product(vector, input_vector, progress)
+
+    def _product(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+        if self._can_skip_the_data() and progress is None:
+            parts, stack = split_vector(vector, self.parameters)
+            params = self._multiply_kept_parts(parts) if stack is None and not self.damping else None
+            if params is None and (product := self._multiply_kept(self.flatten(vector))) is not None:
+                params = list(self.unflatten(product).values())
+            if params is not None:
+                named = {
+                    name: part.to(it).contiguous()
+                    for (name, it), part in zip(self.parameters.items(), params, strict=True)
+                }
+                return Derivative(self.loss or 0.0, self.loss_weight, named)
+        return self._sweep(vector, input_vector, progress)
+
+    def release(self) -> None:
+        """Free the kept graphs now. The next product builds them again."""
+        self._wide = None
+        if self._kept is not None:
+            self._kept.release()
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` on real flat vectors, in which a complex entry is two.
+
+        Its products are computed in float32 at least, unless the matrix was given a `dtype`.
+        """
+        from scipy.sparse.linalg import LinearOperator
+
+        from gradserve_curvature._estimators.precision import in_enough_precision  # which imports this module
+
+        def times(columns: Any) -> Any:
+            rows = torch.tensor(columns.reshape(size, -1).T.copy())
+            return in_enough_precision(self, lambda matrix: real_form(matrix).apply(rows)).cpu().numpy().T
+
+        self._require_only_parameters()
+        size, dtype = real_form(self).size, dtype_name(self.dtype.to_real())
+        return LinearOperator((size, size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+
+    def _own_weights(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._widening is None else self._with_copies(self._widening)
+
+    @contextmanager
+    def _with_copies(self, widening: Widening) -> Iterator[None]:
+        before = self.products
+        with widening.weights(self.of.modules):
+            yield
+        if self._narrow is not None and (narrow := self._narrow()) is not None:
+            narrow.products += self.products - before
+            narrow.loss, narrow.loss_weight, narrow._has_read_data = self.loss, self.loss_weight, self._has_read_data
+
+    def _present(self) -> dict[str, Tensor]:
+        """load_state_dict(assign=True), for one, replaces the parameters."""
+        present = dict(self.of.model.named_parameters())
+        return {name: present.get(name, it) for name, it in self.parameters.items()}
+
+    def _can_skip_the_data(self) -> bool:
+        """Every product starts here, so that none uses a stale graph."""
+        if self._kept is None:
+            return False
+        with self._widening or nullcontext():  # as when the snapshot was taken, or it would see other tensors
+            self._kept.release_if_stale()
+        return self._kept.is_self_contained
+
+    def _multiply_kept_parts(self, vector: list[Tensor]) -> list[Tensor] | None:
+        """As `_multiply_kept`, for one vector, with no copy to or from the flat form."""
+        assert self._kept is not None
+        terms = self._kept.multiply(vector, self.loss_weight or 1.0)
+        parts = [torch.zeros_like(it) if term is None else term for term, it in zip(terms, vector, strict=True)]
+        if not have_a_finite_sum(parts):
+            return None
+        self.products += 1
+        return parts
+
+    def _multiply_kept(self, rows: Tensor) -> Tensor | None:
+        """The short way. None if anything is amiss, which a sweep then explains."""
+        if self._kept is None or rows.layout is not torch.strided or not (rows.is_floating_point() and rows.numel()):
+            return None
+        rows, parameters = rows.detach(), self.parameters.values()
+        product = torch.empty(rows.shape, dtype=self.dtype, device=self.device)
+        for row, out in zip(torch.atleast_2d(rows), torch.atleast_2d(product), strict=True):
+            if row.ndim > 1:
+                return None
+            vector = [part.to(it) for part, it in zip(split_flat(row, self.parameters), parameters, strict=True)]
+            terms = self._kept.multiply(vector, self.loss_weight or 1.0)
+            for part, term in zip(split_flat(out, self.parameters), terms, strict=True):
+                part.zero_() if term is None else part.copy_(term)
+        if self.damping:
+            product.add_(rows.to(product), alpha=self.damping)
+        if not have_a_finite_sum([product]):
+            return None
+        self.products += len(rows) if rows.ndim == 2 else 1
+        return product
+
+    def _sweep(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+        of, kept, rules = self.of, self._kept, second_order_rules if self.tuned else None
+        of.parameters.update(self._present())
+        if self._widening is not None:
+            rules = self._widening.within(rules)
+        self._wide = None
+        linearise = self._rounding.watching(self.linearise, is_to_be_kept=kept is not None and not kept.batches)
+        rule = Product(of, self.title, linearise, vector, input_vector)
+        if kept is None or not kept.is_complete:
+            self._claim_data()
+        keeping = None if kept is None else KeepingSweep(of, rule, rules, kept, owner=self)
+
+        def report(done: int) -> None:
+            if self.on_batch is not None and (keeping is None or keeping.ran_last_batch):
+                self.on_batch(done)
+            if progress is not None:
+                progress(done)
+
+        with self._widening or nullcontext():
+            result = (keeping or sweep(of, rule, rules)).run(report)
+        if rule.input_vector is not None:
+            rule.input_vector.check_used_up()
+        self.products += rule.stack or 1
+        self.loss, self.loss_weight = result.loss, result.loss_weight
+        return damped(result, rule, self.damping) if self.damping else result
+
+    def _claim_data(self) -> None:
+        if not self.can_read_again:
+            raise DataError(
+                "This product must read the data again, but it is an iterator, which has no batches left to give.",
+                "Give a list or a DataLoader: a generator is spent after one pass.",
+            )
+        self._has_read_data = True
+
+    def _require_only_parameters(self) -> None:
+        if self.of.wrt != "params":
+            raise ModelError(
+                f"Flat vectors hold only parameters, but wrt is {self.of.wrt!r}.", "Use wrt='params', or call product."
+            )
+
+    def _separate_output(self, loss: str | LossFunction | None) -> None:
+        if loss is None or loss == "model":
+            given = "an objective" if loss is None else "loss='model'"
+            raise ModelError(
+                f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
+                "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
+            )
+        self.of.forks_output = True

@@ -1,0 +1,86 @@
+"""The Fisher matrix, with labels drawn from the model or with the true ones (Martens, 2020; Kunstner et al., 2019)."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._data.sample_rows import by_sample, sample_count
+from gradserve_curvature._errors import ModelError, UnsplittableError
+from gradserve_curvature._linear.jacobian import Jacobian
+from gradserve_curvature._linear.product import LinearMap
+from gradserve_curvature._loss.likelihoods import DRAWS
+from gradserve_curvature._loss.named import CriterionLoss
+from gradserve_curvature._loss.own import LossFunction
+from gradserve_curvature._matrices.base import Curvature
+from gradserve_curvature._samples.losses import LossBySample, sample_losses
+from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._tensors.trees import Tree
+
+
+class Fisher(Curvature):
+    """A sum of one outer product for each sample, + damping·I. The other options are those of `Curvature`.
+
+    By default each sample's labels are drawn from the model's own prediction, by `seed`, and are the same in every
+    product. The expectation over seeds is the GGN. The loss must be "cross_entropy", "nll", "mse" or "bce_with_logits".
+
+    Args:
+        empirical: Use the true labels, and any loss: Σ wᵢ·∇ℓᵢ·∇ℓᵢᵀ / Σ wᵢ for a mean, in which sample i has the
+            weight wᵢ, and Σ ∇ℓᵢ·∇ℓᵢᵀ for a sum. This measures the gradients' spread, and is not an estimate of the GGN.
+    """
+
+    title = "The Fisher-vector product"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Tree,
+        loss: str | LossFunction | None = None,
+        *,
+        empirical: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, data, loss, **options)
+        self.empirical = empirical
+        if empirical:
+            self.of = LossBySample(self.of)
+            return
+        chosen = self.of.batch_loss()
+        if not isinstance(chosen, CriterionLoss) or chosen.criterion.function not in DRAWS:
+            given = "an objective" if loss is None else f"the loss {getattr(loss, '__name__', loss)!r}"
+            raise ModelError(
+                f"The Fisher matrix draws labels from the loss's likelihood, but none is known for {given}.",
+                "Name one of 'cross_entropy', 'nll', 'mse' and 'bce_with_logits'; or use the GGN, which is this "
+                "matrix's expectation; or the empirical Fisher, which takes the true labels.",
+            )
+        if self.of.pieces.count > 1:
+            raise UnsplittableError("the Fisher matrix draws its labels for a whole batch at a time")
+        self._criterion = chosen.criterion
+
+    def linearise(self, step: Step) -> LinearMap:
+        """Jᵀ diag(shares) J, where row i of J is the gradient of one number for sample i."""
+        values, shares = self._true_losses(step) if self.empirical else self._drawn_losses(step)
+        if not values.requires_grad:
+            return lambda vector: [None] * len(vector)
+        jacobian = Jacobian([values], replace(step, loss=values.sum()), self.audit)
+        return jacobian.around(lambda parts: [None if it is None else shares * it for it in parts])
+
+    def _true_losses(self, step: Step) -> tuple[Tensor, Tensor]:
+        losses = sample_losses(self.of, step)
+        if not losses.adds_up:
+            raise ModelError(
+                "The empirical Fisher needs each sample's weight in the loss, but a batch's loss is not the plain mean "
+                "(or, with reduction='sum', the sum) of its samples' own: it weighs them unequally, or mixes them.",
+                "Name the loss, with ignore_index or weight in loss_args; or set reduction to what the loss does; "
+                "or send batches of one sample, each with its batch_weight.",
+            )
+        return losses.values, losses.shares
+
+    def _drawn_losses(self, step: Step) -> tuple[Tensor, Tensor]:
+        """⟨sᵢ, outputᵢ⟩ has the gradient of the loss at the drawn labels. They continue the batch's random stream."""
+        with torch.no_grad():
+            s = DRAWS[self._criterion.function](self._criterion, step.output.detach(), step.batch.target)
+        count, products = sample_count(step.batch), s * step.output
+        values = products.sum()[None] if count < 2 else by_sample(products, count, "output").flatten(1).sum(1)
+        return values, torch.full_like(values, 1 / step.scale)

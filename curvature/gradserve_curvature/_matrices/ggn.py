@@ -1,0 +1,67 @@
+"""The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._autograd.graphs import nodes_behind
+from gradserve_curvature._errors import ModelError, listed, warn
+from gradserve_curvature._linear.jacobian import Jacobian
+from gradserve_curvature._linear.product import LinearMap
+from gradserve_curvature._matrices.base import Curvature
+from gradserve_curvature._matrices.hessian import hessian_by
+from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._tensors.sums import widened
+from gradserve_curvature._tensors.trees import leaves
+
+_LINEAR_LOSSES = ("NllLossBackward", "NllLoss2DBackward")
+
+
+class GGN(Curvature):
+    """Jᵀ H J + damping·I, where J is the Jacobian of the model's output and H the Hessian of the loss by that output.
+
+    It is positive semi-definite if the loss is convex in the output. The options are those of `Curvature`.
+    """
+
+    title, needs_output = "The GGN-vector product", True
+
+    def linearise(self, step: Step) -> LinearMap:
+        outputs = [it for _, it in leaves(step.output) if it.requires_grad]
+        self._refuse_bypass(step.loss, outputs)
+        if not outputs:
+            return lambda vector: [None] * len(vector)
+        if _is_nll_of(step.loss, outputs):
+            step = replace(step, loss=_as_cross_entropy(step.loss, outputs[0]))
+        return Jacobian(outputs, step, self.audit).around(hessian_by(outputs, step, self.audit, retain_graph=True))
+
+    def _refuse_bypass(self, loss: Tensor, outputs: list[Tensor]) -> None:
+        """Jᵀ H J would silently leave out a term that does not go through the output, such as weight decay."""
+        nodes = nodes_behind([loss], short_of=outputs)
+        read = {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, outputs))
+        if names := [name for name, it in self.parameters.items() if id(it) in read]:
+            raise ModelError(
+                f"The loss depends on {listed(names)} other than through the model's output, so it has no GGN.",
+                "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",
+                names=names[:100],
+            )
+
+
+def _is_nll_of(loss: Tensor, outputs: list[Tensor]) -> bool:
+    kinds = {type(node).__name__ for node in nodes_behind([loss], short_of=outputs)} - {"CloneBackward0"}
+    return bool(kinds) and all(kind.startswith(_LINEAR_LOSSES) for kind in kinds)
+
+
+def _as_cross_entropy(loss: Tensor, output: Tensor) -> Tensor:
+    """nll is linear, so its GGN is zero. On log-probabilities it equals cross-entropy, whose GGN is the Fisher."""
+    classes = min(1, output.ndim - 1)
+    totals = widened(output).logsumexp(classes)
+    if totals.numel() and float(totals.detach().abs().max()) > 0.05:  # bfloat16 rounds by less
+        warn(
+            "zero_matrix",
+            "The nll loss is linear in an output that is not log-probabilities, so its GGN is zero. "
+            "End the model with log_softmax, or use 'cross_entropy'.",
+        )
+        return loss
+    weights = -torch.autograd.grad(loss, output, retain_graph=True)[0].sum(classes)
+    return loss + (weights * totals).sum()

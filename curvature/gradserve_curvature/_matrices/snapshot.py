@@ -1,0 +1,151 @@
+"""What a graph was built from, to tell whether it still stands for the model and the data."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
+
+from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._model_state.reachable import Reachable
+from gradserve_curvature._tensors.trees import Tree, leaves, map_leaves
+from gradserve_curvature._torch_internals import buffer_table, child_table, parameter_table, version_of
+
+# Tensors and arrays other than the weights are compared by value too, the smallest first, up to this much in all.
+_MOST_OTHER_BYTES = 2**17
+
+
+class Snapshot:
+    """Holds a copy of the weights and buffers, since a write through `.data` leaves no mark but the values."""
+
+    def __init__(self, of: DataLoss) -> None:
+        self._of = of
+        self._words = [part for it in _storages(weights_of(of)).values() for part in _as_words(it)]
+        self._copies = [it.clone() for it in _joined(self._words)]
+        self._note_state()
+
+    @staticmethod
+    def bytes_for(of: DataLoss) -> int:
+        return sum(it.nbytes() for it in _storages(weights_of(of)).values())
+
+    def accept_changes(self) -> None:
+        """Those that the forward passes made to the modules' attributes, such as counting their calls."""
+        if not self._state_holds():
+            self._note_state()
+
+    def is_current(self) -> bool:
+        return self._state_holds() and all(map(torch.equal, _joined(self._words), self._copies))
+
+    def _note_state(self) -> None:
+        of = self._of
+        is_listed = isinstance(of.batches, list | tuple)
+        apart = [of.proven_cuts, *([] if is_listed or isinstance(of.batches, DataLoader | Dataset) else [of.batches])]
+        self._state = Reachable([*_modules(of), *_hook_tables(of), vars(of)], apart)
+        batches = [it for _, it in leaves(of.batches)] if is_listed else []  # all, however many
+        self._tensors = list({id(it): it for it in (*self._state.tensors, *batches)}.values())
+        weights = _storages(weights_of(of))
+        others = [it for key, it in _storages(self._tensors).items() if key not in weights]
+        self._other_words = [part for it in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(it)]
+        self._other_copies = [it.clone() for it in _joined(self._other_words)]
+        self._arrays = _smallest(self._state.arrays, lambda it: it.nbytes)
+        self._scripted = [it for it in _modules(of) if isinstance(it, torch.jit.ScriptModule)]
+        self._outline = self._present_outline()
+
+    def _state_holds(self) -> bool:
+        if not self._state.is_as_it_was() or self._present_outline() != self._outline:
+            return False
+        return all(map(torch.equal, _joined(self._other_words), self._other_copies))
+
+    def _present_outline(self) -> list[object]:
+        autocasts = [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cpu", "cuda")]
+        marks = [*map(_address, self._tensors), *versions(self._tensors)]
+        for module in self._scripted:  # whose state is not Python's
+            marks += [module.training, *map(_address, (*module.parameters(False), *module.buffers(False)))]
+        return [torch.get_default_dtype(), *autocasts, *marks, *(it.tobytes() for it in self._arrays)]
+
+
+def weights_of(of: DataLoss) -> list[Tensor]:
+    tensors = (
+        it for module in _modules(of) for it in (*parameter_table(module).values(), *buffer_table(module).values())
+    )
+    return [it for it in tensors if it is not None and not nn.parameter.is_lazy(it)]
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if nn.parameter.is_lazy(it) or it.is_inference() else version_of(it) for it in tensors]
+
+
+def fingerprint(sent: Tree) -> str:
+    """Of a batch's values, and their order."""
+
+    def digest(_: str, tensor: Tensor) -> Tree:
+        values = tensor.detach().to_dense().cpu().flatten()
+        values = (torch.view_as_real(values).flatten() if values.is_complex() else values).double().nan_to_num(1, 2, 3)
+        return tensor.shape, float(values @ torch.linspace(1, 2, len(values), dtype=values.dtype, device="cpu").sqrt())
+
+    return repr(map_leaves(digest, sent))
+
+
+def _modules(of: DataLoss) -> list[nn.Module]:
+    found, seen = list(of.modules), set(of.modules)
+    for module in found:
+        for child in child_table(module).values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def _hook_tables(of: DataLoss) -> list[object]:
+    """Those of all modules at once, and of the chosen parameters. A handle is torch's public way to one."""
+    registers: list[Callable[[Any], RemovableHandle]] = [
+        nn.modules.module.register_module_forward_hook,
+        nn.modules.module.register_module_forward_pre_hook,
+        *(it.register_hook for it in of.parameters.values() if it.requires_grad),
+    ]
+    tables: list[object] = []
+    for register in registers:
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
+
+
+def _smallest(items: list[Any], bytes_of: Callable[[Any], int]) -> list[Any]:
+    room = _MOST_OTHER_BYTES
+    return [it for it in sorted(items, key=bytes_of) if (room := room - bytes_of(it)) >= 0]
+
+
+def _address(tensor: Tensor) -> object:
+    try:
+        return tensor.data_ptr(), tensor.stride()
+    except (RuntimeError, ValueError):  # sparse or lazy
+        return None
+
+
+def _storages(tensors: list[Tensor]) -> dict[object, torch.UntypedStorage]:
+    dense = (it for it in tensors if _address(it) is not None and it.layout is torch.strided and not it.is_meta)
+    storages = (it.untyped_storage() for it in dense if it.data_ptr())
+    return {(it.device, it.data_ptr()): it for it in storages}
+
+
+def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:
+    """As integers, in which NaN equals NaN, and which compare eight bytes at a time."""
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    whole = len(raw) - len(raw) % 8
+    if whole:
+        yield raw[:whole].view(torch.int64)
+    if whole < len(raw):
+        yield raw[whole:]
+
+
+def _joined(words: list[Tensor]) -> Iterator[Tensor]:
+    """On an accelerator each comparison waits for the device, so small tensors are compared as one."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for it in words:
+        if it.is_cpu or len(it) > 1 << 20:
+            yield it
+        else:
+            groups.setdefault((it.device, it.dtype), []).append(it)
+    yield from map(torch.cat, groups.values())

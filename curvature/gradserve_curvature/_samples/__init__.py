@@ -1,0 +1,1 @@
+"""Each sample's own loss, and its gradient by a layer's parameters."""

@@ -1,0 +1,186 @@
+"""A model's output over a whole data set, batch by batch, with no loss."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, fields, is_dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._data.batches import Batch, in_data_set_order
+from gradserve_curvature._data.calling import call
+from gradserve_curvature._data.inputs import track_input
+from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
+from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._model_state.buffers import ScratchBuffers
+from gradserve_curvature._sweep.sweep import Around, Step, batches_of, prepare_pass
+from gradserve_curvature._tensors.finite import explain, is_finite_or_masked
+from gradserve_curvature._tensors.randomness import reseed
+from gradserve_curvature._tensors.trees import Tree, describe, labelled, leaves, map_leaves
+
+Buffers = dict[str, Tensor] | None  # in train mode, as a training loop over the batches would leave them
+
+
+@dataclass(frozen=True)
+class BatchOutput:
+    """What one batch gives."""
+
+    output: Tree
+    derivative: Tree = None
+    vectors: int | None = None
+    """How many derivatives are stacked on the first axis, if any are."""
+
+
+OnBatch = Callable[[BatchOutput], None]
+
+
+class DataOutput:
+    """The output of `model` over `data`. The options are those of `DataLoss`, and a batch's target is ignored.
+
+    Each batch draws the random numbers, and meets the buffers, that it does in a `gradient` with the same options.
+    With `track_input`, the input requires a gradient, for a model that differentiates by it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Tree,
+        *,
+        params: str | Sequence[str] | None = None,
+        track_input: bool = False,
+        seed: int = 0,
+        first_batch: int = 0,
+        keep_generators: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        has_parameters = params is not None or any(it.requires_grad for it in model.parameters())
+        # Never evaluated: it settles the parameters, the device and how a batch is read, as it does for a gradient.
+        self.setting = DataLoss(
+            model,
+            data,
+            "sum",
+            params=params,
+            wrt="params" if has_parameters else "input",
+            seed=seed,
+            first_batch=first_batch,
+            keep_generators=keep_generators,
+            device=device,
+            dtype=dtype,
+            autocast=autocast,
+        )
+        self.setting.batches = in_data_set_order(self.setting.batches)
+        self.model, self.parameters, self.track_input = model, self.setting.parameters, track_input
+
+
+def forward(of: DataOutput, on_batch: OnBatch) -> Buffers:
+    """One pass over the data, which gives `on_batch` each batch's output. The model is left as it was."""
+    return OutputSweep(of, order=1).run(lambda step, _: BatchOutput(step.output), on_batch)
+
+
+class OutputSweep:
+    """Autograd is on throughout: a model may use it in its own forward, and some layers compute otherwise without."""
+
+    def __init__(
+        self, of: DataOutput, *, order: int, by_input: bool = False, around_forward: Around = nullcontext
+    ) -> None:
+        self._of, self._order, self._by_input, self._around_forward = of.setting, order, by_input, around_forward
+        self._tracks_input = by_input or of.track_input
+        self._reader, self._modules = of.setting.batch_loss().reader, list(of.model.modules())
+
+    def run(self, rule: Callable[[Step, int], BatchOutput], on_batch: OnBatch) -> Buffers:
+        """`rule` is given each batch's step, whose `loss` only leads to the graphs of all outputs, and its number."""
+        with ExitStack() as undo:
+            prepare_pass(undo, self._of, ScratchBuffers(self._modules), self._modules, self._order)
+            index = None
+            for index, sent in enumerate(batches_of(self._of)):
+                try:
+                    on_batch(_detached(rule(self._step(sent, index), index)))
+                except DataError as error:
+                    error.in_batch(index)
+                    raise
+            if index is None:
+                raise DataError("The data has no batches.", "Give a list or a DataLoader: a generator is spent.")
+            trains = any(module.training for module in self._modules)
+            return {name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None
+
+    def _step(self, sent: Tree, index: int) -> Step:
+        def rerun() -> object:
+            with ScratchBuffers(self._modules):
+                return call(self._reader, *self._start(sent, index)[0].arguments())
+
+        batch, inputs = self._start(sent, index)
+        with self._around_forward():
+            returned = call(self._reader, *batch.arguments())
+        output = _plain(returned, "output")
+        parts = dict(leaves(output))
+        if not parts:
+            raise ModelError(
+                f"The model's output is {describe(returned)}, with no tensor.",
+                "Return tensors from forward, alone or in tuples and mappings.",
+            )
+        if faulty := [name for name, it in labelled("output", parts).items() if not is_finite_or_masked(it)]:
+            given = self._reader.read(sent, None).input
+            raise explain(f"Batch {index} gives NaN or +inf in {listed(faulty)}", index, given, self._of.model, rerun)
+        tracked = [it for it in parts.values() if it.requires_grad]
+        root = sum((it.flatten()[:0].sum().real.cpu() for it in tracked), torch.zeros((), device="cpu"))
+        return Step(root, [*self._of.parameters.values(), *inputs.values()], inputs, rerun, 1.0, batch, output)
+
+    def _start(self, sent: Tree, index: int) -> tuple[Batch, dict[str, Tensor]]:
+        batch = self._reader.read(sent, None)
+        reseed(self._of.device, self._of.seed, self._of.first_batch + index)
+        inputs = track_input(batch) if self._tracks_input else {}
+        return batch, inputs if self._by_input else {}
+
+
+class Reach:
+    """The variables that the output depends on, in any batch."""
+
+    def __init__(self) -> None:
+        self._reached: dict[str, bool] = {}
+
+    def note(self, names: Iterable[str], gradients: Sequence[Tensor | None]) -> None:
+        for name, gradient in zip(names, gradients, strict=True):
+            self._reached[name] = self._reached.get(name, False) or gradient is not None
+
+    def warn(self) -> None:
+        if names := [name for name, reached in self._reached.items() if not reached]:
+            warn("unreached", f"The output does not reach {listed(names, 20)}: its derivative there is zero.")
+
+
+def float_outputs(output: Tree) -> dict[str, Tensor]:
+    """By path. Each is a view of its own, since a model may return one tensor twice."""
+    parts = {path: it.view_as(it) for path, it in leaves(output) if it.is_floating_point() or it.is_complex()}
+    if not parts:
+        raise NotDifferentiableError(
+            f"The model's output is {describe(output)}, with no floats: integers have no derivative.",
+            "Return floating-point tensors from forward, such as the scores in place of their argmax.",
+        )
+    return parts
+
+
+def _detached(result: BatchOutput) -> BatchOutput:
+    output, derivative = map_leaves(lambda _, it: it.detach(), (result.output, result.derivative))
+    return BatchOutput(output, derivative, result.vectors)
+
+
+def _plain(node: Tree, path: str) -> Tree:
+    """In tuples, lists and dicts. Any other object is left out of a mapping, and is None in a tuple."""
+    if isinstance(node, Tensor):
+        return node.to_dense()
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if isinstance(node, Mapping):
+        entries = ((key, item, _plain(item, f"{path}/{key}")) for key, item in node.items())
+        return {key: plain for key, item, plain in entries if plain is not None or item is None}
+    if isinstance(node, tuple | list):
+        items = [_plain(item, f"{path}/{at}") for at, item in enumerate(node)]
+        return items if isinstance(node, list) else tuple(items)
+    if is_dataclass(node):
+        return _plain({it.name: getattr(node, it.name) for it in fields(node)}, path)
+    if getattr(getattr(node, "dtype", None), "kind", "O") in "biufc":  # NumPy's
+        return torch.tensor(node)
+    if not type(node).__name__.endswith("Cache"):  # which transformers return unasked
+        warn("left_out", f"Left out {path}: it is {describe(node)}, not a tensor.")
+    return None

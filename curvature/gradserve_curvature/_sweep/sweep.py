@@ -1,0 +1,232 @@
+"""One pass over the data, which every derivative shares. It holds one batch and one graph at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._autograd.graphs import refuse_if_underivable
+from gradserve_curvature._autograd.kernels import use_exact_kernels
+from gradserve_curvature._autograd.whole_trial import Moved
+from gradserve_curvature._data.batches import Batch
+from gradserve_curvature._data.inputs import JoinedInputs, track_input
+from gradserve_curvature._errors import DataError, listed, warn
+from gradserve_curvature._exact import take_inner_derivatives
+from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
+from gradserve_curvature._model_state.buffers import ScratchBuffers
+from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._tensors.finite import check_finite, explain_loss
+from gradserve_curvature._tensors.randomness import generators_kept, keep_loader_generators, reseed
+from gradserve_curvature._tensors.sums import WeightedSums
+from gradserve_curvature._tensors.trees import Tree, map_leaves
+
+Around = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch's loss, with its graph."""
+
+    loss: Tensor
+    variables: list[Tensor]  # the chosen parameters, then `inputs`
+    inputs: dict[str, Tensor]
+    rerun: Callable[[], object]  # computes the same loss again
+    scale: float  # what the loss is multiplied by in the sum over batches
+    batch: Batch
+    output: Tree = None  # `Term.output`, for a rule of order 2. A gradient lets it go, to save its memory.
+    recurring: frozenset[str] = frozenset()  # the inputs that the next piece of this batch has too
+    is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
+    retain_graph: bool = True  # False if only one vector is multiplied, which may free the graph as it goes
+    moved: Moved | None = None  # computes the loss again beside this point
+
+
+class Rule(Protocol):
+    """What to compute from each batch."""
+
+    title: str  # for messages
+    order: int
+
+    @property
+    def stack(self) -> int | None:
+        """The length of the results' extra first axis, if they have one. Known after the first batch."""
+
+    def __call__(self, step: Step) -> list[Tensor | None]:
+        """A tensor for each of the step's variables, or None for one that the loss does not reach."""
+
+
+class Sweep:
+    """A gradient lets the buffers move from batch to batch, as training does. Curvature starts each batch from the
+    caller's buffers, so that it is one fixed matrix."""
+
+    def __init__(self, of: DataLoss, rule: Rule, around_forward: Around | None = None) -> None:
+        self._around_forward = around_forward
+        self._of, self._rule, self._batch_loss = of, rule, of.batch_loss()
+        self._modules = list(of.model.modules())
+        self._scratch_buffers = ScratchBuffers(self._modules)
+        self._sums = WeightedSums(len(of.parameters))
+        self._inputs = JoinedInputs()
+        self._loss = self._weight = 0.0
+        self._done = 0
+        self._audit = FunctionAudit()
+
+    def run(self, progress: Progress | None) -> Derivative:
+        with ExitStack() as undo:
+            self._prepare(undo)
+            for sent in self._batches():
+                try:
+                    self._add(sent)
+                except DataError as error:
+                    error.in_batch(self._done)
+                    raise
+                self._done += 1
+                if progress is not None:
+                    progress(self._done)
+            trains = self._rule.order == 1 and any(module.training for module in self._modules)
+            return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None)
+
+    def _prepare(self, undo: ExitStack) -> None:
+        prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
+
+    def _batches(self) -> Iterator[Tree]:
+        return batches_of(self._of)
+
+    def _add(self, sent: Tree) -> None:
+        if self._rule.order > 1 and self._done:
+            self._scratch_buffers.reset()
+        batch, inputs = self._start(sent)
+        if inputs:
+            self._inputs.expect(batch, inputs)
+        step, loss, weight = self._step(sent, batch, inputs)
+        self._accumulate(step, self._derivatives(step), loss, weight)
+
+    def _start(self, sent: Tree) -> tuple[Batch, dict[str, Tensor]]:
+        batch = self._batch_loss.read(sent)
+        reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)
+        return batch, {} if self._of.wrt == "params" else track_input(batch)
+
+    def _step(self, sent: Tree, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
+        """The forward pass, and what it adds to the sum of the losses and to that of their weights."""
+        of = self._of
+
+        def rerun() -> object:
+            with ScratchBuffers(self._modules):
+                return of.batch_loss()(self._start(sent)[0])
+
+        take_inner_derivatives()  # those of the last batch's backward pass
+        if self._around_forward is None:
+            term = self._batch_loss(batch)
+        else:
+            with self._around_forward():
+                term = self._batch_loss(batch)
+        value = term.value.item()
+        if not math.isfinite(value):
+            raise explain_loss(value, self._done, sent, of.model, rerun)
+        variables, output = [*of.parameters.values(), *inputs.values()], term.output if self._rule.order > 1 else None
+        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=partial(self._moved, sent))
+        if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
+            self._audit.check_inner(step)
+        return step, term.scale * value, term.weight
+
+    @contextmanager
+    def _moved(self, sent: Tree, shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        of = self._of
+        with ScratchBuffers(self._modules), ExitStack() as back:
+            batch, inputs = self._start(sent)
+            _move_input(batch, inputs, shifts[len(of.parameters) :])
+            for parameter, shift in zip(of.parameters.values(), shifts, strict=False):
+                back.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = parameter.data + shift
+            yield of.batch_loss()(batch).value, [*of.parameters.values(), *inputs.values()]
+
+    def _derivatives(self, step: Step) -> list[Tensor | None]:
+        terms = self._rule(step)
+        check_finite(self._rule.title, [*self._of.parameters, *map(_input_name, step.inputs)], terms, self._done)
+        return terms
+
+    def _accumulate(
+        self, step: Step, terms: list[Tensor | None], loss: float, weight: float, repeated: frozenset[str] = frozenset()
+    ) -> None:
+        count = len(self._of.parameters)
+        self._sums.add(terms[:count], step.scale)
+        self._inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
+        self._loss += loss
+        self._weight += weight
+
+    def _result(self, buffers: dict[str, Tensor] | None) -> Derivative:
+        if not self._done:
+            raise DataError(
+                "The data has no batches.", "Give a list or a DataLoader: a generator is spent after one pass."
+            )
+        weight = self._weight if self._batch_loss.is_mean else None
+        if weight == 0:
+            raise DataError(
+                "The loss is a mean over nothing: every batch is empty, has only ignored labels, or weighs 0.",
+                "Check the targets against ignore_index, the class weights and batch_weight.",
+                loss_weight=0,
+            )
+        divisor, stack = weight or 1.0, () if self._rule.stack is None else (self._rule.stack,)
+        params, unreached = {}, []
+        for (name, parameter), total in zip(self._of.parameters.items(), self._sums.divided_by(divisor), strict=True):
+            if total is None and name in self._of.optional:
+                continue
+            if total is None:
+                unreached.append(name)
+                total = parameter.new_zeros((*stack, *parameter.shape))
+            params[name] = total.to(parameter.dtype).contiguous()
+        inputs = self._inputs.divided_by(divisor)
+        if self._done > 1 or self._of.pieces.count > 1:  # a sum of finite terms may overflow
+            check_finite(self._rule.title, [*params, *map(_input_name, inputs)], [*params.values(), *inputs.values()])
+        unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
+        if unreached:
+            warn("unreached", f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.")
+        loss, nested = self._loss / divisor, self._inputs.nested(inputs)
+        return Derivative(loss, weight, params, nested, buffers, self._rule.stack, unreached)
+
+
+def prepare_pass(undo: ExitStack, of: DataLoss, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:
+    """Until `undo` closes, the model is ready for derivatives of that order."""
+    undo.push(_refuse_if_underivable)
+    track_parameters(undo, of)
+    undo.enter_context(torch.enable_grad())
+    if of.keep_generators:
+        undo.enter_context(generators_kept(of.device))
+    undo.enter_context(buffers)
+    use_exact_kernels(undo, modules, of.device, order)
+    if order > 1:
+        keep_loader_generators(undo, of.batches)
+
+
+def batches_of(of: DataLoss) -> Iterator[Tree]:
+    # A loader then shuffles and augments alike in every pass.
+    if not isinstance(of.batches, Sequence | Iterator):
+        reseed(of.device, of.seed, -1)
+    return iter(of.batches)
+
+
+def track_parameters(undo: ExitStack, of: DataLoss) -> None:
+    """Until `undo` closes, autograd can differentiate by the chosen parameters, frozen or not."""
+    if torch.is_inference_mode_enabled():
+        undo.enter_context(torch.inference_mode(False))
+    for parameter in of.parameters.values():
+        if not parameter.requires_grad:
+            undo.callback(parameter.requires_grad_().requires_grad_, False)
+
+
+def _move_input(batch: Batch, tracked: dict[str, Tensor], shifts: Sequence[Tensor]) -> None:
+    if by_path := dict(zip(tracked, shifts, strict=True)):
+        batch.input = map_leaves(lambda path, part: part + by_path[path] if path in by_path else part, batch.input)
+
+
+def _refuse_if_underivable(_: object, error: BaseException | None, __: object) -> None:
+    """The user's own code may be the one that asks torch for a derivative that it lacks."""
+    if isinstance(error, RuntimeError):
+        refuse_if_underivable(error)
+
+
+def _input_name(path: str) -> str:
+    return f"input/{path}" if path else "input"

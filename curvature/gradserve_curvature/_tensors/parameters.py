@@ -1,0 +1,111 @@
+"""Choosing parameters, and reading vectors that are shaped like them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._tensors.names import NameIndex
+from gradserve_curvature._tensors.trees import Tree, describe
+
+
+def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By their names in `named_parameters()`. A pattern may match a frozen parameter, or any name of a tied one.
+
+    Those that the loss has `held` come last. Only a pattern that begins as they do, such as `loss.*`, matches them.
+    """
+    if patterns is None:
+        chosen: dict[str, Tensor] = {name: it for name, it in model.named_parameters() if it.requires_grad}
+        chosen |= held
+    else:
+        every_name = dict(model.named_parameters(remove_duplicate=False))
+        wanted: set[int] = set()
+        of_model, of_loss = NameIndex(every_name), NameIndex(held)
+        for pattern in [patterns] if isinstance(patterns, str) else dict.fromkeys(patterns):
+            matches = {id(every_name[name]) for name in of_model.matching(pattern)}
+            if pattern.startswith(("loss.", "objective.")):
+                matches |= {id(held[name]) for name in of_loss.matching(pattern)}
+            if not matches:
+                raise ModelError(
+                    f"The pattern {pattern!r} in params matches no parameter. The model has {listed(every_name)}.",
+                    "A pattern matches a whole name: write 'fc.*' for the parameters of the layer fc.",
+                    pattern=pattern,
+                )
+            wanted |= matches
+        chosen = {name: it for name, it in (*model.named_parameters(), *held.items()) if id(it) in wanted}
+    if not chosen:
+        raise ModelError("No parameter requires a gradient.", "Name some with params, or use wrt='input'.")
+    if discrete := [name for name, it in chosen.items() if not (it.is_floating_point() or it.is_complex())]:
+        raise ModelError(f"Integer parameters have no derivative: {listed(discrete)}.", "Leave them out of params.")
+    return chosen
+
+
+def split_vector(
+    vector: Tree, parameters: Mapping[str, Tensor], dtype: torch.dtype | None = None
+) -> tuple[list[Tensor], int | None]:
+    """A mapping, a list in order or a flat tensor, as one tensor for each parameter; and how many are stacked."""
+    if isinstance(vector, Tensor):
+        vector = split_flat(vector, parameters)
+    if isinstance(vector, tuple | list):
+        if len(vector) != len(parameters):
+            raise DataError(
+                f"The vector lists {len(vector)} tensors for {len(parameters)} parameters: {listed(parameters)}.",
+                "List one tensor for each parameter, in that order. Stack several vectors on a new first axis.",
+            )
+        vector = dict(zip(parameters, vector, strict=True))
+    if not isinstance(vector, Mapping):
+        raise DataError(f"The vector is {describe(vector)}.", "Give a mapping by name, a list or one flat tensor.")
+    _check_names(vector, parameters)
+    parts = [_placed(name, vector[name], parameter, dtype) for name, parameter in parameters.items()]
+    first = next(iter(parameters.values()))
+    stack = parts[0].shape[:1] if parts[0].ndim == first.ndim + 1 and parts[0].shape[1:] == first.shape else ()
+    for part, (name, parameter) in zip(parts, parameters.items(), strict=True):
+        expected = (*stack, *parameter.shape)
+        if part.shape != expected:
+            raise DataError(
+                f"The vector's {name!r} has shape {tuple(part.shape)}, but {expected} was expected.",
+                "Shape each entry like its parameter. Several vectors add the same first axis to every entry.",
+                key=name,
+                expected=list(expected),
+                found=list(part.shape),
+            )
+    return parts, stack[0] if stack else None
+
+
+def split_flat(flat: Tensor, parameters: Mapping[str, Tensor], *, any_axes: bool = False) -> list[Tensor]:
+    sizes = [parameter.numel() for parameter in parameters.values()]
+    total = sum(sizes)
+    if flat.shape[-1:] != (total,) or (flat.ndim > 2 and not any_axes):
+        raise DataError(
+            f"A flat vector must have shape ({total},), or (k, {total}) for k vectors, but it has {tuple(flat.shape)}.",
+            f"Join these parameters, flattened and in order: {listed(parameters)}.",
+            expected=[total],
+            found=list(flat.shape),
+        )
+    pieces = zip(flat.split(sizes, -1), parameters.values(), strict=True)
+    return [piece.reshape((*flat.shape[:-1], *parameter.shape)) for piece, parameter in pieces]
+
+
+def _check_names(vector: Mapping[str, Tree], parameters: Mapping[str, Tensor]) -> None:
+    missing = [name for name in parameters if name not in vector]
+    unexpected = [str(name) for name in vector if name not in parameters]
+    if missing or unexpected:
+        faults = [f"lacks {listed(missing)}"] if missing else []
+        faults += [f"has {listed(unexpected)}, which the chosen parameters do not"] if unexpected else []
+        raise DataError(
+            f"The vector {' and '.join(faults)}.",
+            f"Key it by exactly these names: {listed(parameters)}.",
+            missing=missing[:100],
+            unexpected=unexpected[:100],
+        )
+
+
+def _placed(name: str, part: Tree, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if isinstance(part, int | float):
+        part = torch.tensor(part, dtype=torch.float64)
+    if isinstance(part, Tensor) and part.is_complex() and not parameter.is_complex() and not part.imag.any():
+        part = part.real  # a flat vector is complex throughout if any parameter is
+    if not isinstance(part, Tensor) or (part.is_complex() and not parameter.is_complex()):
+        raise DataError(f"The vector's {name!r} is {describe(part)}.", "Give a tensor like the parameter.", key=name)
+    return part.detach().to_dense().to(parameter.device, dtype or parameter.dtype)

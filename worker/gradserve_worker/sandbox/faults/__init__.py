@@ -1,0 +1,1 @@
+"""Recognising what went wrong with the machine, and making any answer fit to be sent."""

@@ -1,0 +1,1 @@
+"""What the kinds share: the ways of going over a job's data."""

@@ -1,0 +1,80 @@
+"""What the kinds that pass over the data share: progress and the layers' reports, then the outcome."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_common.protocol.requests import Request
+from gradserve_common.wire.trees import Tree
+from gradserve_curvature import Derivative, Pieces
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.batches import Batches, over_batches
+from gradserve_worker.sandbox.passes.layer_reports import LayerReports
+from gradserve_worker.sandbox.passes.pieces import in_pieces
+
+T = TypeVar("T")
+Progress = Callable[[int], None]
+
+
+def over_data(
+    job: Job[Request],
+    loss: dict[str, Any],
+    compute: Callable[[Batches, Progress], T],
+    on_piece: Callable[[Tree], None] | None = None,
+) -> tuple[T, dict[str, Any]]:
+    """What `compute` gives, and the layers' reports. It is to call its second argument after each batch.
+
+    A job that is split gains `pieces` in `loss`, and `on_piece` is given the model's output for each piece.
+    """
+    through: nn.Module | None = loss.get("through")
+    reports = LayerReports(loss["model"], through)
+    if job.pieces > 1:  # a layer's report is of its last call only
+        loss["pieces"] = Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece)
+    with in_pieces(job, loss["model"]) if job.pieces > 1 else nullcontext(), reports.naming_errors():
+        return over_batches(job, lambda batches: compute(batches, reports.after_batch)), reports.worst
+
+
+def differentiate(
+    job: Job[Request],
+    loss: dict[str, Any],
+    name: str,
+    compute: Callable[[Batches, Progress], Derivative],
+    on_piece: Callable[[Tree], None] | None = None,
+) -> Outcome:
+    """One pass. The derivative by the parameters goes under `name`, and that by the input under `input_` and `name`."""
+
+    def with_progress(batches: Batches, after_batch: Progress) -> Derivative:
+        def progress(done: int) -> None:
+            after_batch(done)
+            job.host.progress(done, len(batches), "batches")
+
+        return compute(batches, progress)
+
+    result, reports = over_data(job, loss, with_progress, on_piece)
+    values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
+    own = dict(loss["model"].named_parameters())
+    listed = {
+        "loss_parameters": [it for it in result.params if it not in own],
+        "unreached_parameters": list(result.unreached),
+    }
+    values |= {name: names for name, names in listed.items() if names}
+    if result.vectors is not None:
+        values["vectors"] = result.vectors
+    if result.buffers:
+        values["changed_buffers"] = changed_buffers(loss["model"], result.buffers)
+    tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
+    return Outcome(values | {"reports": reports}, {key: it for key, it in tensors.items() if it is not None})
+
+
+def changed_buffers(model: nn.Module, buffers: dict[str, Tensor]) -> list[str]:
+    sent = dict(model.named_buffers())
+    return [name for name, it in buffers.items() if not _is_same(it, sent.get(name))]
+
+
+def _is_same(new: Tensor, old: Tensor | None) -> bool:
+    if old is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    return bool(torch.isclose(new.to_dense(), old.to_dense(), rtol=0, atol=0, equal_nan=True).all())

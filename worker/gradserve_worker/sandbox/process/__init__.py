@@ -1,0 +1,1 @@
+"""A sandbox's life: forked from the zygote, made ready, and given jobs."""

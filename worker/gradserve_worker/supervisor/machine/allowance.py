@@ -1,0 +1,42 @@
+"""What a job may use: what it asked for, up to what its slot has."""
+
+from typing import NamedTuple
+
+from gradserve_common.protocol.requests import Limits
+from gradserve_common.settings import Settings
+from gradserve_worker.supervisor.machine.devices import Device
+
+
+class Allowance(NamedTuple):
+    memory_mib: int
+    device_memory_mib: int | None
+    run_s: float
+    scratch_mib: int
+    has_own_scratch_limit: bool  # or else its files on disk count as memory too
+
+    @property
+    def own_scratch_mib(self) -> int | None:
+        return self.scratch_mib if self.has_own_scratch_limit else None
+
+
+def allowance(asked: Limits, device: Device, settings: Settings) -> tuple[Allowance, list[str]]:
+    """With a warning for each limit that was lowered."""
+    allowed = Allowance(
+        device.memory_mib,
+        device.device_memory_mib,
+        settings.max_run_seconds,
+        device.scratch_mib,
+        has_own_scratch_limit=asked.scratch_mib is not None,
+    )
+    warnings = []
+    for name, wanted in asked:
+        most = getattr(allowed, name)
+        if wanted is None or most is None:
+            continue
+        if wanted > most:
+            warnings.append(
+                f"limits.{name} is {wanted:.12g}, above this worker's own limit of {most:.12g}, which applies."
+            )
+        else:
+            allowed = allowed._replace(**{name: wanted})
+    return allowed, warnings

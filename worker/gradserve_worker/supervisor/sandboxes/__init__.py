@@ -1,0 +1,1 @@
+"""A slot's processes, seen from outside."""

@@ -1,0 +1,173 @@
+"""A slot's supply of sandboxes: a new one for each job with code of its own, and one kept warm for jobs with none."""
+
+import asyncio
+from contextlib import suppress
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.settings import Settings
+from gradserve_worker.messages import Done
+from gradserve_worker.supervisor.attempt.reruns import Manner
+from gradserve_worker.supervisor.attempt.threads import StartingThreads
+from gradserve_worker.supervisor.machine.devices import Device
+from gradserve_worker.supervisor.sandboxes.contexts import Contexts
+from gradserve_worker.supervisor.sandboxes.habits import Habit, Habits, Likeness
+from gradserve_worker.supervisor.sandboxes.handle import Sandbox
+from gradserve_worker.supervisor.sandboxes.heap import Outline
+from gradserve_worker.supervisor.sandboxes.nurseries import Libraries, Nurseries
+from gradserve_worker.supervisor.sandboxes.spares import SPARES, Spares, Starting, collect, discard, once_ready
+from gradserve_worker.supervisor.sandboxes.zygote import Zygote
+
+CLEAN_UP_SECONDS = 5
+REST_SECONDS = 0.2  # longer than the gaps in a loop of jobs, which its warm sandbox serves
+# Errors that the sandbox raises in good order. After any other, it is not used again.
+HARMLESS = frozenset(
+    {"invalid_model", "invalid_data", "non_finite", "not_converged", "not_invertible", "not_differentiable"}
+)
+
+
+class Sandboxes:
+    """A job is given by its `Likeness`, or by None if it is to share nothing with any other."""
+
+    def __init__(self, device: Device, settings: Settings) -> None:
+        self._device, self._settings = device, settings
+        self._zygote = Zygote(device, settings)
+        self._plain = Spares(self._zygote)
+        self._nurseries, self._habits = Nurseries(lambda: self._zygote), Habits()
+        self._contexts = Contexts(device.gpu)
+        self.threads = StartingThreads(device)
+        self._warm: tuple[Likeness, Starting] | None = None
+        self._idling: asyncio.TimerHandle | None = None
+        self._expecting: asyncio.Task[None] | None = None
+        self.none_started = False  # for the last job
+
+    @property
+    def spare_held_gpu_memory(self) -> bool:
+        return self._contexts.had_a_spare
+
+    async def take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox:
+        """A clean sandbox with its device started: the warm one for such jobs, or else one that has run no job."""
+        sandbox = await self._take(job, outline, manner)
+        self.none_started = sandbox is None
+        if sandbox is None:
+            raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
+        sandbox.paused_s = 0.0
+        return sandbox
+
+    async def _take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox | None:
+        self._end_rest()
+        if job and self._warm and self._warm[0] == job._replace(model=None) and manner.may_be_warm:
+            (_, cleaning), self._warm = self._warm, None
+            if (sandbox := await collect(cleaning)) and await _fitted(sandbox, outline):
+                return sandbox
+        await self._make_room()
+        habit = self._habits.of(job) if job else Habit(has_own_code=True)
+        for _ in range(SPARES + 2):
+            await self._revive_zygote()
+            spares = await self._spares_for(job, habit) if manner.imports_ahead else self._plain
+            if sandbox := await self._contexts.take(spares, blocking=manner.blocking, alone=manner.is_alone):
+                if habit.has_own_code and not manner.is_alone:  # the next such job will need another
+                    spares.restock()
+                    self._contexts.start_ahead(spares, SPARES)
+                return sandbox
+        return None
+
+    def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, manner: Manner) -> None:
+        """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""
+        is_sound = done.restart in (None, "used_process") and (done.error is None or done.error.code in HARMLESS)
+        if job and is_sound and not (sandbox.has_own_code or sandbox.imports or manner.blocking):
+            self._drop_warm()
+            self._warm = job._replace(model=None), asyncio.create_task(once_ready(sandbox, CLEAN_UP_SECONDS))
+        else:
+            sandbox.retire()
+        if job and done.restart is None:
+            habit = self._habits.learn(job, done, has_own_code=sandbox.has_own_code, had_ahead=sandbox.imports)
+            self._expecting = asyncio.create_task(self._expect(job, habit)) if habit.has_own_code else None
+
+    async def start_afresh(self, *, confined: bool = True) -> Sandbox | None:
+        """For our own probe, never for a job. All others go, since the device may have changed under them."""
+        self._drop_all()
+        await self._contexts.vacate()
+        await self._revive_zygote()
+        sandbox = await self._plain.start(confined=confined)
+        return sandbox and self._contexts.note_used(sandbox)
+
+    def rest(self) -> None:
+        """The slot has no job. If none comes soon, a spare starts CUDA for the next that needs a new sandbox."""
+        if self._idling:
+            self._idling.cancel()
+        self._idling = asyncio.get_running_loop().call_later(self._settings.sandbox_idle_seconds, self._go_idle)
+        if self._expecting is None:
+            self._contexts.start_ahead(self._plain, 1, after=REST_SECONDS)
+
+    async def stock(self) -> None:
+        await self._plain.stock()
+
+    async def close(self) -> None:
+        self._drop_all()
+        await self._nurseries.close()
+        await self._plain.close()
+
+    async def _expect(self, job: Likeness, habit: Habit) -> None:
+        """Get ready for another like it."""
+        spares = await self._spares_for(job, habit)
+        spares.restock()
+        await self._contexts.await_exits()  # or one that is ending could be counted in place of another's process
+        self._contexts.start_ahead(spares, SPARES)
+
+    async def _spares_for(self, job: Likeness | None, habit: Habit) -> Spares:
+        if job is None or not habit.imports:
+            return self._plain
+        return await self._nurseries.spares_with(Libraries(job.tenant, habit.imports)) or self._plain
+
+    async def _make_room(self) -> None:
+        """The warm sandbox stays for its next job, unless it holds what this one may need."""
+        if self._warm and not self._device.gpu:
+            sandbox = await collect(self._warm[1])
+            if sandbox and not sandbox.holds_heap:
+                return
+            if sandbox:
+                self._warm = self._warm[0], asyncio.create_task(_fitted(sandbox, None))
+                return
+        self._drop_warm()
+
+    async def _revive_zygote(self) -> None:
+        if not self._zygote.alive:
+            self._drop_all()
+            await self._plain.close()
+            self._zygote = Zygote(self._device, self._settings)
+            self._plain = Spares(self._zygote)
+
+    def _go_idle(self) -> None:
+        self._end_rest()
+        self._drop_warm()
+        self._contexts.drop()
+        self._nurseries.drop()
+        self._contexts.start_ahead(self._plain, 1, after=REST_SECONDS)
+
+    def _end_rest(self) -> None:
+        self._contexts.stop_planning()
+        for pending in (self._idling, self._expecting):
+            if pending:
+                pending.cancel()
+        self._idling = self._expecting = None
+
+    def _drop_all(self) -> None:
+        self._end_rest()
+        self._drop_warm()
+        self._contexts.drop()
+        self._nurseries.drop()
+        self._plain.drop()
+
+    def _drop_warm(self) -> None:
+        if self._warm:
+            discard(self._warm[1])
+            self._warm = None
+
+
+async def _fitted(sandbox: Sandbox, outline: Outline | None) -> Sandbox | None:
+    """What an unlike job has left on its heap must count towards no limit and no peak."""
+    if not sandbox.holds_heap or (outline and sandbox.heap.serves(outline)):
+        return sandbox
+    with suppress(EOFError, OSError):
+        await sandbox.tidy()
+    return await once_ready(sandbox, CLEAN_UP_SECONDS)

@@ -1,0 +1,1 @@
+"""A worker's use of the blob storage."""
