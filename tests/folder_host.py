@@ -6,7 +6,7 @@ import json
 
 import torch
 
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.wire import tensors
 from gradserve_worker.sandbox.job import Job
 

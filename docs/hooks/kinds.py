@@ -6,7 +6,8 @@ from typing import get_args
 
 from gradserve._kinds import Kinds
 from gradserve._results.base import RESULT_TYPES, Result
-from gradserve_common.protocol.requests import JOB_REQUEST, JobRequest, LossRequest, ModelRequest, Request
+from gradserve_common.protocol.fields import LossRequest, ModelRequest, Request
+from gradserve_common.protocol.registry import JOB_REQUEST, KINDS
 
 # Fields that many kinds share are listed once, under these headings.
 SHARED = {Request: "Every job", ModelRequest: "With a model", LossRequest: "With a loss"}
@@ -17,7 +18,7 @@ def on_page_markdown(markdown, **_):
     marker = "<!-- generated: kinds -->"
     if marker not in markdown:
         return markdown
-    requests = get_args(get_args(JobRequest)[0])
+    requests = [kind.request for kind in KINDS.values()]
     schemas = JOB_REQUEST.json_schema()["$defs"]
     parts = sorted(schemas.keys() - {request.__name__ for request in requests})
     sections = [

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 
 from gradserve_common.protocol.errors import Problem
 from gradserve_common.protocol.records import RETENTION_HEADER
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import job_schema
 from gradserve_service.problems import MEDIA_TYPE
 
 SCHEMAS = "#/components/schemas/"
@@ -52,7 +52,7 @@ def install(app: FastAPI) -> None:
     @cache
     def complete() -> dict[str, Any]:
         document = generate()
-        job = JOB_REQUEST.json_schema(ref_template=SCHEMAS + "{model}")
+        job = job_schema(ref_template=SCHEMAS + "{model}")
         components = document["components"]
         components["schemas"] |= job.pop("$defs") | {"JobRequest": job, "Problem": Problem.model_json_schema()}
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

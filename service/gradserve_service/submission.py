@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import AsyncIterator
 from itertools import accumulate
+from uuid import uuid4
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.faults import parse_request, refuse_repeated_keys
-from gradserve_common.protocol.files import files_in
-from gradserve_common.protocol.requests import Request
+from gradserve_common.protocol.fields import Request
+from gradserve_common.protocol.files import Code, files_in
 from gradserve_common.settings import MIB, Settings
 from gradserve_common.store.blobs.index import Incoming
 from gradserve_common.store.buckets.bucket import Bucket
@@ -45,8 +46,21 @@ class Submission:
             async for piece in body:
                 self._add_to_job(piece)
         if len(self._job) < SLOW_TO_PARSE_BYTES:
-            return self._request()
-        return await asyncio.to_thread(self._request)
+            request = self._request()
+        else:
+            request = await asyncio.to_thread(self._request)
+        await self._store_inline_code(request)
+        return request
+
+    async def _store_inline_code(self, request: Request) -> None:
+        """From here on it is a file like any other, so a sandbox stays warm for its digest."""
+        for file in files_in(request):
+            if isinstance(file, Code) and file.inline is not None:
+                content, part = file.inline.encode(), Incoming(self._bucket)
+                enforce(self._settings, "max_blob_bytes", len(content), "An inline source has more than {:,} bytes")
+                self.parts[f"inline {uuid4()}"] = part
+                await part.write(content)
+                file.blob, file.inline = part.digest, None
 
     async def _read_parts(self, content_type: str, body: AsyncIterator[bytes]) -> None:
         part, in_memory = None, 0

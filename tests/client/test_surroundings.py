@@ -13,7 +13,7 @@ from torch import nn
 import gradserve
 from gradserve._request.request import Order
 from gradserve_common.protocol.environment import is_sandboxes_own
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_worker.supervisor.machine.environment import PASSED_ON
 
 X, Y = torch.linspace(-1, 1, 32).view(8, 4), torch.arange(8) % 3

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradserve_common.protocol.faults import KINDS
+from gradserve_common.protocol.registry import KINDS
 from gradserve_service.dashboard.wording import brief, duration, size
 from tests.dashboard.visitor import HOSTILE, Page, ended_job
 from tests.service.line_job import BOB, send

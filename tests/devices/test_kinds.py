@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_layers import AdditiveCoupling, Reversible
 
 ERRORS = {"float32": 2e-4, "bfloat16": 0.1}  # relative to the norm of the whole result

@@ -9,7 +9,7 @@ import pytest
 import gradserve
 import gradserve_curvature
 import gradserve_layers
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from tests.manual.pages import ROOT
 
 LOADED = re.compile(r"""(?:\bsrc=|\bsrcset=|<link\b[^>]*\bhref=|\burl\(|@import\s+)["']?([^"'\s)>]+)""")

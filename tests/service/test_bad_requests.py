@@ -20,7 +20,7 @@ JOB_PART, CODE_PART = (b"job", json.dumps(job()).encode()), (b"code", SOURCE)
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"kind": "gradient"}, "kind: must be one of forward, grad"),
+        ({"kind": "gradient"}, "kind: must be one of check, density"),
         ({"kind": "hvp"}, "vector is required"),
         ({"loss": None}, "loss has no default"),
         ({"loss": "hinge"}, "loss: Input should be 'cross_entropy'"),

@@ -6,7 +6,7 @@ import pytest
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.faults import parse_request
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 
 JOB = {"model": {"format": "layers", "layers": [{"type": "Tanh"}]}, "data": [{"inline": [1]}], "loss": "sum"}
 SOLVE = {"vector": {"inline": [1]}}

@@ -9,7 +9,7 @@ from typing import Any
 from gradserve._request.inputs import Layers, Pretrained
 from gradserve.errors import RequestError
 from gradserve_common.protocol.environment import marks_of
-from gradserve_common.protocol.requests import DRAWN_SEEDS
+from gradserve_common.protocol.fields import DRAWN_SEEDS
 
 FRESH_NOISE_KINDS = ("forward", "grad", "jvp", "deq", "invertible", "probe")
 

@@ -10,18 +10,14 @@ from pydantic import ValidationError
 
 from gradserve_common.protocol.counts import NEW_JOB
 from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.models import Model
-from gradserve_common.protocol.requests import JOB_REQUEST, JobRequest, Request
+from gradserve_common.protocol.registry import JOB_REQUEST, KINDS
 
 MAX_FAULTS = 10
 
 
-def _by_tag(union: Any, field: str) -> dict[str, Any]:
-    return {get_args(member.model_fields[field].annotation)[0]: member for member in get_args(get_args(union)[0])}
-
-
-KINDS: dict[str, type[Request]] = _by_tag(JobRequest, "kind")
-FORMATS = _by_tag(Model, "format")
+FORMATS = [get_args(model.model_fields["format"].annotation)[0] for model in get_args(get_args(Model)[0])]
 
 
 def parse_request(text: str | bytes) -> Request:
@@ -75,7 +71,7 @@ def _describe(fault: Mapping[str, Any]) -> tuple[str, str]:
     elif fault["type"] == "extra_forbidden":
         text = "there is no such field"
         if kind and len(path) == 1:
-            close = difflib.get_close_matches(str(path[0]), KINDS[kind].model_fields, n=1)
+            close = difflib.get_close_matches(str(path[0]), KINDS[kind].request.model_fields, n=1)
             text += f" in a {kind} job" + "".join(f" (perhaps {name})" for name in close)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
     return field.removeprefix("."), text

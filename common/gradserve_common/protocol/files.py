@@ -21,8 +21,8 @@ class Strict(BaseModel):
 class File(Strict):
     """An uploaded blob, or a part of the same multipart request."""
 
-    blob: Digest | None = None
-    part: str | None = None
+    blob: Digest | None = Field(None, description="The digest that the upload gave.")
+    part: str | None = Field(None, description="The name of the part.")
     name: Annotated[str, Field(max_length=255, description="What to call the file in messages.")] | None = None
 
     @model_validator(mode="after")
@@ -31,6 +31,12 @@ class File(Strict):
         if sum(value is not None for value in forms.values()) != 1:
             raise ValueError(f"give exactly one of {', '.join(forms)}")
         return self
+
+
+class Code(File):
+    """A `.py` file or a zipped package, or the text of one file."""
+
+    inline: str | None = Field(None, description="The text itself. The service stores it as a blob.")
 
 
 class Tensors(File):
@@ -52,8 +58,8 @@ class Shards(Tensors):
 
 
 def files_in(value: object) -> Iterator[File]:
-    """Every blob and part that a request, or a piece of one, names."""
-    if isinstance(value, File) and (value.blob is not None or value.part is not None):
+    """Every blob, part and piece of inline code in a request, or in a piece of one."""
+    if isinstance(value, Code) or (isinstance(value, File) and (value.blob is not None or value.part is not None)):
         yield value
     elif isinstance(value, Shards):
         yield from value.shards or ()

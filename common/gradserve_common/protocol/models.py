@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gradserve_common.protocol.counts import AtMost
-from gradserve_common.protocol.files import File, Shards, Strict
+from gradserve_common.protocol.files import Code, File, Shards, Strict
 
 # A name in a file, such as `Net`, or in a module of an archive, such as `nets.resnet:build`.
 CodeName = Annotated[str, Field(pattern=r"^([^\W\d][\w.]*:)?[^\W\d][\w.]*$", max_length=500)]
@@ -39,7 +39,7 @@ class SourceModel(_Built):
     """A `.py` file or a zipped package, and the call that builds the model."""
 
     format: Literal["source"]
-    source: File
+    source: Code
     factory: CodeName
     args: list[Any] = Field(default_factory=list)
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -51,7 +51,7 @@ class PickleModel(Strict):
     format: Literal["pickle"]
     checkpoint: File
     checkpoint_key: str | None = None
-    source: File | None = None
+    source: Code | None = None
 
 
 class Layer(Strict):
@@ -103,4 +103,4 @@ class Function(Strict):
     """A function of the user's. Without `source`, it was packed under `name` with a `module` model."""
 
     name: CodeName
-    source: File | None = None
+    source: Code | None = None

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gradserve_common.protocol.faults import KINDS
 from gradserve_common.protocol.records import Status
+from gradserve_common.protocol.registry import KINDS
 from gradserve_service.context import caller
 from gradserve_service.dashboard.addresses import LIST_PARAMETERS
 from gradserve_service.dashboard.job_view import WHOLE_LOG_BYTES, JobView, read_log, rows

@@ -6,9 +6,9 @@ from typing import Any, BinaryIO, Generic, Protocol, TypeVar
 
 import torch
 
+from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.plots import Panel
-from gradserve_common.protocol.requests import Request
 from gradserve_common.wire.trees import Tree
 from gradserve_worker.messages import Vectors
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from itertools import chain
 
 from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord, Retention
-from gradserve_common.protocol.requests import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
 from gradserve_common.store.blobs.index import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
 from gradserve_common.store.database import Database, DatabaseDown

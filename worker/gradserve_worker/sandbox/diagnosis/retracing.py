@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_curvature import CurvatureError
 from gradserve_worker.locating import Frame, stack_from
 from gradserve_worker.messages import Code, Run

@@ -7,7 +7,7 @@ from typing import cast
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradserve_common.protocol.errors import warn
-from gradserve_common.protocol.requests import CheckRequest
+from gradserve_common.protocol.kinds.check import CheckRequest
 from gradserve_curvature import DataLoss
 from gradserve_worker.sandbox.checking.close_look import look_closely
 from gradserve_worker.sandbox.checking.findings import Findings

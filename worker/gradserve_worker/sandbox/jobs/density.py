@@ -1,6 +1,6 @@
 """The density of a curvature matrix's eigenvalues."""
 
-from gradserve_common.protocol.requests import DensityRequest
+from gradserve_common.protocol.kinds.density import DensityRequest
 from gradserve_curvature import Curvature, density
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_common.protocol.requests import DeqRequest
+from gradserve_common.protocol.kinds.deq import DeqRequest
 from gradserve_common.wire.trees import Tree
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradserve_common.protocol.requests import DiagonalRequest
+from gradserve_common.protocol.kinds.diagonal import DiagonalRequest
 from gradserve_curvature import Curvature, diagonal
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels

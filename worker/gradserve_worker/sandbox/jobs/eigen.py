@@ -1,6 +1,6 @@
 """The most extreme eigenvalues of a curvature matrix."""
 
-from gradserve_common.protocol.requests import EigenRequest
+from gradserve_common.protocol.kinds.eigen import EigenRequest
 from gradserve_curvature import Curvature, eigen
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector

@@ -1,6 +1,6 @@
 """The model's output."""
 
-from gradserve_common.protocol.requests import ForwardRequest
+from gradserve_common.protocol.kinds.forward import ForwardRequest
 from gradserve_curvature import forward
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes.outputs import over_outputs

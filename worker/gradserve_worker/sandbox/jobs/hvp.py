@@ -2,7 +2,7 @@
 
 import torch
 
-from gradserve_common.protocol.requests import HvpRequest
+from gradserve_common.protocol.kinds.hvp import HvpRequest
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import Derivative

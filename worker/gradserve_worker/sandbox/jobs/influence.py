@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from gradserve_common.protocol.requests import InfluenceRequest
+from gradserve_common.protocol.kinds.influence import InfluenceRequest
 from gradserve_curvature import Curvature, influence
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_common.protocol.requests import Interp1dRequest
+from gradserve_common.protocol.kinds.interp1d import Interp1dRequest
 from gradserve_common.wire.trees import Tree
 from gradserve_layers._interp import interpolate
 from gradserve_worker.sandbox.job import Job, Outcome

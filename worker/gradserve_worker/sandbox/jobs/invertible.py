@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_common.protocol.requests import InvertibleRequest
+from gradserve_common.protocol.kinds.invertible import InvertibleRequest
 from gradserve_layers import Reversible, ReversibleReport
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss

@@ -1,6 +1,6 @@
 """The derivative of each sample's output by its input."""
 
-from gradserve_common.protocol.requests import JacobianRequest
+from gradserve_common.protocol.kinds.jacobian import JacobianRequest
 from gradserve_curvature import jacobian
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes.outputs import over_outputs

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from gradserve_common.protocol.requests import JvpRequest
+from gradserve_common.protocol.kinds.jvp import JvpRequest
 from gradserve_curvature import BatchOutput, DataOutput, jvp
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradserve_common.protocol.requests import SolveRequest
+from gradserve_common.protocol.kinds.solve import SolveRequest
 from gradserve_curvature import Curvature, solve
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector

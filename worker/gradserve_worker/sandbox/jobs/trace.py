@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from gradserve_common.protocol.requests import TraceRequest
+from gradserve_common.protocol.kinds.trace import TraceRequest
 from gradserve_curvature import Curvature, trace
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels

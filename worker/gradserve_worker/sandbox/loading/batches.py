@@ -10,8 +10,8 @@ import torch
 
 from gradserve_common.batches.reading import UnclearData, Use, batches_in
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.files import Tensors
-from gradserve_common.protocol.requests import ModelRequest, Request
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import CurvatureError

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from gradserve_common.protocol.errors import warn
+from gradserve_common.protocol.fields import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_common.protocol.models import Function
-from gradserve_common.protocol.requests import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.model import load_model

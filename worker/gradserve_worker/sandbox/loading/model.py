@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
+from gradserve_common.protocol.fields import ModelRequest
 from gradserve_common.protocol.models import (
     Function,
     LayersModel,
@@ -15,7 +16,6 @@ from gradserve_common.protocol.models import (
     SourceModel,
     TransformersModel,
 )
-from gradserve_common.protocol.requests import ModelRequest
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints.weights import load_checkpoint

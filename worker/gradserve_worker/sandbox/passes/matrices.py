@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gradserve_common.protocol.errors import warn
-from gradserve_common.protocol.requests import IterativeRequest, MatrixRequest
+from gradserve_common.protocol.fields import IterativeRequest, MatrixRequest
 from gradserve_curvature import GGN, Curvature, Fisher, Hessian, Workspace, watching_workspaces
 from gradserve_worker.memory import MIB, too_many_vectors
 from gradserve_worker.messages import Vectors

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gradserve_common.protocol.requests import ModelRequest
+from gradserve_common.protocol.fields import ModelRequest
 from gradserve_curvature import BatchOutput, DataOutput
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches

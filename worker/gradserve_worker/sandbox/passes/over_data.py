@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradserve_common.protocol.requests import Request
+from gradserve_common.protocol.fields import Request
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import Derivative, Pieces
 from gradserve_worker.sandbox.job import Job, Outcome

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
-from gradserve_common.protocol.requests import HvpRequest, MatrixRequest, Request
+from gradserve_common.protocol.fields import MatrixRequest, Request
+from gradserve_common.protocol.kinds.hvp import HvpRequest
 from gradserve_curvature import UnsplittableError, count_samples
 from gradserve_layers import DEQ
 from gradserve_worker.memory import SINGLE_SAMPLES

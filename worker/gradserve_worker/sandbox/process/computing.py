@@ -12,7 +12,7 @@ import torch
 
 from gradserve_common.protocol.errors import JobWarning
 from gradserve_common.protocol.plots import write_plot
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.wire import tensors
 from gradserve_curvature import CurvatureWarning
 from gradserve_layers import ConvergenceWarning

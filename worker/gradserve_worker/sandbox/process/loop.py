@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, NoReturn
 
 import torch
 
-from gradserve_common.protocol.requests import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_curvature import CurvatureError
 from gradserve_worker.messages import Confinement, Done, Probe, Ready, Restart, Run, StartDevice, Tidy, frame, receive
 from gradserve_worker.sandbox import device

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 
 import torch
 
+from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import ModuleModel, PickleModel
-from gradserve_common.protocol.requests import ModelRequest, Request
 from gradserve_common.wire.modules import rebuild
 from gradserve_worker.sandbox.torch_internals import REBUILDERS
 

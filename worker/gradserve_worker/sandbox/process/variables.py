@@ -9,7 +9,7 @@ from typing import Any
 
 from gradserve_common.protocol.environment import is_marked, is_sandboxes_own
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_common.protocol.requests import ModelRequest, Request
+from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.wire.modules.origins import is_library
 
 # They read a variable for their caller.

@@ -7,8 +7,9 @@ from contextlib import suppress
 import structlog
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.records import Stats
-from gradserve_common.protocol.requests import JOB_REQUEST, ModelRequest, Request
+from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull

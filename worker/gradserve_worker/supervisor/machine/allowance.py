@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gradserve_common.protocol.requests import Limits
+from gradserve_common.protocol.fields import Limits
 from gradserve_common.settings import Settings
 from gradserve_worker.supervisor.machine.devices import Device
 

@@ -9,6 +9,7 @@ from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.environment import NAME_PATTERN, is_sandboxes_own
 from gradserve_common.protocol.files import Strict, Tensors
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
+from gradserve_common.protocol.roles import Role
 
 LossName = Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
 Loss = Annotated[
@@ -17,6 +18,9 @@ Loss = Annotated[
 ]
 Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
+Matrix = Literal["hessian", "ggn", "fisher", "empirical_fisher"]
+Batch = Annotated[Tensors, Role.BATCH]
+Mebibytes = Annotated[int, Field(gt=0, lt=2**40)]
 Tolerance = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -24,6 +28,7 @@ VariableName = Annotated[str, Field(pattern=NAME_PATTERN)]
 VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=2**16)]
 
 FEW_PATTERNS = AtMost(100_000, "Let a wildcard stand for several, as in 'blocks.*'")
+FEW_PRODUCTS = AtMost(1_000_000)
 DRAWN_SEEDS = 2**53  # every reader of JSON keeps these exact
 LOSS_ARGS = {
     "cross_entropy": {"ignore_index", "weight", "label_smoothing"},
@@ -35,32 +40,41 @@ LOSS_ARGS = {
 class Limits(Strict):
     """Each may be lower than the worker's own limit, but not higher."""
 
-    memory_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
-    device_memory_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
-    scratch_mib: Annotated[int, Field(gt=0, lt=2**40)] | None = None
-    run_s: Annotated[float, Field(gt=0)] | None = None
+    memory_mib: Mebibytes | None = Field(None, description="Of the machine's memory.")
+    device_memory_mib: Mebibytes | None = Field(None, description="Of a GPU's memory.")
+    scratch_mib: Mebibytes | None = Field(None, description="Of the files that the job writes.")
+    run_s: Annotated[float, Field(gt=0)] | None = Field(None, description="Seconds, not counting the queue.")
 
 
 class LossArgs(Strict):
-    ignore_index: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    weight: list[float] | None = None
-    pos_weight: list[float] | None = None
-    label_smoothing: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The arguments of a named loss, as in torch."""
+
+    ignore_index: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = Field(None, description="A label to skip.")
+    weight: list[float] | None = Field(None, description="One for each class.")
+    pos_weight: list[float] | None = Field(None, description="Of the positive samples, for each class.")
+    label_smoothing: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="The uniform share.")
 
 
 class Request(Strict):
     """The fields of every kind."""
 
     kind: str
-    data: Annotated[list[Tensors], Field(min_length=1)]
-    dtype: Literal["float32", "float64", "bfloat16"] | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    seed: Seed = 0
-    first_batch: Annotated[int, Field(ge=0), AtMost(2**31 - 1, "For other random numbers, change the seed")] = 0
-    limits: Limits = Field(default_factory=Limits)
-    isolation: Literal["warm", "fresh"] = "warm"
-    tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=32)] = Field(
-        default_factory=list
+    data: list[Batch] = Field(min_length=1, description="The batches.")
+    dtype: Literal["float32", "float64", "bfloat16"] | None = Field(
+        None, description="What to compute in. By default the model's own, unless the job needs more digits."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="The type of device to run on.")
+    seed: Seed = Field(
+        0,
+        description="Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.",
+    )
+    first_batch: Annotated[int, Field(ge=0), AtMost(2**31 - 1, "For other random numbers, change the seed")] = Field(
+        0, description="Batch i draws its random numbers from `seed` and `first_batch + i`."
+    )
+    limits: Limits = Field(default_factory=Limits, description="On memory, files and time, up to the worker's own.")
+    isolation: Literal["warm", "fresh"] = Field("warm", description="`fresh` gives the job a process of its own.")
+    tags: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(
+        default_factory=list, max_length=32, description="To find the job by."
     )
 
     def code(self) -> Iterator[str]:
@@ -80,14 +94,22 @@ class Request(Strict):
 class ModelRequest(Request):
     """The fields of every kind that has a model."""
 
-    model: Model
-    params: Annotated[list[Pattern], Field(min_length=1), FEW_PATTERNS] | None = None
-    mode: Literal["train", "eval"] | None = None
-    autocast: Literal["bfloat16", "float16"] | None = None
-    env: Annotated[dict[VariableName, VariableValue], Field(max_length=200)] | None = None
-    unsent_env: Annotated[
-        str, Field(max_length=2**16, description="Written by the SDK: digests of the names of the variables at home.")
-    ] = ""
+    model: Annotated[Model, Role.MODEL] = Field(description="The model, with its weights.")
+    params: Annotated[list[Pattern], Field(min_length=1), FEW_PATTERNS] | None = Field(
+        None, description="Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient."
+    )
+    mode: Literal["train", "eval"] | None = Field(
+        None, description="By default a module from the SDK stays as it was sent, and any other model is in `eval`."
+    )
+    autocast: Literal["bfloat16", "float16"] | None = Field(
+        None, description="Run the model and the loss under `torch.autocast`, in this dtype."
+    )
+    env: Annotated[dict[VariableName, VariableValue], Field(max_length=200), Role.VARIABLES] | None = Field(
+        None, description="The environment variables that the job gets."
+    )
+    unsent_env: Annotated[str, Role.SET_BY_SDK] = Field(
+        "", max_length=2**16, description="Written by the SDK: digests of the names of the variables at home."
+    )
 
     @field_validator("env")
     @classmethod
@@ -103,10 +125,9 @@ class ModelRequest(Request):
 class FreshNoise(ModelRequest):
     """The kinds of a training step, which with no `seed` draw other random numbers in every job."""
 
-    drawn_seed: Annotated[
-        Seed | None,
-        Field(description="What stands for `seed` in dropout and other noise. Drawn for you if neither is given."),
-    ] = None
+    drawn_seed: Seed | None = Field(
+        None, description="What stands for `seed` in dropout and other noise. Drawn for you if neither is given."
+    )
 
     @property
     def noise_seed(self) -> int:
@@ -128,11 +149,15 @@ class LossRequest(ModelRequest):
 
     needs_loss: ClassVar[bool] = True
 
-    loss: Loss | None = None
-    loss_args: LossArgs | None = None
-    objective: Function | None = None
-    reduction: Literal["mean", "sum"] | None = None
-    output_key: str | None = None
+    loss: Loss | None = Field(None, description="A named loss, or your own `loss(output, target)`.")
+    loss_args: LossArgs | None = Field(None, description="The arguments of a named loss.")
+    objective: Function | None = Field(
+        None, description="In place of `loss`: your `objective(model, batch)`, a scalar."
+    )
+    reduction: Literal["mean", "sum"] | None = Field(
+        None, description="How the batches of your own loss combine, where that cannot be told."
+    )
+    output_key: str | None = Field(None, description="The part of a structured output that the loss reads.")
 
     def code(self) -> Iterator[str]:
         yield from super().code()
@@ -166,14 +191,36 @@ class LossRequest(ModelRequest):
 class WrtRequest(LossRequest):
     """The fields of the kinds that differentiate by the parameters, the input or both."""
 
-    wrt: Wrt = "params"
-    share_of: Annotated[
-        Tensors | None,
-        Field(description="If `data` is a share of a data set, its first batch, by which your own loss is weighed."),
-    ] = None
+    wrt: Wrt = Field("params", description="What the derivative is with respect to.")
+    share_of: Batch | None = Field(
+        None, description="If `data` is a share of a data set, its first batch, by which your own loss is weighed."
+    )
 
     @model_validator(mode="after")
     def _params_apply(self) -> Self:
         if self.wrt == "input" and self.params is not None:
             raise ValueError("params does not apply with wrt='input'")
         return self
+
+
+class MatrixRequest(LossRequest):
+    """The fields of the kinds that are about a curvature matrix."""
+
+    matrix: Matrix = Field("hessian", description="Which curvature matrix of the loss.")
+
+    @model_validator(mode="after")
+    def _matrix_applies(self) -> Self:
+        if self.matrix in ("ggn", "fisher") and (self.objective is not None or self.loss == "model"):
+            raise ValueError(
+                f"matrix: {self.matrix} needs the model's output apart from its loss, which an objective or "
+                "loss='model' hides. Name a loss, or use matrix='hessian'"
+            )
+        return self
+
+
+class IterativeRequest(MatrixRequest):
+    """The fields of the kinds that multiply until a relative residual is below `tol`."""
+
+    tol: Tolerance = Field(1e-4, description="The relative residual to reach.")
+    max_products: Annotated[Count, FEW_PRODUCTS] = Field(1000, description="The most products to spend.")
+    on_unconverged: Literal["raise", "warn"] = Field("raise", description="What to do if `tol` is not reached.")

@@ -1,0 +1,50 @@
+"""The definition of a kind, from which the SDK, the command line, the reference and the OpenAPI description follow."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+from gradserve_common.protocol.fields import Request
+from gradserve_common.protocol.returns import Returns
+from gradserve_common.protocol.roles import FieldForm, form_of
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Each module in `kinds/` has one, as `KIND`. The worker's `sandbox/jobs/` has a runner of the same name.
+
+    Args:
+        request: Its fields. The class's docstring says what the kind does.
+        returns: Its values and tensors.
+        example: The fields, but for `kind`, of a request that runs as plain JSON.
+        in_pieces: Whether a job that ran out of memory may run again with each batch cut into pieces.
+        adds_over_batches: Whether `spread` may share its batches among jobs, and merge the tensors that have its name.
+        row_for_each_sample: Whether its result has one, so that a loader must be read in its data set's order.
+        batch_entries: For a kind with one batch and no model, the entries that the SDK takes in place of `data`, each
+            with its description. The first `required_entries` of them must be given.
+    """
+
+    request: type[Request]
+    returns: type[Returns]
+    _: KW_ONLY
+    example: Mapping[str, Any]
+    in_pieces: bool = False
+    adds_over_batches: bool = False
+    row_for_each_sample: bool = False
+    batch_entries: Mapping[str, str] | None = None
+    required_entries: int = 0
+
+    @cached_property
+    def name(self) -> str:
+        name: str = get_args(self.request.model_fields["kind"].annotation)[0]
+        return name
+
+    @cached_property
+    def forms(self) -> dict[str, FieldForm]:
+        """Of each field but `kind`."""
+        return {name: form_of(field) for name, field in self.request.model_fields.items() if name != "kind"}
+
+    @property
+    def example_request(self) -> dict[str, Any]:
+        return {"kind": self.name, **self.example}

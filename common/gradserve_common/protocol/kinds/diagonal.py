@@ -1,0 +1,24 @@
+"""The kind `diagonal`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gradserve_common.protocol.examples import WITH_LOSS
+from gradserve_common.protocol.fields import FEW_PRODUCTS, MatrixRequest
+from gradserve_common.protocol.kind import Kind
+from gradserve_common.protocol.returns import MatrixReturns, TensorsByName
+
+
+class DiagonalRequest(MatrixRequest):
+    """An estimate of the diagonal of `matrix`."""
+
+    kind: Literal["diagonal"]
+    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = Field(100, description="The most products to spend.")
+
+
+class DiagonalReturns(MatrixReturns):
+    diagonal: TensorsByName = Field(description="Shaped like the parameters.")
+
+
+KIND = Kind(DiagonalRequest, DiagonalReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True)

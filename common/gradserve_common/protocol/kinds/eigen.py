@@ -1,0 +1,32 @@
+"""The kind `eigen`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gradserve_common.protocol.counts import AtMost
+from gradserve_common.protocol.examples import WITH_LOSS
+from gradserve_common.protocol.fields import Count, IterativeRequest
+from gradserve_common.protocol.files import Shards
+from gradserve_common.protocol.kind import Kind
+from gradserve_common.protocol.returns import MatrixReturns, Tensor, TensorsByName
+
+
+class EigenRequest(IterativeRequest):
+    """The `k` most extreme eigenvalues of `matrix`, with their eigenvectors."""
+
+    kind: Literal["eigen"]
+    k: Annotated[Count, AtMost(10_000)] = Field(1, description="How many eigenvalues.")
+    which: Literal["largest", "smallest", "magnitude"] = Field("largest", description="Which end of the spectrum.")
+    preconditioner: Shards | None = Field(None, description="Positive, and shaped like the parameters.")
+    start: Shards | None = Field(None, description="The first Lanczos vector, shaped like the parameters.")
+    eigenvectors: bool = Field(True, description="Whether to return them.")
+
+
+class EigenReturns(MatrixReturns):
+    eigenvalues: Tensor = Field(description="The most extreme first. The record has them too.")
+    residuals: Tensor = Field(description="One for each eigenvalue. The record has them too.")
+    eigenvectors: TensorsByName = Field(None, description="Stacked on a new first axis, if they were asked for.")
+
+
+KIND = Kind(EigenRequest, EigenReturns, example={**WITH_LOSS, "k": 2}, in_pieces=True)

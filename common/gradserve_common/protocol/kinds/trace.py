@@ -1,0 +1,26 @@
+"""The kind `trace`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gradserve_common.protocol.examples import WITH_LOSS
+from gradserve_common.protocol.fields import FEW_PRODUCTS, MatrixRequest
+from gradserve_common.protocol.kind import Kind
+from gradserve_common.protocol.returns import MatrixReturns
+
+
+class TraceRequest(MatrixRequest):
+    """An estimate of the trace of `matrix`, with its standard error."""
+
+    kind: Literal["trace"]
+    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = Field(100, description="The most products to spend.")
+
+
+class TraceReturns(MatrixReturns):
+    trace: float = Field(description="The estimate.")
+    std_error: float = Field(description="Its standard error.")
+    per_parameter: dict[str, float] = Field(description="Each parameter's part of it.")
+
+
+KIND = Kind(TraceRequest, TraceReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True)

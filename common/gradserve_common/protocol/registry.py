@@ -1,0 +1,29 @@
+"""Every kind, found in `kinds/`."""
+
+import operator
+import pkgutil
+from functools import reduce
+from importlib import import_module
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from gradserve_common.protocol import kinds
+from gradserve_common.protocol.fields import Request
+from gradserve_common.protocol.kind import Kind
+
+KINDS: dict[str, Kind] = {
+    module.name: import_module(f"{kinds.__name__}.{module.name}").KIND
+    for module in pkgutil.iter_modules(kinds.__path__)
+}
+
+_ANY_REQUEST: Any = reduce(operator.or_, (kind.request for kind in KINDS.values()))
+JOB_REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[_ANY_REQUEST, Field(discriminator="kind")])
+
+
+def job_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
+    """The JSON schema of a request, in which each kind has its example."""
+    schema = JOB_REQUEST.json_schema(ref_template=ref_template)
+    for kind in KINDS.values():
+        schema["$defs"][kind.request.__name__]["examples"] = [kind.example_request]
+    return schema

@@ -1,0 +1,47 @@
+"""What a field is to a caller, read from its annotation. It decides how the SDK and the command line take the field."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from gradserve_common.protocol.files import File, Shards
+from gradserve_common.protocol.models import Function
+
+
+class Role(Enum):
+    """`Shards`, `Tensors` and `Function` are told by their type. Others are marks: `Annotated[…, Role.BATCH]`."""
+
+    MODEL = auto()
+    BATCH = auto()
+    VARIABLES = auto()
+    SET_BY_SDK = auto()
+    SHARDS = auto()
+    TENSORS = auto()
+    FUNCTION = auto()
+    PLAIN = auto()
+
+
+@dataclass(frozen=True)
+class FieldForm:
+    role: Role
+    is_list: bool
+
+
+_BY_TYPE = {Function: Role.FUNCTION, Shards: Role.SHARDS, File: Role.TENSORS}  # a subclass before its base
+
+
+def form_of(field: FieldInfo) -> FieldForm:
+    parts = [*field.metadata, *_parts(field.annotation)]
+    classes = [part for part in parts if isinstance(part, type)]
+    marked = [part for part in parts if isinstance(part, Role)]
+    typed = [role for base, role in _BY_TYPE.items() if any(issubclass(cls, base) for cls in classes)]
+    return FieldForm([*marked, *typed, Role.PLAIN][0], is_list=list in classes)
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield get_origin(annotation) or annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
