@@ -15,13 +15,28 @@ import traceback as tracebacks
 from collections.abc import Mapping
 from typing import Any
 
+from gradserve_common.protocol.codes import CODES
 from gradserve_common.protocol.text import plain
 
 _UNSHOWN_PACKAGES = ("gradserve", "gradserve_common", "IPython", "asyncio", "contextlib", "torch")
 
 
 class GradserveError(Exception):
-    """The root of everything that the SDK raises."""
+    """The root of everything that the SDK raises.
+
+    Args:
+        message: What happened.
+        code: What kind of thing it is, such as `invalid_data`. By default, that of the class.
+        details: The figures in the message, as plain values.
+
+    Example:
+        ```python
+        try:
+            client.grad(model, batch, loss="mse")
+        except gradserve.GradserveError as error:
+            print(error.code, error.details)
+        ```
+    """
 
     code = "error"
 
@@ -48,7 +63,21 @@ class GradserveError(Exception):
 
 
 class RequestError(GradserveError):
-    """`status` is the refusal's HTTP status, or None if nothing was sent."""
+    """The service refused a request, or the SDK would not send it.
+
+    Args:
+        message: What is wrong with it.
+        status: The refusal's HTTP status, or None if nothing was sent.
+        **fields: `code` and `details`.
+
+    Example:
+        ```python
+        try:
+            client.grad(model, batch, loss="mse")
+        except gradserve.RequestError as error:
+            print(error.status, error.code)
+        ```
+    """
 
     code = "invalid_request"
 
@@ -64,7 +93,25 @@ class Unreachable(GradserveError):
 
 
 class JobError(GradserveError):
-    """`where` is the innermost frame of your own code. `retryable` means that sending the job again may work."""
+    """The job was accepted, and has no result.
+
+    Args:
+        message: What happened.
+        job_id: The job's id.
+        hint: What to do.
+        retryable: Whether sending the job again may work.
+        where: The innermost frame of your own code: its `file`, `line`, `function` and `code`.
+        traceback: From the worker.
+        **fields: `code` and `details`.
+
+    Example:
+        ```python
+        try:
+            client.grad(model, batch, loss="mse")
+        except gradserve.JobError as error:
+            print(error.where, error.hint)
+        ```
+    """
 
     def __init__(
         self,
@@ -80,6 +127,10 @@ class JobError(GradserveError):
         super().__init__(message, **fields)
         self.job_id, self.hint, self.retryable, self.where, self.traceback = job_id, hint, retryable, where, traceback
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.code = next((code for code, row in CODES.items() if row.exception == cls.__name__), cls.code)
+
     def __str__(self) -> str:
         return described(self.message, self.where, self.hint)
 
@@ -87,103 +138,69 @@ class JobError(GradserveError):
 class InvalidModel(JobError):
     """The model, its code or its weights cannot be used."""
 
-    code = "invalid_model"
-
 
 class InvalidData(JobError):
     """A batch or a vector does not fit the model or the loss."""
-
-    code = "invalid_data"
 
 
 class ModelError(JobError):
     """Your code raised, or tripped an assert on the device."""
 
-    code = "model_error"
-
 
 class Crashed(JobError):
     """The job died of a signal, or exited with no result."""
-
-    code = "crashed"
 
 
 class OutOfMemory(JobError):
     """The job passed its limit, on the host or on the device."""
 
-    code = "out_of_memory"
-
 
 class JobTimeout(JobError):
     """The job passed its time limit. `where` is the line that it was on."""
-
-    code = "timeout"
 
 
 class BackwardRecursion(JobError):
     """A hook or a `backward` re-enters itself."""
 
-    code = "backward_recursion"
-
 
 class FreedStorage(JobError):
     """A tensor was used after its storage was freed."""
-
-    code = "freed_storage"
 
 
 class NotConverged(JobError):
     """A solver did not reach its tolerance."""
 
-    code = "not_converged"
-
 
 class NotInvertible(JobError):
     """An input that was rebuilt from its output has drifted."""
-
-    code = "not_invertible"
 
 
 class NonFinite(JobError):
     """A NaN or an infinity arose."""
 
-    code = "non_finite"
-
 
 class NotDifferentiable(JobError):
     """The derivative that was asked for does not exist, or autograd cannot reach it."""
-
-    code = "not_differentiable"
 
 
 class SandboxViolation(JobError):
     """The code tried the network, a process or a file that is not its own."""
 
-    code = "sandbox_violation"
-
 
 class StorageFull(JobError):
     """There is no room for the result."""
-
-    code = "storage_full"
 
 
 class DeviceError(JobError):
     """The device failed, in each attempt."""
 
-    code = "device_error"
-
 
 class WorkerLost(JobError):
     """The worker was lost, in each attempt."""
 
-    code = "worker_lost"
-
 
 class InternalError(JobError):
     """The service failed, in each attempt."""
-
-    code = "internal"
 
 
 class Canceled(JobError):

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from structlog.contextvars import bind_contextvars
 
-from gradserve_common.protocol.errors import REFUSAL_STATUS, Problem, Refusal
+from gradserve_common.protocol.errors import Problem, Refusal
 from gradserve_common.protocol.faults import invalid_request
 from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.buckets.s3_access import S3Refuses
@@ -40,7 +40,7 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
         return page
     if refusal.code == "unauthorized" and (address := page_with(request.scope["path"])) and is_browser_opening(request):
         return RedirectResponse(address, 303)
-    status = REFUSAL_STATUS[refusal.code]
+    status = refusal.status
     body = Problem(
         title=HTTPStatus(status).phrase,
         status=status,

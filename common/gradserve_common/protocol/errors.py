@@ -5,25 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-REFUSAL_STATUS = {
-    "invalid_request": 422,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "method_not_allowed": 405,
-    "conflict": 409,
-    "blob_missing": 409,
-    "result_evicted": 410,
-    "too_large": 413,
-    "queue_full": 429,
-    "internal": 500,
-    "unavailable": 503,
-    "storage_full": 507,
-}
-
-# Failures that are ours and not the job's, so that another attempt may work.
-RETRIED = frozenset({"device_error", "worker_lost", "internal"})
-RETRYABLE = RETRIED | {"storage_full", "blob_missing"}
+from gradserve_common.protocol.codes import WarningCode, about
 
 
 class Problem(BaseModel):
@@ -43,6 +25,7 @@ class Refusal(Exception):
     def __init__(self, code: str, message: str, **details: Any) -> None:
         super().__init__(message)
         self.code, self.message, self.details = code, message, details
+        self.status = about(code).status or 500
 
 
 class Where(BaseModel):
@@ -74,20 +57,30 @@ class JobFailure(Exception):
         self.code, self.message, self.hint, self.details = code, message, hint, details
 
     def info(self) -> ErrorInfo:
-        retryable = self.code in RETRYABLE
+        retryable = about(self.code).retryable
         return ErrorInfo(
             code=self.code, message=self.message, hint=self.hint, retryable=retryable, details=self.details
         )
 
 
 class JobWarning(UserWarning):
-    """Something to know about a job's answer. `code` says what kind of thing."""
+    """Something to know about a job's answer. `code` says what kind of thing.
+
+    Args:
+        message: What to know.
+        code: One of those that the manual lists under Errors, such as `unreached`.
+
+    Example:
+        ```python
+        warnings.simplefilter("error", gradserve.JobWarning)
+        ```
+    """
 
     def __init__(self, message: str, code: str = "other") -> None:
         super().__init__(message)
         self.code = code
 
 
-def warn(code: str, message: str) -> None:
+def warn(code: WarningCode, message: str) -> None:
     """From inside a job, for its record."""
     warnings.warn(JobWarning(message, code), stacklevel=2)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 
-from gradserve_common.protocol.errors import REFUSAL_STATUS, Refusal
+from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.text import plain
 from gradserve_service.dashboard import wording
 from gradserve_service.dashboard.addresses import list_address
@@ -41,7 +41,7 @@ def render(request: Request, template: str, status: int = 200, /, **shown: Any) 
 
 
 def refusal_page(request: Request, refusal: Refusal) -> Response:
-    status = REFUSAL_STATUS[refusal.code]
+    status = refusal.status
     if refusal.code == "unauthorized":
         request.scope["state"].pop("session", None)  # its key may have been revoked in mid-request
         return render(request, "sign_in.html", status)

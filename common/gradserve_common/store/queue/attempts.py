@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import structlog
 
-from gradserve_common.protocol.errors import RETRIED, JobFailure
+from gradserve_common.protocol.codes import about
+from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import MIB
 from gradserve_common.store.blobs.room import HOW_TO_MAKE_ROOM, QUOTA_SETTING, Room
@@ -77,7 +78,7 @@ class Attempts:
         return await self._finish(claim, progress, ending, "synced")
 
     async def _finish(self, claim: Claim, progress: Progress, ending: Ending, result_state: str) -> str | None:
-        verdict = "succeeded" if ending.error is None else "retry" if ending.error.code in RETRIED else "failed"
+        verdict = "succeeded" if ending.error is None else "retry" if about(ending.error.code).retried else "failed"
         peak_mib, outcome = ending.stats.peak_memory_mib, ending.model_dump_json()
         answer: tuple[str, str] | None = await self._database.run(
             "finish",

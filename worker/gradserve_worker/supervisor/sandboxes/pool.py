@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from gradserve_common.protocol.codes import about
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.settings import Settings
 from gradserve_worker.messages import Done
@@ -18,11 +19,7 @@ from gradserve_worker.supervisor.sandboxes.spares import SPARES, Spares, Startin
 from gradserve_worker.supervisor.sandboxes.zygote import Zygote
 
 CLEAN_UP_SECONDS = 5
-REST_SECONDS = 0.2  # longer than the gaps in a loop of jobs, which its warm sandbox serves
-# Errors that the sandbox raises in good order. After any other, it is not used again.
-HARMLESS = frozenset(
-    {"invalid_model", "invalid_data", "non_finite", "not_converged", "not_invertible", "not_differentiable"}
-)
+REST_SECONDS = 0.2
 
 
 class Sandboxes:
@@ -73,7 +70,9 @@ class Sandboxes:
 
     def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, manner: Manner) -> None:
         """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""
-        is_sound = done.restart in (None, "used_process") and (done.error is None or done.error.code in HARMLESS)
+        is_sound = done.restart in (None, "used_process") and (
+            done.error is None or about(done.error.code).keeps_sandbox
+        )
         if job and is_sound and not (sandbox.has_own_code or sandbox.imports or manner.blocking):
             self._drop_warm()
             self._warm = job._replace(model=None), asyncio.create_task(once_ready(sandbox, CLEAN_UP_SECONDS))
