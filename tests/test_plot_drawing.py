@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from gradserve_common.plots.drawing import draw
 from gradserve_common.plots.figure import figure_of
-from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.plots import MAX_POINTS, read_plot, thinned
 from gradserve_common.store.queue.views import to_record
 from gradserve_common.wire import tensors
+from gradserve_common.wire.gradient_flow import gradient_flow
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -1,10 +1,7 @@
 """Every setting of the service and the worker. Each is read from a `GRADSERVE_*` variable."""
 
-import ipaddress
 import os
 import re
-import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, urlsplit
@@ -100,22 +97,6 @@ class Settings(BaseSettings):
         """Where this machine reaches its own service."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
-    def listen(self, has_stored_keys: Callable[[], bool] = lambda: False) -> socket.socket:
-        """The service's socket."""
-        if not (self.api_keys or is_loopback(self.host) or has_stored_keys()):
-            raise Misconfigured(
-                f"A job runs its sender's code, so with no key the service listens on loopback only, not on "
-                f"{self.host}. Make one with `gradserve keys create TENANT`, on the same --data-dir or "
-                "GRADSERVE_REDIS_URL, or set GRADSERVE_API_KEYS=TENANT:KEY."
-            )
-        try:
-            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            return socket.create_server((self.host, self.port), family=family, backlog=2048)
-        except OSError as error:
-            raise Misconfigured(
-                f"Cannot listen on {self.host}:{self.port}: {error.strerror}. Choose another --host or --port."
-            ) from None
-
 
 class Misconfigured(Exception):
     """This process cannot start as it is set up. The message says what to change."""
@@ -156,13 +137,6 @@ def _with_password(url: str, password: str) -> str:
     parts = urlsplit(url)
     address = f"{parts.username or ''}:{quote(password, safe='')}@{parts.netloc.rpartition('@')[2]}"
     return parts._replace(netloc=address).geturl()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _parse_keys(text: SecretStr | None) -> dict[str, str]:

@@ -7,6 +7,7 @@ import structlog
 import uvicorn
 
 from gradserve_common.descriptors import raise_descriptor_limit
+from gradserve_common.listening import listen
 from gradserve_common.logs import configure_logging, log_refusal
 from gradserve_common.settings import MISCONFIGURED, Misconfigured, load_settings
 from gradserve_common.store import check_configured
@@ -23,7 +24,7 @@ def main() -> None:
     if sys.argv[1:]:
         listener = socket.socket(fileno=int(sys.argv[1]))
     else:
-        listener = settings.listen(lambda: keys_at_start(settings).closed)
+        listener = listen(settings, lambda: keys_at_start(settings).closed)
     structlog.get_logger().info("listening", host=settings.host, port=listener.getsockname()[1])
     config = uvicorn.Config(
         create_app(settings),

@@ -7,9 +7,9 @@ import structlog
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store import Store
-from gradserve_common.store.buckets.bucket import BucketDown
 from gradserve_common.store.confirming import confirm
-from gradserve_common.store.database import RETRY_SECONDS, DatabaseDown
+from gradserve_common.store.database import RETRY_SECONDS
+from gradserve_common.store.errors import BucketDown, DatabaseDown
 
 PATIENCE_SECONDS = 5  # for a Redis that is restarting
 log = structlog.get_logger()

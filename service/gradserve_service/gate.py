@@ -8,10 +8,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gradserve_common.listening import is_loopback
 from gradserve_common.protocol.errors import Refusal
-from gradserve_common.settings import is_loopback
 from gradserve_common.store.access.sessions import Session
-from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_service.context import Context
 from gradserve_service.dashboard.addresses import OPEN_PAGES, is_page
 from gradserve_service.dashboard.credentials import session_of

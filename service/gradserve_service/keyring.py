@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradserve_common.settings import Settings, is_loopback
+from gradserve_common.listening import is_loopback
+from gradserve_common.settings import Settings
 from gradserve_common.store.access.keys import KEYLESS_TENANT, TRUST_SECONDS, Keys, KeyTable
 from gradserve_common.store.access.sessions import Session
 from gradserve_common.store.database import Database

@@ -15,9 +15,8 @@ from structlog.contextvars import bind_contextvars
 
 from gradserve_common.protocol.errors import Problem, Refusal
 from gradserve_common.protocol.faults import invalid_request
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.buckets.s3_access import S3Refuses
-from gradserve_common.store.database import DatabaseDown, DatabaseUntrusted
+from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown, DatabaseUntrusted
 from gradserve_service.dashboard.addresses import is_page, page_with
 from gradserve_service.dashboard.credentials import is_browser_opening
 from gradserve_service.dashboard.rendering import refusal_page

@@ -6,8 +6,7 @@ from fastapi import Request
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.records import RETENTION_HEADER, Retention
-from gradserve_common.store.buckets.bucket import BucketDown
-from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.errors import BucketDown, DatabaseDown
 from gradserve_service.context import caller
 
 

@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from starlette.background import BackgroundTask
 
 from gradserve_common.protocol.records import JobRecord, JobReply
-from gradserve_common.store.buckets.bucket import BucketDown
+from gradserve_common.store.errors import BucketDown
 from gradserve_common.store.queue.changes import Watch
 from gradserve_service.context import caller
 from gradserve_service.retention import note_download, retention

@@ -14,7 +14,8 @@ from gradserve.admin.first_start import main
 from gradserve.admin.health import worker_fault
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import open_store
-from gradserve_common.store.database import Database, DatabaseDown, DatabaseUntrusted, check_certificates
+from gradserve_common.store.database import Database, check_certificates
+from gradserve_common.store.errors import DatabaseDown, DatabaseUntrusted
 from tests.cluster import eventually, free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs `openssl` on PATH")

@@ -25,9 +25,10 @@ from gradserve_common.store import check_configured, open_store
 from gradserve_common.store.blobs.index import Incoming
 from gradserve_common.store.buckets import cache as cache_module
 from gradserve_common.store.buckets import open_bucket, s3
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull, blob_key, result_key
+from gradserve_common.store.buckets.bucket import blob_key, result_key
 from gradserve_common.store.buckets.cache import Cache, Corrupt
-from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.database import Database
+from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown
 from gradserve_common.store.sweeping import sweep_old, sweep_strays
 from gradserve_service.app import create_app
 from tests.cluster import eventually, free_port

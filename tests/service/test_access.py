@@ -1,5 +1,6 @@
 import pytest
 
+from gradserve_common.listening import listen
 from gradserve_common.settings import Misconfigured, Settings, load_settings
 from tests.service.line_job import BOB, SOURCE, digest, job, refusal, send
 
@@ -78,7 +79,7 @@ def test_a_full_queue_is_its_tenants_alone_and_frees_as_jobs_leave(idle):
 
 def test_without_keys_only_loopback_is_listened_on():
     with pytest.raises(Misconfigured, match="GRADSERVE_API_KEYS"):
-        Settings(host="0.0.0.0", port=0).listen()
+        listen(Settings(host="0.0.0.0", port=0), has_stored_keys=lambda: False)
 
 
 @pytest.mark.parametrize(

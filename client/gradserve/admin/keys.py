@@ -10,7 +10,8 @@ from gradserve.admin.deployment import deployment
 from gradserve.errors import RequestError, Unreachable
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store.access.keys import Key, Keys
-from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.database import Database
+from gradserve_common.store.errors import DatabaseDown
 
 __all__ = ["Key", "create_key", "list_keys", "revoke_key"]
 

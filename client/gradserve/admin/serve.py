@@ -17,6 +17,7 @@ from gradserve.admin.children import Child, adopt_orphans, reap
 from gradserve.admin.data_folder import DataFolder
 from gradserve.admin.expecting import Expectation
 from gradserve.admin.redis import EmbeddedRedis, socket_folder
+from gradserve_common.listening import listen
 from gradserve_common.liveness import STOP_SIGNALS, StopRequests
 from gradserve_common.logs import configure_logging
 from gradserve_common.settings import MISCONFIGURED, Misconfigured, Settings, load_settings
@@ -43,7 +44,7 @@ def serve(
             machine = Machine(keep_going)
             try:
                 machine.start_storage(settings, stack)
-                listener = stack.enter_context(settings.listen(lambda: _has_keys(settings)))
+                listener = stack.enter_context(listen(settings, lambda: _has_keys(settings)))
                 machine.start_worker()
                 key = machine.find_key(settings) if own_key else None
                 assert settings.redis_url is not None

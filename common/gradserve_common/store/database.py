@@ -3,18 +3,19 @@
 import asyncio
 import hashlib
 import ssl
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import cache
 from importlib.resources import files
 from typing import Any, Self, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
 import structlog
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Connection, Redis
 from redis.exceptions import NoScriptError, OutOfMemoryError, RedisError
 
 from gradserve_common.settings import Misconfigured
-from gradserve_common.store.buckets.bucket import BucketFull
+from gradserve_common.store.errors import DatabaseDown, DatabaseFull, DatabaseUntrusted
 
 T = TypeVar("T")
 Wait = tuple[str, float]  # for a list to get an item, for at most so many seconds
@@ -26,18 +27,6 @@ HUB_LINE = "GRADSERVE_REDIS_URL from the hub's /secrets/redis/worker.env"
 SPEAK_TLS = f"If this Redis speaks TLS, write rediss://; for docker-compose.hub.yml, copy {HUB_LINE}"
 ASK_THE_HUB = f"Copy {HUB_LINE} again. To use another address, add it to the hub's GRADSERVE_REDIS_HOSTS"
 NAME_THE_CA = "For a private CA, add ?ssl_ca_certs=FILE to GRADSERVE_REDIS_URL"
-
-
-class DatabaseDown(Exception):
-    """Redis did not do what it was asked."""
-
-
-class DatabaseFull(DatabaseDown, BucketFull):
-    """Redis has no room, on its disk or in its memory."""
-
-
-class DatabaseUntrusted(DatabaseDown):
-    """Redis's certificate is not good. The text names no address, so it may be shown to anyone."""
 
 
 class Database:
@@ -59,35 +48,44 @@ class Database:
         """With `after`, Redis runs the script as soon as that wait is over, with no round trip in between."""
         sha, text = _script(script)
         waits = [("BLPOP", *after)] if after else []
+        async with self.connection() as connection:
+            try:
+                return await _last_answer(connection, *waits, ("EVALSHA", sha, 0, *arguments))
+            except NoScriptError:
+                return await _last_answer(connection, ("EVAL", text, 0, *arguments))
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        """For `REPLY_SECONDS` at most. Not redis-py's client, which would send a script twice on its own."""
+        pool = self.redis.connection_pool
         try:
             async with asyncio.timeout(REPLY_SECONDS):
+                connection = await pool.get_connection()
                 try:
-                    return await self._exchange([*waits, ("EVALSHA", sha, 0, *arguments)])
-                except NoScriptError:
-                    return await self._exchange([("EVAL", text, 0, *arguments)])
+                    yield connection
+                except BaseException:
+                    await connection.disconnect(nowait=True)  # an answer may still be on its way
+                    raise
+                finally:
+                    await pool.release(connection)
         except (RedisError, OSError) as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                fault = "it is for another host" if "mismatch" in str(error) else _verdict(str(error))
-                raise DatabaseUntrusted(f"Redis's certificate is not trusted: {fault}. {self._tls_advice}") from error
-            if self._is_plain and isinstance(error.__context__, ConnectionResetError):
-                raise DatabaseDown(f"{error}. {SPEAK_TLS}") from error
-            if "OOM command not allowed" in str(error) or isinstance(error, OutOfMemoryError):
-                raise DatabaseFull("Redis has reached its maxmemory") from error
-            kind = DatabaseFull if "No space left" in str(error) else DatabaseDown
-            raise kind(str(error) or f"no answer in {REPLY_SECONDS} s") from error
+            raise self._meaning(error) from error
 
-    async def _exchange(self, commands: Sequence[tuple[Any, ...]]) -> Any:
-        """The last command's answer. Not through redis-py's client, which would send a script twice on its own."""
-        pool = self.redis.connection_pool
-        connection = await pool.get_connection()
-        try:
-            await connection.send_packed_command(connection.pack_commands(commands))
-            return [await connection.read_response() for _ in commands][-1]
-        except BaseException:
-            await connection.disconnect(nowait=True)  # an answer may still be on its way
-            raise
-        finally:
-            await pool.release(connection)
+    def _meaning(self, error: Exception) -> DatabaseDown:
+        text = str(error) or f"no answer in {REPLY_SECONDS} s"
+        if "CERTIFICATE_VERIFY_FAILED" in text:
+            fault = "it is for another host" if "mismatch" in text else _verdict(text)
+            return DatabaseUntrusted(f"Redis's certificate is not trusted: {fault}. {self._tls_advice}")
+        if self._is_plain and isinstance(error.__context__, ConnectionResetError):
+            return DatabaseDown(f"{text}. {SPEAK_TLS}")
+        if "OOM command not allowed" in text or isinstance(error, OutOfMemoryError):
+            return DatabaseFull("Redis has reached its maxmemory")
+        return DatabaseFull(text) if "No space left" in text else DatabaseDown(text)
+
+
+async def _last_answer(connection: Connection, *commands: tuple[Any, ...]) -> Any:
+    await connection.send_packed_command(connection.pack_commands(commands))
+    return [await connection.read_response() for _ in commands][-1]
 
 
 def check_certificates(url: str) -> None:

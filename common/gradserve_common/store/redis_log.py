@@ -11,9 +11,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ResponseError
 
-from gradserve_common.store.database import REPLY_SECONDS, Database, DatabaseDown, DatabaseFull, pairs
+from gradserve_common.store.database import REPLY_SECONDS, Database, pairs
+from gradserve_common.store.errors import DatabaseDown
 
 Ask = Callable[..., Awaitable[list[Any]]]
 
@@ -97,7 +98,6 @@ class RedisLog:
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[Ask]:
         """Gives a way to send several commands at once. An answer may be a `ResponseError`."""
-        pool = self._database.redis.connection_pool
 
         async def answer() -> Any:
             try:
@@ -109,19 +109,8 @@ class RedisLog:
             await connection.send_packed_command(connection.pack_commands(commands))
             return [await answer() for _ in commands]
 
-        try:
-            async with asyncio.timeout(REPLY_SECONDS):
-                connection = await pool.get_connection()
-                try:
-                    yield ask
-                except BaseException:
-                    await connection.disconnect(nowait=True)  # an answer may still be on its way
-                    raise
-                finally:
-                    await pool.release(connection)
-        except (RedisError, OSError) as error:
-            kind = DatabaseFull if "No space left" in str(error) else DatabaseDown
-            raise kind(str(error) or f"no answer in {REPLY_SECONDS} s") from error
+        async with self._database.connection() as connection:
+            yield ask
 
 
 async def _switch(ask: Ask) -> None:

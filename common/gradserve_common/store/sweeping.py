@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store import Store
-from gradserve_common.store.buckets.bucket import BucketDown, file_key
+from gradserve_common.store.buckets.bucket import file_key
 from gradserve_common.store.buckets.s3 import S3
+from gradserve_common.store.errors import BucketDown
 
 IDLE_UPLOAD_SECONDS = 900  # well past the time for which a live upload repeats a part
 

@@ -12,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from gradserve_common.protocol.errors import ErrorInfo
 from gradserve_common.protocol.records import JobRecord
-from gradserve_common.store.buckets.bucket import Bucket, BucketDown, log_key
+from gradserve_common.store.buckets.bucket import Bucket, log_key
+from gradserve_common.store.errors import BucketDown
 from gradserve_common.store.queue.views import HEADLINES
 from gradserve_service.dashboard.wording import brief, clip
 

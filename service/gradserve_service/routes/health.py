@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.records import WorkerList
 from gradserve_common.store.buckets.s3_access import S3Down
-from gradserve_common.store.database import DatabaseUntrusted
+from gradserve_common.store.errors import DatabaseUntrusted
 from gradserve_service.context import caller
 
 router = APIRouter(tags=["service"])

@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.records import JobPage, JobRecord, JobReply, Status
-from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_service.context import Context, caller
 from gradserve_service.openapi import PREFER
 from gradserve_service.queries import allow_only

@@ -6,7 +6,7 @@ import structlog
 from fastapi import APIRouter, Request, Response
 
 from gradserve_common.protocol.records import JobReply
-from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.jobs import new_job_id
 from gradserve_service.confirming import confirm_or_refuse
 from gradserve_service.context import caller

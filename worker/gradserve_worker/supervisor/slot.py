@@ -17,7 +17,8 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Progress, WorkerInfo
 from gradserve_common.settings import Misconfigured, Settings
 from gradserve_common.store import Store
-from gradserve_common.store.database import DatabaseDown, persist, persist_while
+from gradserve_common.store.database import persist, persist_while
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.attempts import Claim
 from gradserve_common.store.queue.views import Ending
 from gradserve_worker.supervisor.attempt.attempt import Attempt

@@ -10,10 +10,10 @@ from torch import Tensor
 from gradserve._composite.spread.shares import Spread
 from gradserve._results.base import Result
 from gradserve.errors import RequestError
-from gradserve_common.plots.gradient_flow import TITLE, gradient_flow
 from gradserve_common.protocol.plots import read_plot, write_plot
 from gradserve_common.protocol.records import JobRecord, Progress, Stats, TensorInfo
 from gradserve_common.protocol.reports import worse
+from gradserve_common.wire.gradient_flow import TITLE, gradient_flow
 from gradserve_common.wire.trees import Tree, flatten, rebuild
 
 

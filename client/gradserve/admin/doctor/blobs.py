@@ -11,9 +11,9 @@ from tempfile import TemporaryFile
 from gradserve.admin.doctor.findings import Finding
 from gradserve_common.settings import GIB, Misconfigured, Settings
 from gradserve_common.store.buckets import folder_at, open_bucket
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.buckets.s3_signing import has_own_keys
+from gradserve_common.store.errors import BucketDown, BucketFull
 
 SECONDS = 20
 STUCK = "Check GRADSERVE_BLOB_URL, and that its disk or its S3 server answers."

@@ -16,9 +16,11 @@ from gradserve.admin import CannotStart
 from gradserve.admin.doctor.findings import Finding
 from gradserve.admin.doctor.slots import check_slots
 from gradserve.admin.redis import EmbeddedRedis
+from gradserve_common.listening import is_loopback
 from gradserve_common.protocol.records import WorkerInfo
-from gradserve_common.settings import Settings, is_loopback
-from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.settings import Settings
+from gradserve_common.store.database import Database
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.workers import Workers
 from gradserve_common.store.redis_log import CONSENT, CONSENT_OPTION, may_switch
 

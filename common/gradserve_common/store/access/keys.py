@@ -21,7 +21,8 @@ from pydantic import BaseModel, Field
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.settings import TENANT, Misconfigured, Settings
-from gradserve_common.store.database import RETRY_SECONDS, Database, DatabaseDown, pairs
+from gradserve_common.store.database import RETRY_SECONDS, Database, pairs
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.redis_log import RedisLog
 
 VERSION = 1

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, storage_errors
 from gradserve_common.store.buckets.folder import Folder
 from gradserve_common.store.buckets.stamps import SMALL_BYTES, Corrupt, Stamp, Stamps, has_sha256, stamp_of
-from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.database import Database
+from gradserve_common.store.errors import DatabaseDown
 
 # The service has hashed what it stores. For a while, a receipt in Redis saves the worker from doing so again.
 RECEIPT_FROM_BYTES, RECEIPT_SECONDS = 2**20, 300

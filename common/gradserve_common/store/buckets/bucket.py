@@ -1,4 +1,4 @@
-"""What every bucket does, how its files are named, and how it fails."""
+"""What every bucket does, and how its files are named."""
 
 import asyncio
 import errno
@@ -16,6 +16,7 @@ from obstore.store import ObjectStore
 
 from gradserve_common.store.buckets.drafts import Drafts
 from gradserve_common.store.buckets.stamps import Stamp
+from gradserve_common.store.errors import BucketDown, BucketFull
 
 T = TypeVar("T")
 
@@ -38,14 +39,6 @@ def result_key(tenant: str, job_id: str, attempt: int) -> str:
 
 def log_key(tenant: str, job_id: str, attempt: int) -> str:
     return file_key(tenant, "logs", f"{job_id}.{attempt}")
-
-
-class BucketDown(Exception):
-    """The blob storage did not do what it was asked."""
-
-
-class BucketFull(BucketDown):
-    """The disk has no room."""
 
 
 @contextmanager

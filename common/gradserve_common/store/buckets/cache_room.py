@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gradserve_common.store.buckets.bucket import LAYOUT, BucketFull
+from gradserve_common.store.buckets.bucket import LAYOUT
+from gradserve_common.store.errors import BucketFull
 
 PARTIAL = ".part"
 BLOCK_BYTES = 4096

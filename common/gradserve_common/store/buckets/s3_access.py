@@ -13,7 +13,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from gradserve_common.settings import Misconfigured
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
+from gradserve_common.store.errors import BucketDown, BucketFull
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig

@@ -11,8 +11,9 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import MIB
 from gradserve_common.store.blobs.room import HOW_TO_MAKE_ROOM, QUOTA_SETTING, Room
-from gradserve_common.store.buckets.bucket import Bucket, BucketDown, result_key
-from gradserve_common.store.database import Database, DatabaseDown, Wait, pairs
+from gradserve_common.store.buckets.bucket import Bucket, result_key
+from gradserve_common.store.database import Database, Wait, pairs
+from gradserve_common.store.errors import BucketDown, DatabaseDown
 from gradserve_common.store.queue.tickets import Pool, Tickets
 from gradserve_common.store.queue.views import Ending
 

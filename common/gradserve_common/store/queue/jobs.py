@@ -15,7 +15,8 @@ from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord, Retention
 from gradserve_common.store.blobs.index import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
-from gradserve_common.store.database import Database, DatabaseDown
+from gradserve_common.store.database import Database
+from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.tickets import Tickets
 from gradserve_common.store.queue.views import VERSION, to_record
 

@@ -16,7 +16,8 @@ from typing import Literal, Self, get_args
 from docket import Docket, Worker
 from redis.exceptions import RedisError, ResponseError
 
-from gradserve_common.store.database import REPLY_SECONDS, DatabaseDown
+from gradserve_common.store.database import REPLY_SECONDS
+from gradserve_common.store.errors import DatabaseDown
 
 Pool = Literal["cpu", "cuda"]
 TASK = "ticket"

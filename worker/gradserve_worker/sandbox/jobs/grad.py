@@ -1,7 +1,7 @@
 """The gradient of the loss, by the parameters, the input or both."""
 
-from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.kinds.grad import GradRequest
+from gradserve_common.wire.gradient_flow import gradient_flow
 from gradserve_curvature import DataLoss, Derivative, gradient, per_sample_gradient
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches

@@ -1,7 +1,7 @@
 """The gradient at the outputs of chosen modules, and at whatever the model's own `Taps` watch."""
 
-from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.kinds.probe import ProbeRequest
+from gradserve_common.wire.gradient_flow import gradient_flow
 from gradserve_common.wire.trees import flatten
 from gradserve_curvature import DataLoss, Derivative, gradient
 from gradserve_worker.sandbox.job import Job, Outcome

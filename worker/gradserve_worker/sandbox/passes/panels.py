@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradserve_common.plots.by_layer import combined, grouped_by_layer
 from gradserve_common.protocol.plots import MAX_SERIES, Level, Panel, Series, label, thinned
+from gradserve_common.wire.by_layer import combined, grouped_by_layer
 
 MATRIX_NAMES = {"hessian": "Hessian", "ggn": "GGN", "fisher": "Fisher", "empirical_fisher": "empirical Fisher"}
 

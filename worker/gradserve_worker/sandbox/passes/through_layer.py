@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from gradserve_common.plots.gradient_flow import gradient_flow
 from gradserve_common.protocol.fields import LossRequest
+from gradserve_common.wire.gradient_flow import gradient_flow
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataError, DataLoss, Derivative, gradient
 from gradserve_worker.sandbox.job import Job, Outcome

@@ -12,14 +12,14 @@ from gradserve_common.protocol.records import Stats
 from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
-from gradserve_common.store.database import DatabaseDown, persist
+from gradserve_common.store.buckets.s3 import S3
+from gradserve_common.store.database import persist
+from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown
 from gradserve_common.store.queue.attempts import Claim
 from gradserve_common.store.queue.views import Ending
 from gradserve_worker.memory import name_vectors
 from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.attempt.execution import Execution
-from gradserve_worker.supervisor.attempt.files import JobFiles
 from gradserve_worker.supervisor.attempt.reruns import Manner, run_with_reruns
 from gradserve_worker.supervisor.attempt.vetting import vetted
 from gradserve_worker.supervisor.machine.allowance import allowance
@@ -28,6 +28,10 @@ from gradserve_worker.supervisor.sandboxes.habits import SLOW_IMPORT_SECONDS, Li
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.heap import Outline, by_sizes, outline_of
 from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
+from gradserve_worker.supervisor.storage.blobs import JobBlobs
+from gradserve_worker.supervisor.storage.log import JobLog
+from gradserve_worker.supervisor.storage.result import JobResult
+from gradserve_worker.supervisor.storage.transfers import Transfers
 
 REPORT_SECONDS = 0.2  # also how soon a job that was canceled stops
 LOG_SECONDS = 1.0
@@ -38,8 +42,10 @@ class Attempt:
     def __init__(self, claim: Claim, device: Device, settings: Settings, store: Store, sandboxes: Sandboxes) -> None:
         self._claim, self._device, self._settings, self._store = claim, device, settings, store
         self._sandboxes = sandboxes
-        self._files = JobFiles(claim, store)
-        self._execution = Execution(self._files, sandboxes.threads)
+        transfers = Transfers(claim, store.bucket, store.blobs) if isinstance(store.bucket, S3) else None
+        self._blobs, self._result = JobBlobs(claim, store, transfers), JobResult(claim, store, transfers)
+        self._log = JobLog(claim, store)
+        self._execution = Execution(self._blobs, self._result, transfers, sandboxes.threads)
         self._waited_s = 0.0  # for sandboxes, as while CUDA starts
 
     async def run(self) -> Ending:
@@ -51,14 +57,15 @@ class Attempt:
             await self._execute(ending)
         except Exception as error:
             ending.error = self._explain(error).info()
-            await self._files.opened.find_other_losses()
+            await self._blobs.find_other_losses()
         finally:
             reporting.cancel()
         ending.stats.run_s = round(time.monotonic() - started - self._waited_s, 6)
         ending = vetted(ending)
         status = await persist(lambda: self._store.attempts.finish(self._claim, self._execution.progress, ending))
         if status != "succeeded":
-            await self._files.withdraw()
+            await self._result.withdraw()
+            await self._log.delete_if_forgotten()
         self._log_end(status, ending)
         return ending
 
@@ -74,7 +81,7 @@ class Attempt:
             log.info("job ended", status=status, code=code, **figures)
 
     async def _execute(self, ending: Ending) -> None:
-        text = await self._files.request()
+        text = await self._blobs.request()
         request = JOB_REQUEST.validate_json(text)
         allowed, lowered = allowance(request.limits, self._device, self._settings)
         ending.add_warnings(dict.fromkeys(lowered, "lower_limit"))
@@ -82,13 +89,13 @@ class Attempt:
 
         async def run(manner: Manner) -> Done:
             outline = outline_of(text, self._claim.blob_sizes, (allowed.memory_mib, manner.pieces))
-            with self._files:
+            with self._result:
                 asked = time.monotonic()
                 sandbox = await self._sandboxes.take(likeness, outline, manner)
                 self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
-                    await self._files.opened.check_unchanged()
+                    await self._blobs.check_unchanged()
                     if sandbox.imports and done.error is not None and done.error.code == "sandbox_violation":
                         done = Done(restart="other_imports")  # a library may have kept its nursery's HOME
                     if done.error is not None and self._execution.vectors:
@@ -119,10 +126,10 @@ class Attempt:
         ending.stats.peak_memory_mib = max(peak, ending.stats.peak_memory_mib or 0)
         try:
             if done.error is None:
-                saved = await self._files.save_result()
+                saved = await self._result.save()
                 ending.tensors, ending.result_bytes, ending.result_digest, ending.has_plot = saved
         finally:  # after the result, which has sat out any outage
-            await self._files.save_log(sandbox.output)
+            await self._log.save(sandbox.output)
 
     async def _report(self) -> None:
         logged = time.monotonic()
@@ -134,7 +141,7 @@ class Attempt:
                     return
             if self._execution.sandbox and time.monotonic() - logged >= LOG_SECONDS:
                 logged = time.monotonic()
-                self._files.save_log_meanwhile(self._execution.sandbox.output)  # the lease must not wait for S3
+                self._log.save_meanwhile(self._execution.sandbox.output)  # the lease must not wait for S3
 
     def _explain(self, error: Exception) -> JobFailure:
         if isinstance(error, JobFailure):

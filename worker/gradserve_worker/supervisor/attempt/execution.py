@@ -5,17 +5,19 @@ import time
 from contextlib import ExitStack
 
 from gradserve_common.protocol.records import Progress
-from gradserve_common.store.buckets.bucket import BucketFull
+from gradserve_common.store.errors import BucketFull
 from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run, Vectors
 from gradserve_worker.supervisor.attempt import post_mortem
 from gradserve_worker.supervisor.attempt.file_watch import FileWatch
-from gradserve_worker.supervisor.attempt.files import JobFiles
 from gradserve_worker.supervisor.attempt.post_mortem import Stop
 from gradserve_worker.supervisor.attempt.reruns import Manner
-from gradserve_worker.supervisor.attempt.threads import StartingThreads
 from gradserve_worker.supervisor.machine.allowance import Allowance
+from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.link import Garbled
+from gradserve_worker.supervisor.storage.blobs import JobBlobs
+from gradserve_worker.supervisor.storage.result import JobResult
+from gradserve_worker.supervisor.storage.transfers import Transfers
 
 # Each look takes a core from one of the job's threads, which the others then wait for. So we look only as often as
 # memory could run out, at the fastest that a process can fill it.
@@ -25,8 +27,10 @@ BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
 
 class Execution:
-    def __init__(self, files: JobFiles, threads: StartingThreads) -> None:
-        self._files, self._threads = files, threads
+    def __init__(
+        self, blobs: JobBlobs, result: JobResult, transfers: Transfers | None, threads: StartingThreads
+    ) -> None:
+        self._blobs, self._result, self._transfers, self._threads = blobs, result, transfers, threads
         self._abandoned = False
         self._stop: Stop | BucketFull = Stop.TIMEOUT
         self._spent_s = 0.0
@@ -36,8 +40,8 @@ class Execution:
 
     def abandon(self) -> None:
         self._abandoned = True
-        if self._files.transfers:
-            self._files.transfers.abandon()
+        if self._transfers:
+            self._transfers.abandon()
 
     async def run(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
         """What the sandbox answered, or, if it did not, why. All the runs of an attempt share its time."""
@@ -69,7 +73,7 @@ class Execution:
                 raise self._stop from None
             if self._stop is Stop.MEMORY:
                 return Done(error=post_mortem.too_large(sandbox, held))
-            error, transfers = post_mortem.stopped(sandbox, allowed, self._stop), self._files.transfers
+            error, transfers = post_mortem.stopped(sandbox, allowed, self._stop), self._transfers
             if self._stop is Stop.TIMEOUT and transfers and transfers.doing:
                 if transfers.outage:
                     raise transfers.failure() from None
@@ -82,9 +86,9 @@ class Execution:
             self._spent_s = time.monotonic() - started
 
     async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
-        ahead = self._files.blobs[:BLOBS_SENT_AHEAD]
+        ahead = self._blobs.digests[:BLOBS_SENT_AHEAD]
         with ExitStack() as opened:
-            descriptors = [opened.enter_context(await self._files.open(blob)).fileno() for blob in ahead]
+            descriptors = [opened.enter_context(await self._blobs.open(blob)).fileno() for blob in ahead]
             run = Run(
                 request=request,
                 blobs=ahead,
@@ -96,7 +100,7 @@ class Execution:
                 checks_storage=manner.checks_storage,
                 retraces=manner.retraces,
             )
-            await sandbox.link.send(run, [self._files.result, *descriptors])
+            await sandbox.link.send(run, [self._result.descriptor, *descriptors])
         while True:
             match message := await sandbox.link.receive():
                 case Done():
@@ -110,7 +114,7 @@ class Execution:
                 case Code():
                     sandbox.remember(message)
                 case Open(blob=blob):
-                    with await self._files.open(blob) as file:
+                    with await self._blobs.open(blob) as file:
                         await sandbox.link.send(Opened(), [file.fileno()])
                 case _:
                     raise Garbled(f"the message {message.type!r} out of turn")
@@ -134,7 +138,7 @@ class Execution:
         if self._abandoned:
             return Stop.ABANDONED
         try:
-            await self._files.check_room()
+            await self._result.check_room()
         except BucketFull as full:
             return full
         return Stop.MEMORY if await held.must_stop() else None

@@ -8,8 +8,8 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.settings import Settings
 from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.attempt.reruns import Manner
-from gradserve_worker.supervisor.attempt.threads import StartingThreads
 from gradserve_worker.supervisor.machine.devices import Device
+from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.contexts import Contexts
 from gradserve_worker.supervisor.sandboxes.habits import Habit, Habits, Likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox

@@ -7,9 +7,10 @@ import structlog
 
 from gradserve_common.settings import Misconfigured
 from gradserve_common.store import Store
-from gradserve_common.store.buckets.bucket import Bucket, BucketDown, BucketFull
+from gradserve_common.store.buckets.bucket import Bucket
 from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.buckets.s3_access import S3Down, S3Refuses
+from gradserve_common.store.errors import BucketDown, BucketFull
 
 RECHECK_SECONDS = 1
 log = structlog.get_logger()
@@ -28,7 +29,8 @@ async def await_storage(store: Store) -> None:
     while failure := await _check(store.bucket):
         if isinstance(failure, S3Refuses) or not isinstance(failure, S3Down):
             raise Misconfigured(f"{failure}.")
-        if said != (said := str(failure)):
+        if str(failure) != said:
+            said = str(failure)
             log.warning("waiting for the blob storage", cause=said)
         await asyncio.sleep(RECHECK_SECONDS)
 

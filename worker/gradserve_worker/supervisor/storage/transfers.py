@@ -9,9 +9,9 @@ from typing import BinaryIO, TypeVar
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.store.blobs.index import Blobs
-from gradserve_common.store.buckets.bucket import BucketDown, BucketFull
 from gradserve_common.store.buckets.s3 import S3
 from gradserve_common.store.buckets.s3_access import S3Down
+from gradserve_common.store.errors import BucketDown, BucketFull
 from gradserve_common.store.queue.attempts import Claim
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""The blobs that an attempt has opened. A sandbox maps them, so they must stay sound until it is done."""
+"""The blobs that an attempt may read. A sandbox maps them, so they must stay sound until it is done."""
 
 import time
 from contextlib import suppress
@@ -6,24 +6,48 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.store import Store
-from gradserve_common.store.buckets.bucket import BucketDown, blob_key
+from gradserve_common.store.buckets.bucket import blob_key
 from gradserve_common.store.buckets.stamps import Stamp, stamp_of
-from gradserve_common.store.database import DatabaseDown
+from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown
 from gradserve_common.store.queue.attempts import Claim
+from gradserve_worker.supervisor.sandboxes.link import Garbled
+from gradserve_worker.supervisor.storage.transfers import Transfers
 
 
-class OpenedBlobs:
-    def __init__(self, claim: Claim, store: Store) -> None:
-        self._claim, self._store = claim, store
+class JobBlobs:
+    def __init__(self, claim: Claim, store: Store, transfers: Transfers | None) -> None:
+        self._claim, self._store, self._transfers = claim, store, transfers
+        self.digests = [digest for digest in claim.blob_sizes if digest != claim.request]
         self._opened: dict[str, tuple[Stamp, float]] = {}
         self._lost: str | None = None
 
-    def note(self, digest: str, file: BinaryIO) -> BinaryIO:
+    async def request(self) -> str:
+        text = self._claim.request
+        if text in self._claim.blob_sizes:
+            with await self.open(text) as file:
+                text = file.read().decode()
+        if self._transfers:
+            self.digests = self._transfers.expect(text)
+        return text
+
+    async def open(self, digest: str) -> BinaryIO:
+        if digest not in self._claim.blob_sizes:
+            raise Garbled("a request for a blob that is not its job's")
+        try:
+            file = await (self._transfers.fetch(digest) if self._transfers else self._open_stored(digest))
+        except BucketFull as full:
+            hint = "Give the workers more disk, then send the job again."
+            raise JobFailure("storage_full", f"There is no room for the job's files: {full}.", hint) from None
+        except FileNotFoundError:
+            raise self._note_lost(digest) from None
         if digest not in self._opened:
             self._opened[digest] = stamp_of(file.fileno()), time.monotonic()
         return file
 
-    def lost(self, digest: str) -> JobFailure:
+    async def _open_stored(self, digest: str) -> BinaryIO:
+        return await self._store.blobs.open(self._claim.tenant, digest, self._claim.blob_sizes[digest])
+
+    def _note_lost(self, digest: str) -> JobFailure:
         self._lost = digest
         return JobFailure(
             "blob_missing",
@@ -54,13 +78,13 @@ class OpenedBlobs:
         if now == stamp:
             return False
         if not await self._is_sound(digest):
-            raise self.lost(digest)
+            raise self._note_lost(digest)
         return now is None or now.version != stamp.version  # chmod or a backup's hard link changes only the ctime
 
     async def _is_sound(self, digest: str) -> bool:
         """One that is not is forgotten."""
         try:
-            with await self._store.blobs.open(self._claim.tenant, digest, self._claim.blob_sizes[digest]):
+            with await self._open_stored(digest):
                 return True
         except FileNotFoundError:
             return False

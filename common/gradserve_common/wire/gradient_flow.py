@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradserve_common.plots.by_layer import combined, grouped_by_layer
 from gradserve_common.protocol.plots import Panel, Series
+from gradserve_common.wire.by_layer import combined, grouped_by_layer
 from gradserve_common.wire.torch_internals import norm_of_each
 from gradserve_common.wire.trees import Tree, flatten
 
