@@ -7,6 +7,7 @@ from gradserve_curvature._derivatives.jacobian import jacobian
 from gradserve_curvature._derivatives.jvp import jvp
 from gradserve_curvature._derivatives.per_sample import per_sample_gradient
 from gradserve_curvature._errors import (
+    ConvergenceError,
     CurvatureError,
     CurvatureWarning,
     DataError,
@@ -15,7 +16,6 @@ from gradserve_curvature._errors import (
     NotDifferentiableError,
     UnsplittableError,
 )
-from gradserve_curvature._estimators.convergence import ConvergenceError
 from gradserve_curvature._estimators.density import DensityResult, density
 from gradserve_curvature._estimators.diagonal import DiagonalResult, diagonal
 from gradserve_curvature._estimators.eigen import EigenResult, eigen
@@ -29,6 +29,7 @@ from gradserve_curvature._matrices.ggn import GGN
 from gradserve_curvature._matrices.hessian import Hessian
 from gradserve_curvature._sweep.outputs import BatchOutput, DataOutput, forward
 from gradserve_curvature._tensors.names import NameIndex
+from gradserve_curvature._tensors.out_of_memory import is_out_of_memory
 
 __all__ = [
     "GGN",
@@ -63,6 +64,7 @@ __all__ = [
     "forward",
     "gradient",
     "influence",
+    "is_out_of_memory",
     "jacobian",
     "jvp",
     "per_sample_gradient",

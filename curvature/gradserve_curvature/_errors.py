@@ -22,8 +22,18 @@ class CurvatureError(Exception):
     def __init__(self, message: str, hint: str = "", **details: Any) -> None:
         super().__init__(message)
         self.message, self.hint, self.details = message, hint, details
+        self._problem = message
         if hint:
             self.add_note(hint)
+
+    def in_query(self) -> None:
+        """Say that it was found in the query, which is no batch of the data."""
+        self._found_in("In the query")
+        self.details.pop("batch", None)
+
+    def _found_in(self, place: str) -> None:
+        self.message = f"{place}: {self._problem}"
+        self.args = (self.message,)
 
 
 class DataError(CurvatureError, ValueError):
@@ -35,8 +45,7 @@ class DataError(CurvatureError, ValueError):
         self.hint, self.__notes__ = hint, [hint]
 
     def in_batch(self, index: int) -> None:
-        self.message = f"Batch {index}: {self.message}"
-        self.args = (self.message,)
+        self._found_in(f"Batch {index}")
         self.details["batch"] = index
 
 
@@ -44,6 +53,12 @@ class ModelError(CurvatureError, ValueError):
     """The model, the loss and the options do not fit together."""
 
     code = "invalid_model"
+
+
+class ConvergenceError(CurvatureError, RuntimeError):
+    """An iteration stopped short. `details` holds the `residual` reached, `tol` and `products`."""
+
+    code = "not_converged"
 
 
 class NonFiniteError(CurvatureError, ArithmeticError):

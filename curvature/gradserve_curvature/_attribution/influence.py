@@ -1,6 +1,5 @@
 """How much each training sample matters to the loss of a query (Koh and Liang, 2017)."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gradserve_common.batches.reading import Use
 from gradserve_curvature._data.batches import in_data_set_order, one_batch
 from gradserve_curvature._derivatives.gradient import gradient
 from gradserve_curvature._errors import CurvatureError, ModelError, NonFiniteError
@@ -18,9 +18,9 @@ from gradserve_curvature._estimators.solve import solve_as_it_is
 from gradserve_curvature._linear.jacobian import Jacobian
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._matrices.base import Curvature
-from gradserve_curvature._samples.losses import LossBySample, sample_losses, warn_unless_added_up
+from gradserve_curvature._samples.losses import loss_by_sample, sample_losses, warn_unless_added_up
 from gradserve_curvature._sweep.pieces import sweep
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import Tree
 
@@ -51,19 +51,18 @@ def influence(
     """
     if matrix.of.wrt != "params":
         raise ModelError(f"Influence acts through the parameters, but wrt is {matrix.of.wrt!r}.", "Use wrt='params'.")
-    query, ordered = one_batch(query, matrix.of.use), in_data_set_order(matrix.of.batches)
+    query, ordered = one_batch(query, Use.of(matrix.of.loss, matrix.of.objective)), in_data_set_order(matrix.of.batches)
     check_stopping(tol, on_unconverged)
     check_count("max_products", max_products)
 
     def compute(matrix: Curvature) -> InfluenceResult:
         exact = for_measuring(matrix)  # a residual is true only of a true gradient
         with exact.in_own_precision():
-            wanted = _gradient_of_query(LossBySample(exact.of), query)
+            wanted = _gradient_of_query(loss_by_sample(exact.of), query)
         del exact
         solved = solve_as_it_is(matrix, wanted, tol, max_products, on_unconverged, progress)
         with matrix.in_own_precision():
-            of = LossBySample(matrix.of)
-            of.batches = ordered
+            of = loss_by_sample(matrix.of).variant(batches=ordered)
             rule = _Scores(of, matrix, solved.solution)
             sweep(of, rule).run(matrix.on_batch)
         return InfluenceResult(torch.cat(rule.scores), solved.residual, solved.products, solved.histories[0])
@@ -72,21 +71,17 @@ def influence(
 
 
 def _gradient_of_query(of: DataLoss, query: Tree) -> dict[str, Tensor]:
-    asked = copy.copy(of)
-    asked.batches, asked.proven_cuts = [query], {}
     try:
-        return gradient(asked).params
+        return gradient(of.variant(batches=[query])).params
     except CurvatureError as error:
-        error.message = f"In the query: {error.message.removeprefix('Batch 0: ')}"
-        error.args = (error.message,)
-        error.details.pop("batch", None)
+        error.in_query()
         raise
 
 
 class _Scores:
     """J·u, where row i of J is ∇ℓᵢ: all of a batch's scores for the price of one product."""
 
-    title, order, stack = "The influence", 2, None
+    title, order, stack, reads_output = "The influence", 2, None, True
 
     def __init__(self, of: DataLoss, matrix: Curvature, u: dict[str, Tensor]) -> None:
         self._of, self._audit = of, matrix.audit

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradserve_curvature._autograd.graphs import differentiate
 from gradserve_curvature._errors import CurvatureError
+from gradserve_curvature._tensors.out_of_memory import is_out_of_memory
 from gradserve_curvature._tensors.trees import leaves
 
 Call = list[Any]  # the arguments of `apply`
@@ -29,9 +30,9 @@ def find_fault(function: Any, call: Call, only_linear: bool = False) -> str | No
     for dtype in (torch.float64, None):  # a kernel may know only the dtype that it was given
         try:
             return _Trial(function, call, dtype).fault(only_linear)
-        except (CurvatureError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, CurvatureError) or is_out_of_memory(error):
+                raise
             failure = error
     raise Untried(f"on its own it raises {failure!r}")
 

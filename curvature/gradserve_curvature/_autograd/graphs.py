@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._exact import is_custom, mend, mend_once, unwatched_grad
 from gradserve_curvature._exact import nodes_behind as nodes_behind
-from gradserve_curvature._torch_internals import function_of, is_zeros_shorthand
+from gradserve_curvature._tensors.sums import with_memory
+from gradserve_curvature._torch_internals import function_of
 
 _NO_DERIVATIVE = re.compile(r"derivative for '?([^']+?)'? is not implemented")
 _ILL_DEFINED = re.compile(r"(\w+)_backward: .* ill-defined")
@@ -88,13 +88,7 @@ def repeatable_vjp(
 
 
 def dense(gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
-    return [None if gradient is None else _with_memory(gradient) for gradient in gradients]
-
-
-def _with_memory(gradient: Tensor) -> Tensor:
-    if is_zeros_shorthand(gradient):  # autograd's shorthand for zeros cannot be added to in place, or saved
-        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+    return [None if gradient is None else with_memory(gradient) for gradient in gradients]
 
 
 def refuse_if_underivable(error: RuntimeError) -> None:

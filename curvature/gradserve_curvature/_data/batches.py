@@ -83,15 +83,16 @@ class Batch:
         return tuple(self.input) if isinstance(self.input, tuple | list) else (self.input,), dict(self.keywords)
 
 
+@dataclass(eq=False)
 class BatchReader:
     """Reads batches for one model. With `free_form`, the user's objective reads them, and any shape is allowed."""
 
-    def __init__(
-        self, model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, *, free_form: bool
-    ) -> None:
-        self.model, self.device, self.dtype, self.free_form = model, device, dtype, free_form
-        self.autocast: torch.dtype | None = None
-        self.on_first_draw: Callable[[], None] | None = None
+    model: nn.Module
+    device: torch.device | None
+    dtype: torch.dtype | None
+    autocast: torch.dtype | None
+    free_form: bool = False
+    on_first_draw: Callable[[], None] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:

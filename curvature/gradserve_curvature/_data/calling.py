@@ -4,12 +4,12 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._autograd.graphs import nodes_behind
 from gradserve_curvature._data.batches import BatchReader
 from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._tensors.trees import Tree, describe, leaves
 
 
@@ -64,7 +64,7 @@ def _wrong_arguments(reader: BatchReader, args: tuple[Any, ...], kwargs: dict[st
 
 def _rejected_by_first_layer(model: nn.Module, inputs: Tree, error: Exception) -> DataError | None:
     """The batch is at fault if one of torch's own layers refused it before any parameter had touched it."""
-    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "alloc" in str(error).lower():
+    if is_machines_fault(error):
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     start = max((at for at, frame in enumerate(frames) if frame.f_code.co_name == "forward"), default=None)

@@ -1,7 +1,6 @@
 """Finds a cut of a batch that cannot change the answer, by running a few samples together and apart."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from gradserve_curvature._data.cuts import Cut, may_be_one_sample, possible_cuts
 from gradserve_curvature._errors import CurvatureError, NotDifferentiableError, UnsplittableError
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import Tree
 
@@ -21,7 +21,6 @@ MIXES = (
     "samples give another answer together than apart, so the model or the loss mixes them, depends on their number, "
     "or does not have them on axis 0"
 )
-_STARVED = re.compile(r"alloc|memory|could not create a primitive|can't start new thread", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,8 @@ def _norm(tensor: Tensor) -> float:
 
 def may_come_from_cutting(error: Exception) -> bool:
     """Any other error is one that the whole batch has too, or a lack of memory."""
-    if isinstance(error, UnsplittableError | NotDifferentiableError | MemoryError | torch.AcceleratorError):
+    if isinstance(error, UnsplittableError | NotDifferentiableError):
         return False
     if isinstance(error, CurvatureError):
         return not (error.details.keys() & {"label", "key", "parameter"} or error.details.get("expected") == "floats")
-    return not (isinstance(error, torch.OutOfMemoryError) or _STARVED.search(str(error)))
+    return not is_machines_fault(error)

@@ -10,7 +10,8 @@ from gradserve_curvature._errors import DataError, UnsplittableError
 from gradserve_curvature._exact import mend
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._sweep.pieces import sweep
-from gradserve_curvature._sweep.sweep import Step, Sweep
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.sweep import Sweep
 
 Attach = Callable[[Tensor], Tensor]
 
@@ -27,7 +28,7 @@ def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach |
 
 
 class _Gradient:
-    title, order, stack = "The gradient", 1, None
+    title, order, stack, reads_output = "The gradient", 1, None, False
 
     def __init__(self, of: DataLoss) -> None:
         self._model = of.model
@@ -55,7 +56,7 @@ class _AttachedGradient(_Gradient):
 
 
 class _Weighing:
-    title, order, stack = "The loss", 1, None
+    title, order, stack, reads_output = "The loss", 1, None, False
 
     def __init__(self, attach: Attach) -> None:
         self._attach = attach

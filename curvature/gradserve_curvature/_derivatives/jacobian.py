@@ -18,7 +18,7 @@ from gradserve_curvature._linear.jacobian import Jacobian, noise_like
 from gradserve_curvature._linear.mixing import refuse_mixing
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.outputs import BatchOutput, DataOutput, OnBatch, OutputSweep, Reach, float_outputs
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import labelled, map_leaves, shaped_like

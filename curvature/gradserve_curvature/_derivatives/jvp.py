@@ -20,7 +20,7 @@ from gradserve_curvature._sweep.outputs import (
     Reach,
     float_outputs,
 )
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.trees import Tree, labelled, shaped_like
 
@@ -39,7 +39,7 @@ def jvp(
         raise DataError("No vector is given.", "Give vector for the parameters, input_vector for the input, or both.")
     if vector is not None and not of.parameters:
         raise ModelError("No parameter requires a gradient.", "Name some with params, or give only input_vector.")
-    vectors, audit, reach = Vectors(of.setting, vector, input_vector), FunctionAudit(), Reach()
+    vectors, audit, reach = Vectors(of, vector, input_vector), FunctionAudit(), Reach()
     first = len(of.parameters) if vector is None else 0  # of the variables that move
 
     def rule(step: Step, index: int) -> BatchOutput:

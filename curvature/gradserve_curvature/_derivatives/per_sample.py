@@ -16,19 +16,18 @@ from gradserve_curvature._autograd.graphs import (
     differentiate,
     through_grad_fields,
 )
-from gradserve_curvature._data.batches import Batch, in_data_set_order
+from gradserve_curvature._data.batches import in_data_set_order
 from gradserve_curvature._data.sample_rows import by_sample
 from gradserve_curvature._errors import UnsplittableError
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
-from gradserve_curvature._loss.named import BatchLoss, Term
 from gradserve_curvature._loss.own import OwnLoss
 from gradserve_curvature._samples.layer_formulas import LayerGradients
-from gradserve_curvature._samples.losses import LossBySample, SampleLosses, sample_losses, warn_unless_added_up
+from gradserve_curvature._samples.losses import SampleLosses, loss_by_sample, sample_losses, warn_unless_added_up
 from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, may_come_from_running_alone, tolerance_of
 from gradserve_curvature._sweep.pieces import sweep
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import read_together, widened
-from gradserve_curvature._tensors.trees import Tree, map_leaves
+from gradserve_curvature._tensors.trees import map_leaves
 
 Stacks = dict[Tensor, Tensor]  # for a variable, its gradients with the samples on axis 0
 
@@ -40,10 +39,9 @@ def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Deriv
     """
     if of.pieces.count > 1 and isinstance(of.batch_loss(), OwnLoss):
         raise UnsplittableError("each sample's loss is your own, and is checked against that of its whole batch")
-    remembering = _Remembering(of)
-    remembering.batches = in_data_set_order(of.batches)
-    rule = _PerSample(LossBySample(of), remembering.outputs)
-    result = sweep(remembering, rule).run(progress)
+    of = loss_by_sample(of).variant(batches=in_data_set_order(of.batches))
+    rule = _PerSample(of)
+    result = sweep(of, rule).run(progress)
     params = {name: _joined(stacks) for name, stacks in rule.params.items() if name in result.params}
     return replace(result, params=params, input=map_leaves(lambda path, _: _joined(rule.inputs[path]), result.input))
 
@@ -54,47 +52,18 @@ def _joined(stacks: list[Tensor]) -> Tensor:
     return joined
 
 
-class _Remembering(LossBySample):
-    """Holds the latest output, which the steps of a first derivative do not."""
-
-    def __init__(self, of: DataLoss) -> None:
-        super().__init__(of)
-        self.outputs: list[Tree] = []
-
-    def batch_loss(self) -> BatchLoss:
-        return _RememberedLoss(super().batch_loss(), self.outputs)
-
-
-class _RememberedLoss(BatchLoss):
-    def __init__(self, loss: BatchLoss, outputs: list[Tree]) -> None:
-        super().__init__(loss.reader, loss.output_key)
-        self._loss, self._outputs = loss, outputs
-
-    @property
-    def is_mean(self) -> bool:
-        return self._loss.is_mean
-
-    def read(self, sent: Tree) -> Batch:
-        return self._loss.read(sent)
-
-    def __call__(self, batch: Batch) -> Term:
-        term = self._loss(batch)
-        self._outputs[:] = [term.output]
-        return term
-
-
 class _PerSample:
     """Keeps the stacks, and gives the sweep their weighted sums to check."""
 
-    title, order, stack = "A sample's gradient", 1, None
+    title, order, stack, reads_output = "A sample's gradient", 1, None, True
 
-    def __init__(self, of: DataLoss, outputs: list[Tree]) -> None:
-        self._of, self._outputs = of, outputs
+    def __init__(self, of: DataLoss) -> None:
+        self._of = of
         self.params: dict[str, list[Tensor]] = {name: [] for name in of.parameters}
         self.inputs: dict[str, list[Tensor]] = {}
 
     def __call__(self, step: Step) -> list[Tensor | None]:
-        losses = sample_losses(self._of, replace(step, output=self._outputs.pop()))
+        losses = sample_losses(self._of, step)
         warn_unless_added_up(losses)
         count = len(losses.values)
         stacks = _BatchGradients(self._of, step, losses).gradients() if count else {}

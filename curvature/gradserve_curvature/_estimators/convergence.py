@@ -5,16 +5,10 @@ from typing import Literal
 
 import torch
 
-from gradserve_curvature._errors import ConvergenceWarning, CurvatureError, ModelError
-from gradserve_curvature._sweep.widening import dtype_name
+from gradserve_curvature._errors import ConvergenceError, ConvergenceWarning, ModelError
+from gradserve_curvature._tensors.dtypes import dtype_name
 
 OnUnconverged = Literal["raise", "warn"]
-
-
-class ConvergenceError(CurvatureError, RuntimeError):
-    """An iteration stopped short. `details` holds the `residual` reached, `tol` and `products`."""
-
-    code = "not_converged"
 
 
 def check_stopping(tol: float, on_unconverged: str) -> None:

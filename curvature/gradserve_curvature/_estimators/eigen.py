@@ -7,9 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._errors import ConvergenceError, DataError, ModelError, listed
 from gradserve_curvature._estimators.convergence import (
-    ConvergenceError,
     OnUnconverged,
     check_stopping,
     raise_or_warn,
@@ -27,7 +26,7 @@ from gradserve_curvature._estimators.products import Products, Progress, Symmetr
 from gradserve_curvature._estimators.real_form import for_both_parts, real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, norm
-from gradserve_curvature._sweep.widening import dtype_name
+from gradserve_curvature._tensors.dtypes import dtype_name
 from gradserve_curvature._tensors.trees import Tree
 
 Which = Literal["largest", "smallest", "magnitude"]

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradserve_curvature._errors import DataError
+from gradserve_curvature._errors import ConvergenceError, DataError
 from gradserve_curvature._estimators.convergence import (
-    ConvergenceError,
     OnUnconverged,
     check_stopping,
     raise_or_warn,
@@ -21,8 +20,7 @@ from gradserve_curvature._estimators.products import Products, Progress, Symmetr
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import norm
-from gradserve_curvature._linear.rounding import TooCoarse
-from gradserve_curvature._sweep.widening import dtype_name
+from gradserve_curvature._tensors.dtypes import TooCoarse, dtype_name
 from gradserve_curvature._tensors.trees import Tree
 
 _VECTORS_OF_MINRES = 9  # for each right-hand side, with itself and its product

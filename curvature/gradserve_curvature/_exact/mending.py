@@ -17,6 +17,7 @@ from gradserve_curvature._exact.inner import running_modules
 from gradserve_curvature._exact.nodes import is_custom, nodes_from, root_of
 from gradserve_curvature._exact.table import FAULTS
 from gradserve_curvature._model_state.buffers import ScratchBuffers
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._torch_internals import SavedTensor, packed_fields, saved_by
 
 _MENDED_TO = "gradserve.mended_to"  # in a root's metadata: the order up to which all behind it is right
@@ -78,9 +79,9 @@ def _attach(faulty: Mapping[Any, list[Fault]]) -> None:
             elif isinstance(fault, Refusal):
                 node.metadata[_HOOK] = fault
                 node.register_prehook(partial(_refuse, fault))
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise
         except RuntimeError as error:  # freed or overwritten, which the node says itself if it runs
+            if is_machines_fault(error):
+                raise
             node.register_hook(partial(_fail, str(error)))
         node.metadata.update(dict.fromkeys(faults, "judged"))
 

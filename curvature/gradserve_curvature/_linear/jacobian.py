@@ -12,7 +12,7 @@ from torch import Tensor
 from gradserve_curvature._autograd.graphs import pull_back
 from gradserve_curvature._linear.product import LinearMap, Parts, zeros_if_reached
 from gradserve_curvature._sweep.function_audit import FunctionAudit
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 
 
 class Jacobian:

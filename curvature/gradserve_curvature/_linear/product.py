@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._data.inputs import InputVector
+from gradserve_curvature._data.setting import Setting
 from gradserve_curvature._errors import DataError, NonFiniteError, listed
 from gradserve_curvature._loss.data_loss import DataLoss
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.parameters import split_vector
 from gradserve_curvature._tensors.trees import Tree, leaves
@@ -21,7 +22,7 @@ LinearMap = Callable[[Parts], list[Tensor | None]]  # one batch's matrix, from o
 class Vectors:
     """The caller's vectors, checked, and handed out batch by batch."""
 
-    def __init__(self, of: DataLoss, vector: Tree, input_vector: Tree) -> None:
+    def __init__(self, of: Setting, vector: Tree, input_vector: Tree) -> None:
         self._count, self._sent_input_vector = len(of.parameters), input_vector
         self.vector: list[Tensor] | None = None
         self.input_vector: InputVector | None = None
@@ -61,7 +62,7 @@ class Vectors:
 class Product(Vectors):
     """Several vectors share one batch's linearisation."""
 
-    order = 2
+    order, reads_output = 2, True
 
     def __init__(
         self, of: DataLoss, title: str, linearise: Callable[[Step], LinearMap], vector: Tree, input_vector: Tree

@@ -7,18 +7,11 @@ import torch
 
 from gradserve_curvature._errors import ModelError
 from gradserve_curvature._linear.product import LinearMap
-from gradserve_curvature._sweep.sweep import Step
-from gradserve_curvature._sweep.widening import Widening, dtype_name, is_narrower, narrowest_behind
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.widening import Widening, narrowest_behind
+from gradserve_curvature._tensors.dtypes import TooCoarse, dtype_name, is_narrower
 
 Linearise = Callable[[Step], LinearMap]
-
-
-class TooCoarse(Exception):
-    """Tells `in_enough_precision` to start again."""
-
-    def __init__(self, needed: torch.dtype) -> None:
-        super().__init__(needed)
-        self.needed = needed
 
 
 class RoundingWatch:

@@ -10,7 +10,7 @@ from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._linear.jacobian import Jacobian, noise_like
 from gradserve_curvature._linear.product import Parts
 from gradserve_curvature._sweep.function_audit import FunctionAudit
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
 
 MAX_ENTRIES = 1024  # of the outputs, where each costs a backward pass

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gradserve_curvature._data.targets import check_class_labels, check_same_shape, class_count
 from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._tensors.trees import describe
 from gradserve_curvature._torch_internals import forward_hooks, forward_pre_hooks
 
@@ -68,7 +69,7 @@ class Criterion:
         try:
             return self.function(output, target, reduction=self.reduction if weight else "sum", **options), weight
         except (RuntimeError, ValueError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "alloc" in str(error).lower():
+            if is_machines_fault(error):
                 raise
             raise DataError(
                 f"{self.function.__name__} refuses the output, {describe(output)}, with the target, "

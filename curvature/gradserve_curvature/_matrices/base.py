@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import DataError, ModelError
+from gradserve_curvature._estimators.precision import Widenable, in_enough_precision
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._linear.damping import damped
 from gradserve_curvature._linear.product import LinearMap, Product
@@ -22,15 +23,16 @@ from gradserve_curvature._matrices.kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._matrices.snapshot import weights_of
 from gradserve_curvature._rules import second_order_rules
 from gradserve_curvature._sweep.function_audit import FunctionAudit
-from gradserve_curvature._sweep.pieces import sweep
-from gradserve_curvature._sweep.sweep import Step
-from gradserve_curvature._sweep.widening import Widening, dtype_name, is_narrower
+from gradserve_curvature._sweep.pieces import ProvenCuts, sweep
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.widening import Widening
+from gradserve_curvature._tensors.dtypes import dtype_name, is_narrower
 from gradserve_curvature._tensors.finite import have_a_finite_sum
 from gradserve_curvature._tensors.parameters import split_flat, split_vector
 from gradserve_curvature._tensors.trees import Tree
 
 
-class Curvature(ABC):
+class Curvature(Widenable):
     """M + damping·I, as one fixed matrix: in every product each batch has the same dropout masks and buffers.
 
     It is the matrix at the model's present weights and mode, so it follows a model that goes on training.
@@ -46,12 +48,11 @@ class Curvature(ABC):
     """
 
     title: ClassVar[str] = "The matrix-vector product"  # for messages
-    needs_output: ClassVar[bool] = False  # the model's, apart from its loss
 
     def __init__(
         self,
-        model: nn.Module,
-        data: Tree,
+        model: nn.Module | DataLoss,
+        data: Tree = None,
         loss: str | LossFunction | None = None,
         *,
         damping: float = 0.0,
@@ -61,10 +62,8 @@ class Curvature(ABC):
     ) -> None:
         if memory_budget is not None and not (isinstance(memory_budget, int | float) and memory_budget >= 0):
             raise ModelError(f"memory_budget is {memory_budget!r}.", "Give a number of bytes, 0 or more, or None.")
-        options.setdefault("loss_params", False)
-        self.of = DataLoss(model, data, loss, **options)
-        if self.needs_output:
-            self._separate_output(loss)
+        self.of = self._adapted(_data_loss(model, data, loss, options))
+        self._proven: ProvenCuts = {}
         self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget
         self.audit = FunctionAudit()
         self.products = 0
@@ -76,7 +75,7 @@ class Curvature(ABC):
         keeps = memory_budget != 0 and self.of.wrt == "params" and self.of.pieces.count == 1
         self._kept = KeptGraphs(self.of, memory_budget, self.device) if keeps else None
         self._has_read_data = False
-        self.asked_dtype: torch.dtype | None = options.get("dtype")
+        self.asked_dtype = self.of.arguments["dtype"]
         self._rounding = RoundingWatch()
         self._widening: Widening | None = None  # if this is the wider form of the matrix `_narrow`
         self._narrow: weakref.ref[Curvature] | None = None
@@ -135,10 +134,10 @@ class Curvature(ABC):
         wide = copy.copy(self)
         chosen = self._present() if self._widening is None else self._widening.chosen
         wide._widening, wide._narrow = Widening(dtype, self.device, chosen), weakref.ref(self)
-        wide._rounding, wide.of = RoundingWatch(wide._widening), copy.copy(self.of)
-        wide.of.dtype, wide.of.autocast, wide.of.proven_cuts = dtype, None, {}
+        wide._rounding, wide._proven = RoundingWatch(wide._widening), {}
         with wide._widening.weights(self.of.modules):
-            wide.of.parameters = {name: wide._widening.copy_of(it) for name, it in chosen.items()}
+            copies = {name: wide._widening.copy_of(it) for name, it in chosen.items()}
+        wide.of = self.of.variant(parameters=copies, dtype=dtype, autocast=None)
         keeps = keeps_graphs and self._kept is not None
         wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
         self._wide = wide if keeps else None
@@ -229,8 +228,6 @@ class Curvature(ABC):
         """
         from scipy.sparse.linalg import LinearOperator
 
-        from gradserve_curvature._estimators.precision import in_enough_precision  # which imports this module
-
         def times(columns: Any) -> Any:
             rows = torch.tensor(columns.reshape(size, -1).T.copy())
             return in_enough_precision(self, lambda matrix: real_form(matrix).apply(rows)).cpu().numpy().T
@@ -313,7 +310,7 @@ class Curvature(ABC):
                 progress(done)
 
         with self._widening or nullcontext():
-            result = (keeping or sweep(of, rule, rules)).run(report)
+            result = (keeping or sweep(of, rule, rules, self._proven)).run(report)
         if rule.input_vector is not None:
             rule.input_vector.check_used_up()
         self.products += rule.stack or 1
@@ -334,11 +331,16 @@ class Curvature(ABC):
                 f"Flat vectors hold only parameters, but wrt is {self.of.wrt!r}.", "Use wrt='params', or call product."
             )
 
-    def _separate_output(self, loss: str | LossFunction | None) -> None:
-        if loss is None or loss == "model":
-            given = "an objective" if loss is None else "loss='model'"
-            raise ModelError(
-                f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
-                "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
-            )
-        self.of.forks_output = True
+    def _adapted(self, of: DataLoss) -> DataLoss:
+        """The loss in the form that `linearise` needs. Refuses one that has no such matrix."""
+        return of
+
+
+def _data_loss(
+    model: nn.Module | DataLoss, data: Tree, loss: str | LossFunction | None, options: dict[str, Any]
+) -> DataLoss:
+    """A matrix has a fixed size, so the loss's own parameters, which a result may lack, must be asked for."""
+    if not isinstance(model, DataLoss):
+        return DataLoss(model, data, loss, **{"loss_params": False, **options})
+    options |= {name: value for name, value in (("data", data), ("loss", loss)) if value is not None}
+    return model.replace(**{"loss_params": False, **options})

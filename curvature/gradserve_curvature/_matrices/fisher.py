@@ -10,12 +10,13 @@ from gradserve_curvature._data.sample_rows import by_sample, sample_count
 from gradserve_curvature._errors import ModelError, UnsplittableError
 from gradserve_curvature._linear.jacobian import Jacobian
 from gradserve_curvature._linear.product import LinearMap
+from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.likelihoods import DRAWS
 from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._loss.own import LossFunction
 from gradserve_curvature._matrices.base import Curvature
-from gradserve_curvature._samples.losses import LossBySample, sample_losses
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._samples.losses import loss_by_sample, sample_losses
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.trees import Tree
 
 
@@ -34,19 +35,20 @@ class Fisher(Curvature):
 
     def __init__(
         self,
-        model: nn.Module,
-        data: Tree,
+        model: nn.Module | DataLoss,
+        data: Tree = None,
         loss: str | LossFunction | None = None,
         *,
         empirical: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(model, data, loss, **options)
         self.empirical = empirical
-        if empirical:
-            self.of = LossBySample(self.of)
-            return
-        chosen = self.of.batch_loss()
+        super().__init__(model, data, loss, **options)
+
+    def _adapted(self, of: DataLoss) -> DataLoss:
+        if self.empirical:
+            return loss_by_sample(of)
+        loss, chosen = of.loss, of.batch_loss()
         if not isinstance(chosen, CriterionLoss) or chosen.criterion.function not in DRAWS:
             given = "an objective" if loss is None else f"the loss {getattr(loss, '__name__', loss)!r}"
             raise ModelError(
@@ -54,9 +56,10 @@ class Fisher(Curvature):
                 "Name one of 'cross_entropy', 'nll', 'mse' and 'bce_with_logits'; or use the GGN, which is this "
                 "matrix's expectation; or the empirical Fisher, which takes the true labels.",
             )
-        if self.of.pieces.count > 1:
+        if of.pieces.count > 1:
             raise UnsplittableError("the Fisher matrix draws its labels for a whole batch at a time")
         self._criterion = chosen.criterion
+        return of
 
     def linearise(self, step: Step) -> LinearMap:
         """Jᵀ diag(shares) J, where row i of J is the gradient of one number for sample i."""

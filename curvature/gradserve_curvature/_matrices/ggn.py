@@ -9,9 +9,10 @@ from gradserve_curvature._autograd.graphs import nodes_behind
 from gradserve_curvature._errors import ModelError, listed, warn
 from gradserve_curvature._linear.jacobian import Jacobian
 from gradserve_curvature._linear.product import LinearMap
+from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._matrices.hessian import hessian_by
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import leaves
 
@@ -24,7 +25,16 @@ class GGN(Curvature):
     It is positive semi-definite if the loss is convex in the output. The options are those of `Curvature`.
     """
 
-    title, needs_output = "The GGN-vector product", True
+    title = "The GGN-vector product"
+
+    def _adapted(self, of: DataLoss) -> DataLoss:
+        if of.loss is None or of.loss == "model":
+            given = "an objective" if of.loss is None else "loss='model'"
+            raise ModelError(
+                f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
+                "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
+            )
+        return of.variant(forks_output=True)
 
     def linearise(self, step: Step) -> LinearMap:
         outputs = [it for _, it in leaves(step.output) if it.requires_grad]

@@ -8,7 +8,7 @@ from gradserve_curvature._autograd.graphs import differentiate, pull_back
 from gradserve_curvature._linear.product import LinearMap, zeros_if_reached
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._sweep.function_audit import FunctionAudit
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 
 
 class Hessian(Curvature):

@@ -12,7 +12,8 @@ from gradserve_curvature._linear.product import LinearMap, Product
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._matrices.snapshot import Snapshot, fingerprint, versions, weights_of
 from gradserve_curvature._model_state.footprint import footprint
-from gradserve_curvature._sweep.sweep import Around, Sweep, track_parameters
+from gradserve_curvature._sweep.step import Around
+from gradserve_curvature._sweep.sweep import Sweep, track_parameters
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.free_memory import free_memory
 from gradserve_curvature._tensors.randomness import generator_rewind, reseed

@@ -41,7 +41,7 @@ class Snapshot:
     def _note_state(self) -> None:
         of = self._of
         is_listed = isinstance(of.batches, list | tuple)
-        apart = [of.proven_cuts, *([] if is_listed or isinstance(of.batches, DataLoader | Dataset) else [of.batches])]
+        apart = [of.arguments, *([] if is_listed or isinstance(of.batches, DataLoader | Dataset) else [of.batches])]
         self._state = Reachable([*_modules(of), *_hook_tables(of), vars(of)], apart)
         batches = [it for _, it in leaves(of.batches)] if is_listed else []  # all, however many
         self._tensors = list({id(it): it for it in (*self._state.tensors, *batches)}.values())

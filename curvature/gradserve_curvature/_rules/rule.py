@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._exact import unwatched_grad
-from gradserve_curvature._torch_internals import is_one_of_many, is_zeros_shorthand, will_run
+from gradserve_curvature._tensors.sums import with_memory
+from gradserve_curvature._torch_internals import is_one_of_many, will_run
 
 Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
 Wanted = Sequence[bool]
@@ -69,7 +70,7 @@ class _Layer(torch.autograd.Function):
         saved = ctx.saved_tensors
         if is_one_of_many(g):
             return None, None, *_plain_gradient(ctx.rule, g, saved[: ctx.count], wanted)
-        g, inputs, constants = ctx.rule.prepared(_with_memory(g)), saved[: ctx.count], saved[ctx.count :]
+        g, inputs, constants = ctx.rule.prepared(with_memory(g)), saved[: ctx.count], saved[ctx.count :]
         if torch.is_grad_enabled():
             gradients = _Gradient.apply(ctx.rule, constants, wanted, g, *inputs)  # type: ignore[no-untyped-call]
             return None, None, *gradients
@@ -92,7 +93,7 @@ class _Gradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = _wanted(ctx)[3:]
-        tangents = [None if it is None else _with_memory(it) for it in given]
+        tangents = [None if it is None else with_memory(it) for it in given]
         present = [it for it in tangents if it is not None]
         if not present or not any(wanted):
             return (None,) * (3 + len(wanted))
@@ -146,10 +147,3 @@ def _wanted(ctx: Any) -> list[bool]:
 
 def _only(wanted: Wanted, tensors: Tensors) -> Tensors:
     return [it if want else None for it, want in zip(tensors, wanted, strict=True)]
-
-
-def _with_memory(tensor: Tensor) -> Tensor:
-    """Autograd's shorthand for zeros cannot be added to in place, and few kernels take a sparse gradient."""
-    if is_zeros_shorthand(tensor):
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor if tensor.layout is torch.strided else tensor.to_dense()

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._autograd.graphs import nodes_behind
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._tensors.sums import read_together
 from gradserve_curvature._torch_internals import saved_by
 
@@ -133,9 +134,9 @@ class LayerGradients:
             for parameter, formula in self._uses[node]:
                 try:
                     term = formula(node, parameter, delta, rows).reshape(len(c), *parameter.shape)
-                except torch.OutOfMemoryError:
-                    raise
-                except (RuntimeError, ValueError):  # the layer has no rows for each sample
+                except (RuntimeError, ValueError) as error:  # the layer has no rows for each sample
+                    if is_machines_fault(error):
+                        raise
                     continue
                 except AttributeError:  # this torch's node keeps other things
                     continue

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 
 import torch
@@ -12,8 +11,8 @@ from gradserve_curvature._data.cut_trial import MOST_CUTS
 from gradserve_curvature._data.sample_rows import by_sample, sample_count, samples_of
 from gradserve_curvature._errors import ModelError, NonFiniteError, UnsplittableError, warn
 from gradserve_curvature._loss.data_loss import DataLoss
-from gradserve_curvature._loss.named import BatchLoss, CriterionLoss, OutputProduct, OutputSum, Term
-from gradserve_curvature._loss.own import FunctionLoss, LossFunction
+from gradserve_curvature._loss.named import CriterionLoss, OutputProduct, OutputSum, Term
+from gradserve_curvature._loss.own import FunctionLoss
 from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 from gradserve_curvature._samples.one_by_one import (
     alone,
@@ -21,9 +20,8 @@ from gradserve_curvature._samples.one_by_one import (
     may_come_from_running_alone,
     tolerance_of,
 )
-from gradserve_curvature._sweep.sweep import Step
-from gradserve_curvature._tensors.forks import forked
-from gradserve_curvature._tensors.trees import Tree, leaves, map_leaves
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._tensors.trees import leaves
 
 
 @dataclass(frozen=True)
@@ -38,25 +36,13 @@ class SampleLosses:
     """The same values, if each comes from a forward pass of its own."""
 
 
-class LossBySample(DataLoss):
+def loss_by_sample(of: DataLoss) -> DataLoss:
     """The same loss, whose steps hold the output and the target as they were before a loss of the user's read them."""
-
-    def __init__(self, of: DataLoss) -> None:
-        vars(self).update(vars(of), forks_output=False, proven_cuts={})
-
-    def batch_loss(self) -> BatchLoss:
-        chosen = super().batch_loss()
-        if isinstance(chosen, FunctionLoss):
-            chosen.loss = partial(_on_copies, chosen.loss)
-        return chosen
-
-
-def _on_copies(loss: LossFunction, output: Tree, target: Tree) -> Tensor:
-    return loss(forked(output)[0], map_leaves(lambda _, it: it.clone(), target))
+    return of.variant(forks_output=False, loss_reads_copies=True)
 
 
 def sample_losses(of: DataLoss, step: Step) -> SampleLosses:
-    """For a step of a `LossBySample`."""
+    """For a step of a `loss_by_sample`."""
     loss, count = of.batch_loss(), sample_count(step.batch)
     if count < 2:
         return SampleLosses(step.loss.expand(count), step.loss.new_ones(count))

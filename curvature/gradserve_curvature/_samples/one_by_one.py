@@ -15,7 +15,7 @@ from gradserve_curvature._loss.named import Term
 from gradserve_curvature._loss.own import OwnLoss
 from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._model_state.side_effects import no_draws, refuse_known_layers
-from gradserve_curvature._sweep.sweep import Step
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.trees import Tree, map_leaves
 
 may_come_from_running_alone = may_come_from_cutting

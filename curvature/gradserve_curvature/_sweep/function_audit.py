@@ -7,7 +7,7 @@ own, once, and refused if its second derivative would be wrong. Where it cannot 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from gradserve_curvature._autograd.backward_trial import Call, Untried, find_fau
 from gradserve_curvature._autograd.whole_trial import WholeTrial
 from gradserve_curvature._errors import NotDifferentiableError
 from gradserve_curvature._exact import mend, needs_audit, take_inner_derivatives
+from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._torch_internals import function_of, node_class_of
-
-if TYPE_CHECKING:
-    from gradserve_curvature._sweep.sweep import Step
 
 Gradients = Sequence[Tensor | None]
 Checks = Sequence[Callable[[WholeTrial], float]]
@@ -34,7 +32,7 @@ class FunctionAudit:
     def __init__(self) -> None:
         self._passed: set[tuple[type | str, bool]] = set()
 
-    def check_inner(self, step: "Step", order: int = 1) -> None:
+    def check_inner(self, step: Step, order: int = 1) -> None:
         """The Functions that the forward pass has itself differentiated through, before `step.loss` is in turn."""
         seen = take_inner_derivatives()
         if not seen.functions and not seen.unfollowed:
@@ -48,7 +46,7 @@ class FunctionAudit:
             self._passed |= {(name, False) for name in names}
 
     @contextmanager
-    def watching(self, step: "Step", *, only_linear: bool = False) -> Iterator[None]:
+    def watching(self, step: Step, *, only_linear: bool = False) -> Iterator[None]:
         """Surrounds the first backward pass. Functions that it does not run have no bearing on the product.
 
         With `only_linear`, autograd need only see how a backward depends on the incoming gradient, as for J·v.
@@ -87,7 +85,7 @@ class FunctionAudit:
         # Those who take J·v of a model's output compare it with the backward pass themselves.
         self._try(dict.fromkeys(functions, only_linear), step, checks if step.moved else [])
 
-    def _try(self, only_linear: Mapping[type, bool], step: "Step", checks: Checks) -> None:
+    def _try(self, only_linear: Mapping[type, bool], step: Step, checks: Checks) -> None:
         calls: dict[type, dict[str, Call]] = {key[0]: {} for key in only_linear.items() if key not in self._passed}
         if not calls:
             return
@@ -108,7 +106,7 @@ class FunctionAudit:
         take_inner_derivatives()  # the trials' own
 
 
-def _try_whole(name: str, reason: str, step: "Step", checks: Checks) -> None:
+def _try_whole(name: str, reason: str, step: Step, checks: Checks) -> None:
     for check in checks:
         if step.moved is None:
             raise NotDifferentiableError(

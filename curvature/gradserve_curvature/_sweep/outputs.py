@@ -7,14 +7,17 @@ from dataclasses import dataclass, fields, is_dataclass
 import torch
 from torch import Tensor, nn
 
-from gradserve_curvature._data.batches import Batch, in_data_set_order
+from gradserve_common.batches.reading import Use
+from gradserve_curvature._data.batches import Batch, BatchReader, batches_in, in_data_set_order
 from gradserve_curvature._data.calling import call
 from gradserve_curvature._data.inputs import track_input
+from gradserve_curvature._data.setting import Setting, placement
 from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
-from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._model_state.buffers import ScratchBuffers
-from gradserve_curvature._sweep.sweep import Around, Step, batches_of, prepare_pass
+from gradserve_curvature._sweep.step import Around, Step
+from gradserve_curvature._sweep.sweep import batches_of, prepare_pass
 from gradserve_curvature._tensors.finite import explain, is_finite_or_masked
+from gradserve_curvature._tensors.parameters import select
 from gradserve_curvature._tensors.randomness import reseed
 from gradserve_curvature._tensors.trees import Tree, describe, labelled, leaves, map_leaves
 
@@ -34,12 +37,15 @@ class BatchOutput:
 OnBatch = Callable[[BatchOutput], None]
 
 
-class DataOutput:
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class DataOutput(Setting):
     """The output of `model` over `data`. The options are those of `DataLoss`, and a batch's target is ignored.
 
     Each batch draws the random numbers, and meets the buffers, that it does in a `gradient` with the same options.
     With `track_input`, the input requires a gradient, for a model that differentiates by it.
     """
+
+    track_input: bool
 
     def __init__(
         self,
@@ -55,23 +61,15 @@ class DataOutput:
         dtype: torch.dtype | None = None,
         autocast: torch.dtype | None = None,
     ) -> None:
-        has_parameters = params is not None or any(it.requires_grad for it in model.parameters())
-        # Never evaluated: it settles the parameters, the device and how a batch is read, as it does for a gradient.
-        self.setting = DataLoss(
-            model,
-            data,
-            "sum",
-            params=params,
-            wrt="params" if has_parameters else "input",
-            seed=seed,
-            first_batch=first_batch,
-            keep_generators=keep_generators,
-            device=device,
-            dtype=dtype,
-            autocast=autocast,
+        batches = in_data_set_order(batches_in(data, Use.INPUT))
+        has_parameters = params is not None or any(parameter.requires_grad for parameter in model.parameters())
+        parameters = select(model, params, {}) if has_parameters else {}
+        device, dtype = placement(model, device, dtype)
+        reader = BatchReader(model, device, dtype, autocast)
+        super().__init__(
+            model, batches, parameters, reader, seed, first_batch, keep_generators, device, dtype, autocast
         )
-        self.setting.batches = in_data_set_order(self.setting.batches)
-        self.model, self.parameters, self.track_input = model, self.setting.parameters, track_input
+        object.__setattr__(self, "track_input", track_input)
 
 
 def forward(of: DataOutput, on_batch: OnBatch) -> Buffers:
@@ -85,9 +83,9 @@ class OutputSweep:
     def __init__(
         self, of: DataOutput, *, order: int, by_input: bool = False, around_forward: Around = nullcontext
     ) -> None:
-        self._of, self._order, self._by_input, self._around_forward = of.setting, order, by_input, around_forward
+        self._of, self._order, self._by_input, self._around_forward = of, order, by_input, around_forward
         self._tracks_input = by_input or of.track_input
-        self._reader, self._modules = of.setting.batch_loss().reader, list(of.model.modules())
+        self._reader, self._modules = of.reader, list(of.model.modules())
 
     def run(self, rule: Callable[[Step, int], BatchOutput], on_batch: OnBatch) -> Buffers:
         """`rule` is given each batch's step, whose `loss` only leads to the graphs of all outputs, and its number."""

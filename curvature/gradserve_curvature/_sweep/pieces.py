@@ -20,17 +20,28 @@ from gradserve_curvature._loss.trial import Basis, Trial
 from gradserve_curvature._loss.weights import length_of
 from gradserve_curvature._model_state.side_effects import no_draws, no_traces, refuse_known_layers
 from gradserve_curvature._sweep.full_size import refuse_if_size_matters
-from gradserve_curvature._sweep.sweep import Around, Rule, Step, Sweep
+from gradserve_curvature._sweep.step import Around, Rule, Step
+from gradserve_curvature._sweep.sweep import Sweep
 from gradserve_curvature._tensors.forks import with_tensors
 from gradserve_curvature._tensors.randomness import reseed
 from gradserve_curvature._tensors.trees import Tree, leaves
 
+# By the batch's number: its shapes, and the cut that its trials allowed.
+ProvenCuts = dict[int, tuple[list[tuple[str, torch.Size]], Cut | None]]
 
-def sweep(of: DataLoss, rule: Rule, around_forward: Around | None = None) -> Sweep:
-    return (Sweep if of.pieces.count == 1 else PiecewiseSweep)(of, rule, around_forward)
+
+def sweep(of: DataLoss, rule: Rule, around_forward: Around | None = None, proven: ProvenCuts | None = None) -> Sweep:
+    """Passes that share `proven` pay only once for the trials of their cuts."""
+    if of.pieces.count == 1:
+        return Sweep(of, rule, around_forward)
+    return PiecewiseSweep(of, rule, around_forward, {} if proven is None else proven)
 
 
 class PiecewiseSweep(Sweep):
+    def __init__(self, of: DataLoss, rule: Rule, around_forward: Around | None, proven: ProvenCuts) -> None:
+        super().__init__(of, rule, around_forward)
+        self._proven = proven
+
     def _add(self, sent: Tree) -> None:
         if self._rule.order > 1 and self._done:
             self._scratch_buffers.reset()
@@ -40,11 +51,11 @@ class PiecewiseSweep(Sweep):
         refuse_known_layers(self._of.model)
         with no_traces(self._of.model):
             shapes = [(path, tensor.shape) for path, tensor in leaves(sent)]
-            known_shapes, cut = self._of.proven_cuts.get((self._rule.order, self._done), (None, None))
+            known_shapes, cut = self._proven.get(self._done, (None, None))
             if known_shapes == shapes:
                 self._add_pieces(sent, cut)
             else:
-                self._of.proven_cuts[self._rule.order, self._done] = shapes, self._prove_and_add(sent)
+                self._proven[self._done] = shapes, self._prove_and_add(sent)
 
     def _prove_and_add(self, sent: Tree) -> Cut | None:
         of, count = self._of, self._of.pieces.count

@@ -1,62 +1,28 @@
 """One pass over the data, which every derivative shares. It holds one batch and one graph at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._autograd.graphs import refuse_if_underivable
 from gradserve_curvature._autograd.kernels import use_exact_kernels
-from gradserve_curvature._autograd.whole_trial import Moved
 from gradserve_curvature._data.batches import Batch
 from gradserve_curvature._data.inputs import JoinedInputs, track_input
+from gradserve_curvature._data.setting import Setting
 from gradserve_curvature._errors import DataError, listed, warn
 from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.step import Around, Rule, Step
 from gradserve_curvature._tensors.finite import check_finite, explain_loss
 from gradserve_curvature._tensors.randomness import generators_kept, keep_loader_generators, reseed
 from gradserve_curvature._tensors.sums import WeightedSums
 from gradserve_curvature._tensors.trees import Tree, map_leaves
-
-Around = Callable[[], AbstractContextManager[object]]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One batch's loss, with its graph."""
-
-    loss: Tensor
-    variables: list[Tensor]  # the chosen parameters, then `inputs`
-    inputs: dict[str, Tensor]
-    rerun: Callable[[], object]  # computes the same loss again
-    scale: float  # what the loss is multiplied by in the sum over batches
-    batch: Batch
-    output: Tree = None  # `Term.output`, for a rule of order 2. A gradient lets it go, to save its memory.
-    recurring: frozenset[str] = frozenset()  # the inputs that the next piece of this batch has too
-    is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
-    retain_graph: bool = True  # False if only one vector is multiplied, which may free the graph as it goes
-    moved: Moved | None = None  # computes the loss again beside this point
-
-
-class Rule(Protocol):
-    """What to compute from each batch."""
-
-    title: str  # for messages
-    order: int
-
-    @property
-    def stack(self) -> int | None:
-        """The length of the results' extra first axis, if they have one. Known after the first batch."""
-
-    def __call__(self, step: Step) -> list[Tensor | None]:
-        """A tensor for each of the step's variables, or None for one that the loss does not reach."""
 
 
 class Sweep:
@@ -126,7 +92,10 @@ class Sweep:
         value = term.value.item()
         if not math.isfinite(value):
             raise explain_loss(value, self._done, sent, of.model, rerun)
-        variables, output = [*of.parameters.values(), *inputs.values()], term.output if self._rule.order > 1 else None
+        variables, output = (
+            [*of.parameters.values(), *inputs.values()],
+            term.output if self._rule.reads_output else None,
+        )
         step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=partial(self._moved, sent))
         if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
             self._audit.check_inner(step)
@@ -188,7 +157,7 @@ class Sweep:
         return Derivative(loss, weight, params, nested, buffers, self._rule.stack, unreached)
 
 
-def prepare_pass(undo: ExitStack, of: DataLoss, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:
+def prepare_pass(undo: ExitStack, of: Setting, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:
     """Until `undo` closes, the model is ready for derivatives of that order."""
     undo.push(_refuse_if_underivable)
     track_parameters(undo, of)
@@ -201,14 +170,14 @@ def prepare_pass(undo: ExitStack, of: DataLoss, buffers: ScratchBuffers, modules
         keep_loader_generators(undo, of.batches)
 
 
-def batches_of(of: DataLoss) -> Iterator[Tree]:
+def batches_of(of: Setting) -> Iterator[Tree]:
     # A loader then shuffles and augments alike in every pass.
     if not isinstance(of.batches, Sequence | Iterator):
         reseed(of.device, of.seed, -1)
     return iter(of.batches)
 
 
-def track_parameters(undo: ExitStack, of: DataLoss) -> None:
+def track_parameters(undo: ExitStack, of: Setting) -> None:
     """Until `undo` closes, autograd can differentiate by the chosen parameters, frozen or not."""
     if torch.is_inference_mode_enabled():
         undo.enter_context(torch.inference_mode(False))

@@ -12,32 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from gradserve_curvature._autograd.graphs import nodes_behind
 from gradserve_curvature._model_state.reachable import MISSING
-from gradserve_curvature._sweep.sweep import Around
+from gradserve_curvature._sweep.step import Around
+from gradserve_curvature._tensors.dtypes import REAL_PARTS, is_narrower
 from gradserve_curvature._torch_internals import buffer_table, in_func_transform, incoming_gradients, parameter_table
 
-# Casts to float8 are left alone: they quantise, and so are part of what the model computes.
-_REAL_PARTS = {it: it for it in (torch.bfloat16, torch.float16, torch.float32, torch.float64)} | {
-    torch.complex32: torch.float16,
-    torch.complex64: torch.float32,
-    torch.complex128: torch.float64,
-}
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "float": torch.float32, "cfloat": torch.complex64}
 _WRITERS = frozenset({"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
-
-
-def is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
-    return dtype in _REAL_PARTS and torch.finfo(_REAL_PARTS[dtype]).eps > torch.finfo(than).eps
 
 
 def narrowest_behind(loss: Tensor) -> torch.dtype:
     """Of all that the loss's graph computes, whether the weights, a cast or autocast chose it."""
     dtypes = {it.dtype for node in nodes_behind([loss]) for it in incoming_gradients(node)}
-    real = (_REAL_PARTS[it] for it in dtypes if it in _REAL_PARTS)
+    real = (REAL_PARTS[it] for it in dtypes if it in REAL_PARTS)
     return max(real, key=lambda it: torch.finfo(it).eps, default=torch.float64)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Widening(TorchFunctionMode):
@@ -47,7 +34,7 @@ class Widening(TorchFunctionMode):
         super().__init__()
         self.dtype, self._device_type, self.chosen = dtype, device.type, chosen
         self._wider = {
-            it: dtype.to_complex() if it.is_complex else dtype for it in _REAL_PARTS if is_narrower(it, dtype)
+            it: dtype.to_complex() if it.is_complex else dtype for it in REAL_PARTS if is_narrower(it, dtype)
         }
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holding the original keeps its id its own
         self._left: list[tuple[dict[str, Any], str, object, object]] = []  # (table, name, the caller's value, ours)

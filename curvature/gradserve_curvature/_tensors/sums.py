@@ -6,9 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradserve_curvature._torch_internals import is_zeros_shorthand
+
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """Autograd's shorthand for zeros cannot be added to in place, and few kernels take a sparse gradient."""
+    if is_zeros_shorthand(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
 def read_together(scalars: Sequence[Tensor]) -> list[Any]:
