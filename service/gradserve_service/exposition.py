@@ -67,8 +67,7 @@ class Exposition(Collector):
                 for (series, *values), histogram in sorted(figures.histograms.items()):
                     if series == stored:
                         buckets = [
-                            (floatToGoString(bound), sum(n for top, n in histogram.counts.items() if top <= bound))
-                            for bound in [*bounds, float("inf")]
+                            (floatToGoString(bound), histogram.count_up_to(bound)) for bound in [*bounds, float("inf")]
                         ]
                         family.add_metric([tenant, *values], buckets, histogram.total)
             yield family
@@ -79,7 +78,7 @@ class Exposition(Collector):
         counts: Counter[tuple[str, ...]] = Counter(
             {(device, state): 0 for device in devices for state in ("ready", "busy", "faulty")}
         )
-        counts.update((_device(it), "faulty" if it.fault else "busy" if it.busy else "ready") for it in self.slots)
+        counts.update((_device(slot), _state(slot)) for slot in self.slots)
         return _gauge("slots", "Live slots. To a tenant, only its own jobs make one busy.", ["device", "state"], counts)
 
     def _memory(self) -> Iterator[Metric]:
@@ -98,6 +97,12 @@ class Exposition(Collector):
 
 def _device(slot: WorkerInfo) -> str:
     return slot.device.partition(":")[0]
+
+
+def _state(slot: WorkerInfo) -> str:
+    if slot.fault:
+        return "faulty"
+    return "busy" if slot.busy else "ready"
 
 
 def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

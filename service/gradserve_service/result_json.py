@@ -17,7 +17,9 @@ def to_json(content: bytes) -> str:
         arrays = {name: stored[name] for name in read_header(content).entries}  # the library loses their order
     except (safetensors.SafetensorError, TensorFileError):  # an old result has no digest to show the damage
         raise Refusal("not_found", "The job's result is damaged in the blob storage. Run it again.") from None
-    lists = {name: _lists(name, DTYPES[it["dtype"]], it["shape"], it["data"]) for name, it in arrays.items()}
+    lists = {
+        name: _lists(name, DTYPES[array["dtype"]], array["shape"], array["data"]) for name, array in arrays.items()
+    }
     return json.dumps(lists, separators=(",", ":"))
 
 

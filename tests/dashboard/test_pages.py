@@ -132,13 +132,22 @@ def test_the_reference_has_every_route_and_field_and_no_dead_link(site):
     assert {link[1:] for link in page.all("href") if link.startswith("#")} <= set(page.all("id"))
 
 
-@pytest.mark.parametrize("path", ["/", "/docs", "/jobs/0"])
-@pytest.mark.parametrize("key", ["", "Bearer a-key"])
-def test_a_page_loads_only_our_own_files_and_cannot_be_framed(site, path, key):
+@pytest.mark.parametrize(
+    ("path", "key", "status"),
+    [
+        ("/", "", 401),
+        ("/docs", "", 200),
+        ("/jobs/0", "", 401),
+        ("/", "Bearer a-key", 200),
+        ("/docs", "Bearer a-key", 200),
+        ("/jobs/0", "Bearer a-key", 404),
+    ],
+)
+def test_a_page_loads_only_our_own_files_and_cannot_be_framed(site, path, key, status):
     reply = site.http.get(path, headers={"Authorization": key})
     policy = dict(rule.split(" ", 1) for rule in reply.headers["content-security-policy"].split("; "))
     assert set(policy.values()) == {"'none'", "'self'"}
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
-    page = Page(reply, reply.status_code)
+    page = Page(reply, status)
     for address in {*page.all("src"), *page.all("href")}:
         assert address.startswith("#") or site.http.get(address).status_code == 200

@@ -6,7 +6,7 @@ from gradserve_common.store.buckets.bucket import file_key
 
 
 def test_a_file_that_gets_its_name_during_a_walk_is_counted(tmp_path, monkeypatch):
-    room, size = cache_room.Room(tmp_path, bound=8192, min_free_bytes=0), 8192
+    room, size = cache_room.CacheRoom(tmp_path, bound=8192, min_free_bytes=0), 8192
     first, second = (tmp_path / file_key("ann", "cached", digit * 64) for digit in "01")
     place, remove = room.reserve(first, size, keep=True), cache_room._remove_unless_held
 
@@ -23,7 +23,7 @@ def test_a_file_that_gets_its_name_during_a_walk_is_counted(tmp_path, monkeypatc
 
 def test_a_frozen_holder_of_the_lock_costs_only_the_caching(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_room, "LOCK_SECONDS", 0.05)
-    room, path = cache_room.Room(tmp_path, 2**20, 0), tmp_path / "v1/ann/cached" / ("a" * 64)
+    room, path = cache_room.CacheRoom(tmp_path, 2**20, 0), tmp_path / "v1/ann/cached" / ("a" * 64)
     room.tidy()
     with (tmp_path / "v1/.usage").open() as usage:
         fcntl.flock(usage, fcntl.LOCK_EX)

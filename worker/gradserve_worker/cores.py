@@ -35,7 +35,6 @@ def _idle_seconds() -> float:
     ours = {b"cpu%d" % core for core in os.sched_getaffinity(0)}
     with suppress(OSError, ValueError):
         rows = (line.split() for line in Path("/proc/stat").read_bytes().splitlines() if line.startswith(b"cpu"))
-        return sum(int(ticks) for row in rows if row[0] in ours for ticks in row[IDLE_COLUMNS]) / os.sysconf(
-            "SC_CLK_TCK"
-        )
+        idle_ticks = sum(int(ticks) for row in rows if row[0] in ours for ticks in row[IDLE_COLUMNS])
+        return idle_ticks / os.sysconf("SC_CLK_TCK")
     return 0.0

@@ -26,7 +26,7 @@ def service_fault(settings: Settings) -> str | None:
 
 
 def worker_fault(settings: Settings) -> str | None:
-    """A slot announces itself once its device has passed the probe, and then only while its event loop turns."""
+    """A slot announces itself once its device has passed the self-test, and then only while its event loop turns."""
     if settings.redis_url is None:
         return "GRADSERVE_REDIS_URL is not set."
     host = socket.gethostname()
@@ -36,7 +36,8 @@ def worker_fault(settings: Settings) -> str | None:
         return f"Redis does not answer: {error}"
     if not slots:
         return f"No slot of {host} has announced itself in Redis. See the worker's log."
-    return " ".join(f"The {it['device']} slot takes no jobs: {it['fault']}" for it in slots if it["fault"]) or None
+    faults = [f"The {slot['device']} slot takes no jobs: {slot['fault']}" for slot in slots if slot["fault"]]
+    return " ".join(faults) or None
 
 
 def _live_slots(url: str, host: str) -> list[dict[str, Any]]:

@@ -35,12 +35,19 @@ class LocalClient(Client):
 def local(*, workers: int | None = None, data_dir: FilePath | None = None, **settings: Any) -> LocalClient:
     """Start Redis, the service and a worker on this machine, and return a client of theirs.
 
-    They stop when the client is closed, or when this program ends, however it ends. `workers` is the number of CPU
-    slots. Jobs and blobs outlive the client only in a `data_dir`. Any other setting may be given by its name in
-    lower case: `lease_seconds=5` for GRADSERVE_LEASE_SECONDS.
+    They stop when the client is closed, or when this program ends, however it ends.
 
     Where there are keys, the client uses GRADSERVE_API_KEY if that works, else the first seed that does, and else
     acts as the tenant `default`.
+
+    Args:
+        workers: The number of CPU slots.
+        data_dir: A folder in which jobs and blobs outlive the client. Without it they do not.
+        **settings: Any other setting, by its name in lower case: `lease_seconds=5` for GRADSERVE_LEASE_SECONDS.
+
+    Example:
+        >>> with gradserve.local(workers=2) as client:
+        ...     result = client.grad(model, (x, y), loss="cross_entropy")
     """
     require_server()
     from gradserve_common.settings import Settings

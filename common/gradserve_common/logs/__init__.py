@@ -26,7 +26,10 @@ def configure_logging(settings: Settings) -> None:
     redact = Redactor(settings)
 
     def without_secrets(_: Any, __: str, line: EventDict) -> EventDict:
-        return {name: it if it is None or isinstance(it, int | float) else redact(str(it)) for name, it in line.items()}
+        return {
+            name: value if value is None or isinstance(value, int | float) else redact(str(value))
+            for name, value in line.items()
+        }
 
     structlog.configure(
         processors=[

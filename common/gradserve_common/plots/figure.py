@@ -20,7 +20,7 @@ ZERO_COLOUR = "#d55e00"
 
 def figure_of(plot: PlotData) -> Figure:
     ticks = [_named_ticks(panel.names or []) for panel in plot.panels]
-    slanted = sum(max(map(len, it.values())) * CHARACTER_INCHES for it in ticks if _is_crowded(it))
+    slanted = sum(max(map(len, names.values())) * CHARACTER_INCHES for names in ticks if _is_crowded(names))
     figure = Figure(figsize=(WIDTH, HEIGHT * len(plot.panels) + slanted), layout="constrained")
     for at, (panel, names) in enumerate(zip(plot.panels, ticks, strict=True)):
         _draw_panel(figure.add_subplot(len(plot.panels), 1, at + 1), panel, names)

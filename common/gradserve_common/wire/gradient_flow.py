@@ -38,11 +38,13 @@ def _panel(title: str, x_label: str, groups: dict[str, list[float]]) -> list[Pan
 
 
 def _norms(named: Mapping[str, Tensor]) -> list[float]:
-    tensors = [it if it.layout is torch.strided else it.to_dense() for it in named.values()]
+    tensors = [tensor if tensor.layout is torch.strided else tensor.to_dense() for tensor in named.values()]
     if not tensors:
         return []
     norms = torch.stack([norm.to(tensors[0].device) for norm in norm_of_each(tensors)]).tolist()  # one wait for a GPU
-    return [norm if SURE[0] < norm < SURE[1] else _scaled_norm(it) for it, norm in zip(tensors, norms, strict=True)]
+    return [
+        norm if SURE[0] < norm < SURE[1] else _scaled_norm(tensor) for tensor, norm in zip(tensors, norms, strict=True)
+    ]
 
 
 def _scaled_norm(tensor: Tensor) -> float:

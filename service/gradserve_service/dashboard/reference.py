@@ -53,7 +53,9 @@ async def show_reference(request: Request) -> Response:
         "reference.html",
         info=document["info"],
         routes=[
-            (method.upper(), path, it) for path, route in document["paths"].items() for method, it in route.items()
+            (method.upper(), path, operation)
+            for path, route in document["paths"].items()
+            for method, operation in route.items()
         ],
         kinds=kinds,
         shared=[field for field in first if all(field in other for other in others)],
@@ -67,18 +69,18 @@ async def show_reference(request: Request) -> Response:
 def fields(schema: Schema) -> list[Field]:
     """The required come first."""
     required = schema.get("required", ())
-    found = [_field(name, it, name in required) for name, it in schema.get("properties", {}).items()]
+    found = [_field(name, member, name in required) for name, member in schema.get("properties", {}).items()]
     return sorted(found, key=lambda field: not field.required)
 
 
 def parameters(route: Schema) -> list[Field]:
     return [
         _field(
-            f"{it['name']} ({it['in']})",
-            it["schema"] | {"description": it.get("description")},
-            it.get("required", False),
+            f"{parameter['name']} ({parameter['in']})",
+            parameter["schema"] | {"description": parameter.get("description")},
+            parameter.get("required", False),
         )
-        for it in route.get("parameters", ())
+        for parameter in route.get("parameters", ())
     ]
 
 
@@ -100,7 +102,9 @@ def words(schema: Schema) -> list[Word]:
             members = dict(schema.get("properties", {}))
             if isinstance(rest := schema.get("additionalProperties"), dict):
                 members["NAME"] = rest
-            inner = [word for name, it in members.items() for word in (Word(", "), Word(f"{name}: "), *words(it))]
+            inner = [
+                word for name, member in members.items() for word in (Word(", "), Word(f"{name}: "), *words(member))
+            ]
             return [Word("{"), *inner[1:], Word("}")]
     return [Word(schema.get("format") or schema.get("type", "any"))]
 

@@ -28,7 +28,8 @@ def brief(value: Any, items: int = LIST_ITEMS) -> str:
             return "…"
         case list():
             inner = [
-                f"[{brief(it, items // 4)}]" if isinstance(it, list) else brief(it, items // 4) for it in value[:items]
+                f"[{brief(item, items // 4)}]" if isinstance(item, list) else brief(item, items // 4)
+                for item in value[:items]
             ]
             return clip(", ".join(inner), 240) + (f", … ({len(value):,} in all)" if len(value) > items else "")
         case dict():

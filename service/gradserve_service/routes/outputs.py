@@ -40,7 +40,8 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
     if format == "json":
         excess = "format: JSON is for small results, and this one has more than {:,} bytes"
         enforce(context.settings, "max_job_bytes", record.result_bytes, excess, "Ask for safetensors")
-        content = b"".join([it async for it in await _result(context.store.results, tenant, record, check_first=True)])
+        pieces = await _result(context.store.results, tenant, record, check_first=True)
+        content = b"".join([piece async for piece in pieces])
         return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
     headers = {
         "Content-Length": str(record.result_bytes),

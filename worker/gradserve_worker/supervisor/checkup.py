@@ -14,7 +14,7 @@ from gradserve_worker.supervisor.machine.devices import Device, plan_devices
 from gradserve_worker.supervisor.machine.gpus import LostGpu, visible_gpus
 from gradserve_worker.supervisor.machine.installed_torch import installed_torch
 from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
-from gradserve_worker.supervisor.sandboxes.self_test import probe
+from gradserve_worker.supervisor.sandboxes.self_test import self_test
 
 AT_ONCE = 2  # each trial imports torch, perhaps within the memory limit of a worker that is busy
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
@@ -41,7 +41,7 @@ async def _try(device: Device, settings: Settings, room: asyncio.Semaphore) -> d
     async with room:
         sandboxes = Sandboxes(device, settings)
         try:
-            fault, confinement = await probe(sandboxes)
+            fault, confinement = await self_test(sandboxes)
         finally:
             await sandboxes.close()
     held = confinement and {"applied": confinement.applied, "missing": confinement.missing}

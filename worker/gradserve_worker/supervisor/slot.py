@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from enum import Enum, auto
 from functools import cache
 from importlib.metadata import distributions
 
@@ -26,11 +27,28 @@ from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.machine.gpus import driver_answers
 from gradserve_worker.supervisor.machine.tenancy import Tenancy
 from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
-from gradserve_worker.supervisor.sandboxes.self_test import probe
+from gradserve_worker.supervisor.sandboxes.self_test import self_test
 from gradserve_worker.supervisor.storage.health import RECHECK_SECONDS, storage_fault
 
 STOPPING = "Its worker is stopping, once the job in hand has finished."
 log = structlog.get_logger()
+
+
+Recheck = Callable[[], Awaitable[str | None]]  # waits a while, and gives the fault if it is still there
+
+
+class State(Enum):
+    """STARTING, then READY and BUSY in turn, with spells OUT_OF_SERVICE.
+
+    Told to stop, an idle slot withdraws at once. A busy one is FINISHING, and then LEAVING.
+    """
+
+    STARTING = auto()
+    READY = auto()
+    BUSY = auto()
+    OUT_OF_SERVICE = auto()
+    FINISHING = auto()
+    LEAVING = auto()
 
 
 class Slot:
@@ -39,9 +57,9 @@ class Slot:
         self._sandboxes = Sandboxes(device, settings)
         self._tenancy = Tenancy(store.database, settings)
         self._taking: asyncio.Task[None] | None = None
-        self._is_starting, self._is_stopping, self.has_job = True, False, False
+        self._state = State.STARTING
         self._has_news = asyncio.Event()
-        self._await_cure: Callable[[], Awaitable[None]] = self._await_device  # of whatever `_info.fault` names
+        self._recheck: Recheck = self._recheck_device  # of whatever `_info.fault` names
         self._info = WorkerInfo(
             id=f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}",
             device=device.label,
@@ -54,6 +72,10 @@ class Slot:
             packages=_packages(),
         )
 
+    @property
+    def has_job(self) -> bool:
+        return self._state in (State.BUSY, State.FINISHING)
+
     async def serve(self) -> None:
         """Until cancelled, which lets the job in hand finish."""
         bind_contextvars(slot=self._info.id)
@@ -63,8 +85,6 @@ class Slot:
             self._refuse_to_start_if_unfit()
             await self._sandboxes.stock()
             await self._heed_keys()
-            self._is_starting = False
-            self._has_news.set()
             chores.append(asyncio.create_task(self._keep_heeding_keys()))
             while True:
                 await (self._await_cure() if self._info.fault else self._take_jobs())
@@ -77,12 +97,15 @@ class Slot:
 
     def note_stopping(self) -> None:
         """An idle slot is about to withdraw. A busy one stays listed, but must draw no more jobs."""
-        if self.has_job:
-            self._is_stopping = True
-            self._has_news.set()
+        if self._state is State.BUSY:
+            self._enter_and_announce(State.FINISHING)
+
+    def _enter_and_announce(self, state: State) -> None:
+        self._state = state
+        self._has_news.set()
 
     async def _check_device(self) -> None:
-        self._info.fault, confinement = await probe(self._sandboxes)
+        self._info.fault, confinement = await self_test(self._sandboxes)
         if confinement is not None:
             self._info.confinement, self._info.warnings = confinement.applied, confinement.missing
             self._tenancy.missing = confinement.missing
@@ -99,7 +122,7 @@ class Slot:
     async def _take_jobs(self) -> None:
         """Until the slot leaves service."""
         log.info("slot ready", device=self._device.label, threads=self._device.threads)
-        self._has_news.set()
+        self._enter_and_announce(State.READY)
         self._sandboxes.rest()
         self._taking = asyncio.create_task(self._store.tickets.serve(self._device.pool, self._info.id, self._redeem))
         with suppress(asyncio.CancelledError):
@@ -107,27 +130,28 @@ class Slot:
         if (serving := asyncio.current_task()) and serving.cancelling():
             raise asyncio.CancelledError
 
-    async def _await_device(self) -> None:
-        log.error(f"The device {self._device.label} does not work: {self._info.fault} Its slot takes no jobs.")
+    async def _await_cure(self) -> None:
+        log.error(f"The slot of {self._device.label} does not work, and takes no jobs: {self._info.fault}")
+        self._enter_and_announce(State.OUT_OF_SERVICE)
         while self._info.fault:
-            await asyncio.sleep(self._settings.lease_seconds)
-            if self._device.gpu and not driver_answers():
-                # As when a container has lost its GPUs, which only a new container gets back.
-                log.error("NVIDIA's driver no longer answers. The worker exits, to be started again.")
-                sys.exit(1)
-            await self._check_device()
+            self._info.fault = await self._recheck()
 
-    async def _await_storage(self) -> None:
-        log.error(f"The slot takes no jobs. {self._info.fault}")
-        while self._info.fault:
-            await asyncio.sleep(RECHECK_SECONDS)
-            self._info.fault = await storage_fault(self._store.bucket)
+    async def _recheck_device(self) -> str | None:
+        await asyncio.sleep(self._settings.lease_seconds)
+        if self._device.gpu and not driver_answers():
+            # As when a container has lost its GPUs, which only a new container gets back.
+            log.error("NVIDIA's driver no longer answers. The worker exits, to be started again.")
+            sys.exit(1)
+        await self._check_device()
+        return self._info.fault
 
-    async def _await_one_tenant(self) -> None:
-        log.error(f"The slot takes no jobs. {self._info.fault}")
-        while self._info.fault:
-            await asyncio.sleep(RECHECK_SECONDS)
-            self._info.fault = await persist(self._tenancy.fault)
+    async def _recheck_storage(self) -> str | None:
+        await asyncio.sleep(RECHECK_SECONDS)
+        return await storage_fault(self._store.bucket)
+
+    async def _recheck_tenants(self) -> str | None:
+        await asyncio.sleep(RECHECK_SECONDS)
+        return await persist(self._tenancy.fault)
 
     async def _keep_announcing(self) -> None:
         while True:
@@ -138,11 +162,13 @@ class Slot:
                     await self._has_news.wait()
 
     async def _announce(self) -> None:
-        if self._is_starting:
-            await self._store.workers.expect(self._info.id)
-        else:
-            info = self._info.model_copy(update={"fault": STOPPING}) if self._is_stopping else self._info
-            await self._store.workers.announce(self._device.pool, info)
+        match self._state:
+            case State.STARTING:
+                await self._store.workers.expect(self._info.id)
+            case State.FINISHING | State.LEAVING:
+                await self._store.workers.announce(self._device.pool, self._info.model_copy(update={"fault": STOPPING}))
+            case _:
+                await self._store.workers.announce(self._device.pool, self._info)
 
     async def _keep_heeding_keys(self) -> None:
         """So that an idle slot says that it would take no job, before one comes."""
@@ -152,7 +178,7 @@ class Slot:
 
     async def _heed_keys(self) -> None:
         if (fault := await persist(self._tenancy.fault)) and not self._info.fault:
-            await self._leave_service(fault, until=self._await_one_tenant)
+            await self._leave_service(fault, self._recheck_tenants)
 
     async def _redeem(self, wanted: Callable[[], bool]) -> None:
         attempts, names = self._store.attempts, (self._device.pool, self._info.id)
@@ -175,7 +201,7 @@ class Slot:
             log.exception("a ticket failed; its job is taken back when its lease lapses", job_id=claim and claim.job_id)
 
     async def _attempt(self, claim: Claim) -> Ending:
-        self.has_job = True
+        self._state = State.BUSY
         try:
             if fault := await persist(self._tenancy.fault):  # a key was made just as the job was claimed
                 ending = Ending(error=JobFailure("worker_lost", fault, "Send the job again.").info())
@@ -183,23 +209,23 @@ class Slot:
                 return ending
             return await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
         finally:
-            self.has_job = False
+            self._state = State.LEAVING if self._state is State.FINISHING else State.READY
 
     async def _may_claim(self, wanted: Callable[[], bool]) -> bool:
         if wanted() and (fault := await storage_fault(self._store.bucket)):
-            await self._leave_service(fault, until=self._await_storage)
+            await self._leave_service(fault, self._recheck_storage)
         if fault := await persist_while(wanted, self._tenancy.fault):
-            await self._leave_service(fault, until=self._await_one_tenant)
+            await self._leave_service(fault, self._recheck_tenants)
         return wanted()
 
     async def _leave_service_if_broken(self) -> None:
-        """A job can say anything about the device, so only our own probe counts against it."""
+        """A job can say anything about the device, so only our own self-test counts against it."""
         await self._check_device()
         if self._info.fault:
-            await self._leave_service(self._info.fault, until=self._await_device)
+            await self._leave_service(self._info.fault, self._recheck_device)
 
-    async def _leave_service(self, fault: str, until: Callable[[], Awaitable[None]]) -> None:
-        self._info.fault, self._await_cure = fault, until
+    async def _leave_service(self, fault: str, recheck: Recheck) -> None:
+        self._info.fault, self._recheck = fault, recheck
         if self._taking is not None and not self._taking.cancelling():
             self._taking.cancel()
             await persist(self._announce)

@@ -86,9 +86,9 @@ def check_confinement(report: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("confinement", "skipped", "No sandbox ran.")
         return
     names = {"landlock": f"Landlock (ABI {report['landlock_abi']})", "seccomp": "seccomp"}
-    if held := [name for part, name in names.items() if all(part in it["applied"] for it in tried)]:
+    if held := [name for part, name in names.items() if all(part in trial["applied"] for trial in tried)]:
         yield Finding("confinement", "ok", f"Jobs are held by {' and '.join(held)}.")
-    for missing in dict.fromkeys(missing for it in tried for missing in it["missing"]):
+    for missing in dict.fromkeys(missing for trial in tried for missing in trial["missing"]):
         fix = (
             "Give the machine what that names; in a container, its seccomp profile must allow it too. "
             "Until then, give keys only to people whom you would give a shell. Where keys name two or more tenants, "

@@ -57,10 +57,8 @@ def check_redis(settings: Settings) -> Iterator[Finding]:
             url, decode_responses=True, socket_timeout=SECONDS, socket_connect_timeout=SECONDS, retry=once
         ) as redis:
             redis.ping()
-            facts, options = (
-                _ask(redis, "INFO"),
-                {name: value for it in OPTIONS for name, value in _ask(redis, "CONFIG GET", it).items()},
-            )
+            facts = _ask(redis, "INFO")
+            options = {name: value for asked in OPTIONS for name, value in _ask(redis, "CONFIG GET", asked).items()}
             guarded = bool({"password", "ssl_certfile"} & redis.connection_pool.connection_kwargs.keys())
     except (RedisError, OSError, TypeError, ValueError) as error:
         yield Finding("redis", "broken", f"Cannot use the Redis at {place}: {error}", _cure(error, parts.scheme))

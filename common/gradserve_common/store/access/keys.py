@@ -76,9 +76,9 @@ class Keys:
             return known
         records = pairs(answer)
         revision = records.pop("revision", "")
-        fields = (json.loads(record) for record in records.values())
+        parsed = (json.loads(record) for record in records.values())
         # A newer gradserve's key may have limits that we do not know of. It admits no one here, nor does its seed.
-        stored = {key.id: key for key in (Key(**it) for it in fields if it["version"] == VERSION)}
+        stored = {key.id: key for key in (Key(**fields) for fields in parsed if fields["version"] == VERSION)}
         lasting = records.keys() - {key.id for key in stored.values() if key.seeded and not key.revoked_at}
         usable = {id: key for id, key in self._seeds.items() if id not in lasting}
         usable |= {id: key for id, key in stored.items() if not key.seeded and not key.revoked_at}

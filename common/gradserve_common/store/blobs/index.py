@@ -137,7 +137,9 @@ class Blobs:
 
     async def drop_damaged(self, tenant: str, digests: Iterable[str]) -> None:
         """Forget those that a folder has lost, so that they are uploaded again. In S3 only a download would tell."""
-        for digest in digests if self.cache is None else ():
+        if self.cache is not None:
+            return
+        for digest in digests:
             if not await self._soundness.holds(tenant, digest, None):
                 await self._database.run("blob_drop", tenant, digest)
             await asyncio.sleep(0)  # a job may name thousands

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, file_key, storage_errors
-from gradserve_common.store.buckets.cache_room import PARTIAL, Place, Room, note_use, open_held
+from gradserve_common.store.buckets.cache_room import PARTIAL, CacheRoom, Place, note_use, open_held
 from gradserve_common.store.buckets.stamps import SMALL_BYTES, Corrupt, Stamps, has_sha256, stamp_of
 
 POLL_SECONDS = 0.05
@@ -18,7 +18,7 @@ STALLED_SECONDS = 10  # after which we no longer wait for another's download
 class Cache:
     def __init__(self, bucket: Bucket, folder: Path, bound: int, min_free_bytes: int) -> None:
         self._bucket, self._folder = bucket, folder
-        self._room = Room(folder, bound, min_free_bytes)
+        self._room = CacheRoom(folder, bound, min_free_bytes)
         # Each process checks a file once, and again if it changes. So nothing needs syncing against a power cut.
         self._checked = Stamps()
         self._damaged_at: dict[Path, float] = {}

@@ -31,7 +31,7 @@ class Place(NamedTuple):
     path: Path | None
 
 
-class Room:
+class CacheRoom:
     def __init__(self, folder: Path, bound: int, min_free_bytes: int) -> None:
         self._folder, self._bound, self._min_free_bytes = folder, bound, min_free_bytes
 

@@ -25,7 +25,8 @@ class Flusher:
         if not files:
             return
         folders = {Path(path).parent for path in files}
-        above = self._unflushed({str(up) for it in folders for up in it.parents if up.is_relative_to(self._root)})
+        parents = {parent for folder in folders for parent in folder.parents}
+        above = self._unflushed(str(parent) for parent in parents if parent.is_relative_to(self._root))
         await flush_each(files)
         await flush_each({*above, *map(str, folders)})
         if not self._root_is_flushed:

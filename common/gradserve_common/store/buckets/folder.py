@@ -42,7 +42,8 @@ class Folder(Bucket):
             if size > SMALL_BYTES:
                 _backdate(draft)
             # A job that was confirmed may name the old file, so the new one must be as safe before it takes its place.
-            if replaces_blob := key.split("/")[2:3] == ["blobs"] and os.access(path, os.F_OK):
+            replaces_blob = key.split("/")[2:3] == ["blobs"] and os.access(path, os.F_OK)
+            if replaces_blob:
                 await flush_each([draft])
             try:
                 os.rename(draft, path)

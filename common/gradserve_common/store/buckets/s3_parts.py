@@ -33,13 +33,15 @@ class Parts:
         ours, now = f"{self._signer.prefix}{LAYOUT}/", datetime.now(UTC)
         async with httpx.AsyncClient(verify=self._trust, timeout=SILENCE_SECONDS) as http:
             listed = self._list(http, "", {"uploads": "", "prefix": ours}, "Upload", UPLOAD_MARKERS)
-            uploads = {_text(it, "UploadId"): it async for it in listed if _text(it, "Key").startswith(ours)}
+            uploads = {
+                _text(found, "UploadId"): found async for found in listed if _text(found, "Key").startswith(ours)
+            }
             self._first_seen = {name: self._first_seen.get(name, now) for name in uploads}
             for name, upload in uploads.items():
                 key, query = _text(upload, "Key"), {"uploadId": name}
                 with suppress(FileNotFoundError):  # it has just ended
                     times = [
-                        _text(it, "LastModified") async for it in self._list(http, key, query, "Part", PART_MARKERS)
+                        _text(part, "LastModified") async for part in self._list(http, key, query, "Part", PART_MARKERS)
                     ]
                     known = [datetime.fromisoformat(time) for time in (*times, _text(upload, "Initiated")) if time]
                     if max(known, default=self._first_seen[name]) < idle_since:

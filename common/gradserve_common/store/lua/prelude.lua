@@ -281,6 +281,16 @@ local function move(job, status, ...)
   call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
 end
 
+-- Wake the slot that began to linger last. Answers whether there was one.
+local function ring_bell(pool)
+  call('ZREMRANGEBYSCORE', idle_key(pool), '-inf', now)
+  local slot = call('ZPOPMAX', idle_key(pool))[1]
+  if not slot then return false end
+  call('RPUSH', bell_key(slot), 1)
+  call('EXPIRE', bell_key(slot), 5)
+  return true
+end
+
 local function leave_for_log(event, job)
   local slot = job.attempts ~= '0' and call('HGET', job.key, 'slot') or nil
   call('RPUSH', UNLOGGED, cjson.encode({

@@ -31,10 +31,8 @@ for pool in pairs(OTHER_POOL) do
     count = count + call('ZCARD', line_key(pool, tenant))
   end
   -- A slot that lingers would not hear of a job that has come back, or come over, until its time was up.
-  for _ = 1, math.min(count, call('ZCARD', idle_key(pool))) do
-    local bell = bell_key(call('ZPOPMAX', idle_key(pool))[1])
-    call('RPUSH', bell, 1)
-    call('EXPIRE', bell, 5)
+  for _ = 1, count do
+    if not ring_bell(pool) then break end
   end
   waiting[#waiting + 1] = {pool, count}
 end

@@ -57,9 +57,4 @@ call('ZADD', index_key(tenant, 'all'), job.number, id)
 call('ZADD', index_key(tenant, 'kind:' .. described.kind), job.number, id)
 for _, tag in ipairs(described.tags) do call('ZADD', index_key(tenant, 'tag:' .. tag), job.number, id) end
 
-call('ZREMRANGEBYSCORE', idle_key(job.pool), '-inf', now)
-local slot = call('ZPOPMAX', idle_key(job.pool))[1]
-if not slot then return {'needs_ticket', view(id)} end
-call('RPUSH', bell_key(slot), 1)
-call('EXPIRE', bell_key(slot), 5)
-return {'accepted', view(id)}
+return {ring_bell(job.pool) and 'accepted' or 'needs_ticket', view(id)}

@@ -45,7 +45,7 @@ class Attempts:
         self._lease = lease_seconds
 
     async def claim_next_to_arrive(self, pool: Pool, slot: str) -> Claim | None:
-        """Linger on the ticket in hand. Small jobs come in runs, and a new ticket is a fifth of such a job's time."""
+        """Linger on the ticket in hand. Small jobs come in runs, and a new ticket adds a fifth to such a job's time."""
         bell = await self._database.run("linger", pool, slot, LINGER_SECONDS)
         return await self.claim(pool, slot, (bell, LINGER_SECONDS)) if bell else None
 

@@ -22,6 +22,9 @@ class Histogram:
     counts: dict[float, int] = field(default_factory=dict)  # by upper bound: 1, 2.5 or 5 times a power of ten
     total: float = 0.0
 
+    def count_up_to(self, bound: float) -> int:
+        return sum(count for top, count in self.counts.items() if top <= bound)
+
 
 @dataclass
 class Figures:

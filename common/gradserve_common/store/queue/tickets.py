@@ -3,6 +3,9 @@
 A ticket names no job: it entitles one slot to claim whichever job's turn it is. A spare ticket finds nothing
 and ends, so the only rule is that a pool has a ticket for each queued job: one in the stream, or one that an
 idle slot has kept.
+
+pydocket's lease is on the ticket. A job has one of its own, since pydocket neither tells a worker that it has lost
+its lease nor keeps it from finishing, and does not count redeliveries.
 """
 
 import asyncio

@@ -1,7 +1,6 @@
 """A slot's processes that have started CUDA. Starting it is slow, so spares do that before a job needs them."""
 
 import asyncio
-from collections import deque
 
 from gradserve_worker.supervisor.machine.gpus import Gpu, can_hold_a_spare
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
@@ -13,7 +12,7 @@ EXIT_SECONDS = 30
 class Contexts:
     def __init__(self, gpu: Gpu | None) -> None:
         self._gpu = gpu
-        self._ahead: deque[tuple[Spares, Starting]] = deque()
+        self._ahead: dict[Starting, Spares] = {}  # oldest first, each with where it came from
         self._planning: asyncio.Task[None] | None = None
         # The ends of the processes that hold the GPU's memory, and of those among them that were given a job.
         self._holders: set[asyncio.Future[int | None]] = set()
@@ -25,10 +24,11 @@ class Contexts:
         if alone:
             await self.vacate()
         await self.await_exits()
-        ahead = next((it for it in self._ahead if it[0] is spares), None)
-        if ahead:
-            self._ahead.remove(ahead)
-        sandbox = (await collect(ahead[1]) if ahead else None) or await self._start(spares, blocking=blocking)
+        sandbox = None
+        if ahead := self._ahead_from(spares):
+            del self._ahead[ahead[0]]
+            sandbox = await collect(ahead[0])
+        sandbox = sandbox or await self._start(spares, blocking=blocking)
         self.had_a_spare = bool(self._ahead)
         return sandbox and self.note_used(sandbox)
 
@@ -47,15 +47,15 @@ class Contexts:
         async def plan(gpu: Gpu) -> None:
             await asyncio.sleep(after)
             if await asyncio.to_thread(can_hold_a_spare, gpu, len(self._holders)):
-                for other in [it for it in self._ahead if it[0] is not spares]:
-                    self._ahead.remove(other)
-                    _cancel(other[1])
+                for other in self._ahead.keys() - self._ahead_from(spares):
+                    del self._ahead[other]
+                    _cancel(other)
                 while len(self._ahead) < count:
-                    self._ahead.append((spares, asyncio.create_task(self._start(spares, ahead=True))))
+                    self._ahead[asyncio.create_task(self._start(spares, ahead=True))] = spares
                 self.had_a_spare = True
 
         self.stop_planning()
-        if self._gpu and sum(it[0] is spares for it in self._ahead) < count:
+        if self._gpu and len(self._ahead_from(spares)) < count:
             self._planning = asyncio.create_task(plan(self._gpu))
 
     def stop_planning(self) -> None:
@@ -66,13 +66,16 @@ class Contexts:
     def drop(self) -> None:
         self.stop_planning()
         while self._ahead:
-            _cancel(self._ahead.pop()[1])
+            _cancel(self._ahead.popitem()[0])
         self.had_a_spare = False
 
     async def vacate(self) -> None:
         self.drop()
         if self._holders:
             await asyncio.wait(self._holders, timeout=EXIT_SECONDS)
+
+    def _ahead_from(self, spares: Spares) -> list[Starting]:
+        return [starting for starting, origin in self._ahead.items() if origin is spares]
 
     async def _start(self, spares: Spares, *, blocking: bool = False, ahead: bool = False) -> Sandbox | None:
         sandbox = await spares.take()
@@ -83,7 +86,9 @@ class Contexts:
         return await once_ready(sandbox, START_SECONDS)
 
     def _note(self, sandbox: Sandbox, *groups: set[asyncio.Future[int | None]]) -> None:
-        for ends in groups if self._gpu else ():
+        if not self._gpu:
+            return
+        for ends in groups:
             ends.add(sandbox.exited)
             sandbox.exited.add_done_callback(ends.discard)
 

@@ -83,7 +83,7 @@ class Sandboxes:
             self._expecting = asyncio.create_task(self._expect(job, habit)) if habit.has_own_code else None
 
     async def start_afresh(self, *, confined: bool = True) -> Sandbox | None:
-        """For our own probe, never for a job. All others go, since the device may have changed under them."""
+        """For the self-test, never for a job. All others go, since the device may have changed under them."""
         self._drop_all()
         await self._contexts.vacate()
         await self._revive_zygote()
@@ -137,10 +137,7 @@ class Sandboxes:
             self._plain = Spares(self._zygote)
 
     def _go_idle(self) -> None:
-        self._end_rest()
-        self._drop_warm()
-        self._contexts.drop()
-        self._nurseries.drop()
+        self._drop_all_but_spares()
         self._contexts.start_ahead(self._plain, 1, after=REST_SECONDS)
 
     def _end_rest(self) -> None:
@@ -151,11 +148,14 @@ class Sandboxes:
         self._idling = self._expecting = None
 
     def _drop_all(self) -> None:
+        self._drop_all_but_spares()
+        self._plain.drop()
+
+    def _drop_all_but_spares(self) -> None:
         self._end_rest()
         self._drop_warm()
         self._contexts.drop()
         self._nurseries.drop()
-        self._plain.drop()
 
     def _drop_warm(self) -> None:
         if self._warm:

@@ -9,7 +9,7 @@ from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
 from gradserve_worker.supervisor.sandboxes.spares import START_SECONDS
 
 
-async def probe(sandboxes: Sandboxes) -> tuple[str | None, Confinement | None]:
+async def self_test(sandboxes: Sandboxes) -> tuple[str | None, Confinement | None]:
     """What is wrong, if anything, and how a sandbox is confined."""
     fault, confinement = await _try(await sandboxes.start_afresh())
     if fault is None:

@@ -80,7 +80,7 @@ class Forker:
             theirs.close()
             os.close(their_output)
             os.close(their_faults)
-        sandbox = Sandbox(forked[0], forked[1], self._link, *ends)
+        sandbox = Sandbox(*forked, self._link, *ends)
         sandbox.imports = imports or self._imports
         self._watchdog.add(sandbox)
         return sandbox
