@@ -172,6 +172,15 @@ def test_the_heap_that_one_job_leaves_is_not_counted_against_another(client):
     assert peak(1, limits={"memory_mib": 100}) < 60
 
 
+def test_nor_is_that_of_a_batch_of_the_same_size_in_another_shape(client):
+    def peak(*shape):
+        return client.grad(model, torch.ones(shape), loss="sum").stats["peak_memory_mib"]
+
+    model = spread(10)
+    assert peak(16, 1, 1) > 160
+    assert peak(1, 1, 16) < 60
+
+
 def test_nor_is_that_of_a_model_whose_files_have_the_same_sizes(client):
     def peak(size):
         model = nn.Sequential(*(nn.Sequential(nn.Upsample(size=size), nn.PReLU()) for _ in range(10)))

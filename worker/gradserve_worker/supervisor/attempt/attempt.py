@@ -24,9 +24,8 @@ from gradserve_worker.supervisor.attempt.reruns import Manner, run_with_reruns
 from gradserve_worker.supervisor.attempt.vetting import vetted
 from gradserve_worker.supervisor.machine.allowance import allowance
 from gradserve_worker.supervisor.machine.devices import Device
-from gradserve_worker.supervisor.sandboxes.habits import SLOW_IMPORT_SECONDS, Likeness
+from gradserve_worker.supervisor.sandboxes.habits import Likeness, model_likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
-from gradserve_worker.supervisor.sandboxes.heap import Outline, by_sizes, outline_of
 from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
 from gradserve_worker.supervisor.storage.blobs import JobBlobs
 from gradserve_worker.supervisor.storage.log import JobLog
@@ -88,10 +87,9 @@ class Attempt:
         likeness = self._likeness(request) if request.isolation == "warm" else None
 
         async def run(manner: Manner) -> Done:
-            outline = outline_of(text, self._claim.blob_sizes, (allowed.memory_mib, manner.pieces))
             with self._result:
                 asked = time.monotonic()
-                sandbox = await self._sandboxes.take(likeness, outline, manner)
+                sandbox = await self._sandboxes.take(likeness, manner)
                 self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
@@ -101,7 +99,7 @@ class Attempt:
                     if done.error is not None and self._execution.vectors:
                         name_vectors(done.error, self._execution.vectors)
                     if done.restart is None and manner.retraces is None:
-                        await self._keep_what_it_made(sandbox, outline, done, ending)
+                        await self._keep_what_it_made(sandbox, done, ending)
                 except BaseException:
                     sandbox.retire()
                     raise
@@ -118,12 +116,10 @@ class Attempt:
 
     def _likeness(self, request: Request) -> Likeness:
         model = request.model.model_dump_json() if isinstance(request, ModelRequest) else ""
-        return Likeness(self._claim.tenant, tuple(request.code()), hash(by_sizes(model, self._claim.blob_sizes)))
+        return Likeness(self._claim.tenant, tuple(request.code()), model_likeness(model, self._claim.blob_sizes))
 
-    async def _keep_what_it_made(self, sandbox: Sandbox, outline: Outline, done: Done, ending: Ending) -> None:
-        is_typical = done.error is None and not (done.imports and done.imports.seconds > SLOW_IMPORT_SECONDS)
-        peak = sandbox.heap.own_peak(outline, sandbox.peak_mib(), is_typical=is_typical)
-        ending.stats.peak_memory_mib = max(peak, ending.stats.peak_memory_mib or 0)
+    async def _keep_what_it_made(self, sandbox: Sandbox, done: Done, ending: Ending) -> None:
+        ending.stats.peak_memory_mib = max(sandbox.peak_mib(), ending.stats.peak_memory_mib or 0)
         try:
             if done.error is None:
                 saved = await self._result.save()

@@ -1,18 +1,25 @@
 """What a job is likely to need, going by the last one like it. A wrong guess costs time, and changes no answer."""
 
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from gradserve_worker.messages import Done
 
 MAX_REMEMBERED = 256
 SLOW_IMPORT_SECONDS = 0.01  # a nursery that would save less is not worth its memory
+VARYING = re.compile(r'sha256:[0-9a-f]{64}|"seed":\d+')
 
 
 class Likeness(NamedTuple):
     tenant: str
     code: tuple[str, ...]  # the digests of its files
     model: Hashable = None  # the same code may come with models of other libraries
+
+
+def model_likeness(model: str, blob_sizes: Mapping[str, int]) -> int:
+    """Of a model's JSON, with no seed and only the sizes of its files: training changes no more than that."""
+    return hash(VARYING.sub(lambda found: str(blob_sizes.get(found[0])), model))
 
 
 class Habit(NamedTuple):

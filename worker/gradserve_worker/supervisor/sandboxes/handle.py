@@ -10,7 +10,6 @@ from gradserve_common.liveness import is_stopped
 from gradserve_worker.memory import Memory, measure
 from gradserve_worker.messages import Code, Deadline, Ready, StartDevice, Tidy
 from gradserve_worker.supervisor.machine import cgroups
-from gradserve_worker.supervisor.sandboxes.heap import Heap
 from gradserve_worker.supervisor.sandboxes.holdings import is_in_memory
 from gradserve_worker.supervisor.sandboxes.link import Garbled, Link
 from gradserve_worker.supervisor.sandboxes.patience import patience
@@ -42,7 +41,6 @@ class Sandbox:
         self.scratch, self.is_scratch_in_memory = "", False
         self.shared_mib = 0.0  # the part of the last `used_mib` that lies in in-memory files and shared mappings
         self.holds_heap = False
-        self.heap = Heap()
         self.paused_s = 0.0  # of its job's time, in which it or the worker was kept from running
         self.was_hung = False
 
@@ -66,10 +64,8 @@ class Sandbox:
             return False
         self._idle = self._idle or now
         await self.set_deadline(None)
-        heap_mib = now.owned - self._idle.owned
-        self.holds_heap = heap_mib > SPARE_HEAP_MIB
-        # A like job will use the heap again. The rest, such as the libraries' pages that others touched, is not its.
-        self._no_jobs_mib = now.resident - (heap_mib if self.holds_heap else 0)
+        self.holds_heap = now.owned - self._idle.owned > SPARE_HEAP_MIB
+        self._no_jobs_mib = now.resident  # such as the libraries' pages that earlier jobs touched
         self._peak_mib = 0.0
         self.output.clear()
         self.faults.clear()

@@ -13,7 +13,6 @@ from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.contexts import Contexts
 from gradserve_worker.supervisor.sandboxes.habits import Habit, Habits, Likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
-from gradserve_worker.supervisor.sandboxes.heap import Outline
 from gradserve_worker.supervisor.sandboxes.nurseries import Libraries, Nurseries
 from gradserve_worker.supervisor.sandboxes.spares import SPARES, Spares, Starting, collect, discard, once_ready
 from gradserve_worker.supervisor.sandboxes.zygote import Zygote
@@ -41,20 +40,20 @@ class Sandboxes:
     def spare_held_gpu_memory(self) -> bool:
         return self._contexts.had_a_spare
 
-    async def take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox:
+    async def take(self, job: Likeness | None, manner: Manner) -> Sandbox:
         """A clean sandbox with its device started: the warm one for such jobs, or else one that has run no job."""
-        sandbox = await self._take(job, outline, manner)
+        sandbox = await self._take(job, manner)
         self.none_started = sandbox is None
         if sandbox is None:
             raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
         sandbox.paused_s = 0.0
         return sandbox
 
-    async def _take(self, job: Likeness | None, outline: Outline, manner: Manner) -> Sandbox | None:
+    async def _take(self, job: Likeness | None, manner: Manner) -> Sandbox | None:
         self._end_rest()
         if job and self._warm and self._warm[0] == job._replace(model=None) and manner.may_be_warm:
             (_, cleaning), self._warm = self._warm, None
-            if (sandbox := await collect(cleaning)) and await _fitted(sandbox, outline):
+            if sandbox := await collect(cleaning):
                 return sandbox
         await self._make_room()
         habit = self._habits.of(job) if job else Habit(has_own_code=True)
@@ -75,7 +74,7 @@ class Sandboxes:
         )
         if job and is_sound and not (sandbox.has_own_code or sandbox.imports or manner.blocking):
             self._drop_warm()
-            self._warm = job._replace(model=None), asyncio.create_task(once_ready(sandbox, CLEAN_UP_SECONDS))
+            self._warm = job._replace(model=None), asyncio.create_task(_cleaned(sandbox))
         else:
             sandbox.retire()
         if job and done.restart is None:
@@ -119,15 +118,9 @@ class Sandboxes:
         return await self._nurseries.spares_with(Libraries(job.tenant, habit.imports)) or self._plain
 
     async def _make_room(self) -> None:
-        """The warm sandbox stays for its next job, unless it holds what this one may need."""
-        if self._warm and not self._device.gpu:
-            sandbox = await collect(self._warm[1])
-            if sandbox and not sandbox.holds_heap:
-                return
-            if sandbox:
-                self._warm = self._warm[0], asyncio.create_task(_fitted(sandbox, None))
-                return
-        self._drop_warm()
+        """The warm sandbox stays for its next job once it has given its heap back, unless it is on a GPU."""
+        if self._warm and (self._device.gpu or not await collect(self._warm[1])):
+            self._drop_warm()
 
     async def _revive_zygote(self) -> None:
         if not self._zygote.alive:
@@ -163,9 +156,11 @@ class Sandboxes:
             self._warm = None
 
 
-async def _fitted(sandbox: Sandbox, outline: Outline | None) -> Sandbox | None:
-    """What an unlike job has left on its heap must count towards no limit and no peak."""
-    if not sandbox.holds_heap or (outline and sandbox.heap.serves(outline)):
+async def _cleaned(sandbox: Sandbox) -> Sandbox | None:
+    """What a job has left on its heap must count towards no other's limit or peak."""
+    if not await once_ready(sandbox, CLEAN_UP_SECONDS):
+        return None
+    if not sandbox.holds_heap:
         return sandbox
     with suppress(EOFError, OSError):
         await sandbox.tidy()
