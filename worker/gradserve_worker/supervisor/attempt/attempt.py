@@ -26,7 +26,7 @@ from gradserve_worker.supervisor.machine.allowance import allowance
 from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.sandboxes.habits import Likeness, model_likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
-from gradserve_worker.supervisor.sandboxes.pool import Sandboxes
+from gradserve_worker.supervisor.sandboxes.pool import Needs, Sandboxes
 from gradserve_worker.supervisor.storage.blobs import JobBlobs
 from gradserve_worker.supervisor.storage.log import JobLog
 from gradserve_worker.supervisor.storage.result import JobResult
@@ -87,9 +87,10 @@ class Attempt:
         likeness = self._likeness(request) if request.isolation == "warm" else None
 
         async def run(manner: Manner) -> Done:
+            needs = Needs(manner.may_be_warm, manner.imports_ahead, manner.blocking, manner.is_alone)
             with self._result:
                 asked = time.monotonic()
-                sandbox = await self._sandboxes.take(likeness, manner)
+                sandbox = await self._sandboxes.take(likeness, needs)
                 self._waited_s += time.monotonic() - asked
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
@@ -103,7 +104,7 @@ class Attempt:
                 except BaseException:
                     sandbox.retire()
                     raise
-            self._sandboxes.release(sandbox, likeness, done, manner)
+            self._sandboxes.release(sandbox, likeness, done, needs)
             return done
 
         def is_crowded() -> bool:

@@ -2,12 +2,12 @@
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
 from gradserve_common.protocol.codes import about
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.settings import Settings
 from gradserve_worker.messages import Done
-from gradserve_worker.supervisor.attempt.reruns import Manner
 from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.contexts import Contexts
@@ -19,6 +19,15 @@ from gradserve_worker.supervisor.sandboxes.zygote import Zygote
 
 CLEAN_UP_SECONDS = 5
 REST_SECONDS = 0.2
+
+
+class Needs(NamedTuple):
+    """What one run of a job asks of its sandbox."""
+
+    may_be_warm: bool
+    imports_ahead: bool
+    blocking: bool  # waits for each of the GPU's kernels
+    is_alone: bool  # on its GPU
 
 
 class Sandboxes:
@@ -40,18 +49,18 @@ class Sandboxes:
     def spare_held_gpu_memory(self) -> bool:
         return self._contexts.had_a_spare
 
-    async def take(self, job: Likeness | None, manner: Manner) -> Sandbox:
+    async def take(self, job: Likeness | None, needs: Needs) -> Sandbox:
         """A clean sandbox with its device started: the warm one for such jobs, or else one that has run no job."""
-        sandbox = await self._take(job, manner)
+        sandbox = await self._take(job, needs)
         self.none_started = sandbox is None
         if sandbox is None:
             raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")
         sandbox.paused_s = 0.0
         return sandbox
 
-    async def _take(self, job: Likeness | None, manner: Manner) -> Sandbox | None:
+    async def _take(self, job: Likeness | None, needs: Needs) -> Sandbox | None:
         self._end_rest()
-        if job and self._warm and self._warm[0] == job._replace(model=None) and manner.may_be_warm:
+        if job and self._warm and self._warm[0] == job._replace(model=None) and needs.may_be_warm:
             (_, cleaning), self._warm = self._warm, None
             if sandbox := await collect(cleaning):
                 return sandbox
@@ -59,20 +68,20 @@ class Sandboxes:
         habit = self._habits.of(job) if job else Habit(has_own_code=True)
         for _ in range(SPARES + 2):
             await self._revive_zygote()
-            spares = await self._spares_for(job, habit) if manner.imports_ahead else self._plain
-            if sandbox := await self._contexts.take(spares, blocking=manner.blocking, alone=manner.is_alone):
-                if habit.has_own_code and not manner.is_alone:  # the next such job will need another
+            spares = await self._spares_for(job, habit) if needs.imports_ahead else self._plain
+            if sandbox := await self._contexts.take(spares, blocking=needs.blocking, alone=needs.is_alone):
+                if habit.has_own_code and not needs.is_alone:  # the next such job will need another
                     spares.restock()
                     self._contexts.start_ahead(spares, SPARES)
                 return sandbox
         return None
 
-    def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, manner: Manner) -> None:
+    def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, needs: Needs) -> None:
         """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""
         is_sound = done.restart in (None, "used_process") and (
             done.error is None or about(done.error.code).keeps_sandbox
         )
-        if job and is_sound and not (sandbox.has_own_code or sandbox.imports or manner.blocking):
+        if job and is_sound and not (sandbox.has_own_code or sandbox.imports or needs.blocking):
             self._drop_warm()
             self._warm = job._replace(model=None), asyncio.create_task(_cleaned(sandbox))
         else:
