@@ -9,9 +9,9 @@ import pytest
 
 import gradserve
 from tests.cluster import eventually, free_port, is_running
+from tests.supervisor.test_durability import Running
+from tests.supervisor.test_signals import send
 from tests.worker.faults import BATCH, Sound, assert_serves
-from tests.worker.test_durability import Running
-from tests.worker.test_signals import send
 
 
 @pytest.fixture(scope="module")

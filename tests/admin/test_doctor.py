@@ -23,7 +23,7 @@ from gradserve_common.protocol.records import WorkerInfo
 from gradserve_common.settings import Settings
 from tests.cluster import free_port
 from tests.devices.fixtures import patched
-from tests.worker.test_out_of_service import NO_LANDLOCK
+from tests.supervisor.test_out_of_service import NO_LANDLOCK
 
 # `None` in sys.modules makes a package look as if it were not installed.
 PROGRAM = "import sys; sys.modules.update(dict.fromkeys({})); from gradserve.cli import main; main()"

@@ -12,8 +12,8 @@ import torch
 import gradserve
 from tests.cluster import Cluster, eventually, is_running
 from tests.devices.fixtures import patched
+from tests.supervisor.test_durability import Running, Slow
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
-from tests.worker.test_durability import Running, Slow
 
 LEASE_SECONDS = 7
 # SIGWINCH puts a zygote or a sandbox to sleep, as a deadlock would. While a file says so, no zygote starts.

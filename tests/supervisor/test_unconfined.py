@@ -9,8 +9,8 @@ from gradserve_common.store.access.keys import Keys
 from gradserve_common.store.database import Database
 from tests.cluster import eventually
 from tests.devices.fixtures import patched
+from tests.supervisor.test_out_of_service import NO_LANDLOCK
 from tests.worker.faults import BATCH, Sound, assert_serves
-from tests.worker.test_out_of_service import NO_LANDLOCK
 
 ANN, BOB = "a" * 32, "b" * 32
 WHY = "two or more tenants.*Landlock.*GRADSERVE_TRUST_TENANTS"
