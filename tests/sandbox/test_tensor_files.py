@@ -15,8 +15,8 @@ import torch
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import Tensors
 from gradserve_worker.sandbox.job import Job
-from gradserve_worker.sandbox.loading.files.kinds import exported_model
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
+from gradserve_worker.sandbox.loading.files.sniffing import exported_model
 from tests.folder_host import FolderHost
 
 X = torch.arange(6.0).view(2, 3)

@@ -10,7 +10,6 @@ from gradserve_worker.messages import Vectors
 MIB = 2**20
 NOTABLE_SHARE = 0.25  # of a limit
 FIELDS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s*(\d+)", re.MULTILINE)
-SINGLE_SAMPLES = "even a single sample does not fit"
 FILES_HINT = (
     "Write less, delete and close files sooner, or raise limits.memory_mib. With limits.scratch_mib, files on disk "
     "have a bound of their own, and do not count as memory."

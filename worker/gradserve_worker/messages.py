@@ -71,7 +71,9 @@ class Run(BaseModel):
     device_memory_mib: int | None = None
     scratch_mib: int | None = None  # if its files on disk have a bound of their own
     threads: int | None = None  # to start with, if it is to adapt them to the cores that are free
+    keep_graphs: bool = True  # between products. False after running out of memory
     pieces: int = 1  # after running out of memory: how many pieces to cut each batch into
+    failed_pieces: int = 0  # how many were too few: if no batch has more samples, it says so and does not run
     checks_storage: bool = False  # after a run that was about to free a storage: check each operand
     retraces: str | None = None  # after a run that failed with this code: watch for the line
 

@@ -6,6 +6,8 @@ from enum import Enum
 from io import IOBase
 from typing import Any
 
+TARGET_ALIASES = frozenset({"target", "targets", "y", "label", "labels", "arr_1"})
+
 
 class Use(Enum):
     """What a job reads of a batch."""
@@ -84,6 +86,10 @@ def dropped_second(first: Any, second: Any) -> UnclearData | None:
         'For two batches, write [(a,), (b,)] or send two files. For one batch, write [(a, b)] or {"input": a}; '
         'for a model of two inputs, {"input": (a, b)}.',
     )
+
+
+def names_a_target(key: object) -> bool:
+    return str(key).lower() in TARGET_ALIASES
 
 
 def is_array(value: object) -> bool:

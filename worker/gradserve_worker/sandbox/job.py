@@ -1,5 +1,6 @@
 """What a job kind is given, and what it gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, Protocol, TypeVar
@@ -10,7 +11,7 @@ from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.plots import Panel
 from gradserve_common.wire.trees import Tree
-from gradserve_worker.messages import Vectors
+from gradserve_worker.messages import Code, Vectors
 
 R_co = TypeVar("R_co", bound=Request, covariant=True)
 
@@ -21,6 +22,10 @@ class Host(Protocol):
     @property
     def scratch(self) -> Path:
         """A folder of this sandbox's own."""
+
+    @property
+    def code(self) -> Mapping[str, Code]:
+        """The user's files that have been declared, by their paths in tracebacks."""
 
     def open(self, file: File) -> BinaryIO:
         """One of the job's blobs, read-only and at its start. The caller closes it."""
@@ -42,6 +47,7 @@ class Job(Generic[R_co]):
     host: Host
     pieces: int = 1  # above 1, the job has run out of memory, and each batch is to be cut into so many
     memory_bytes: int | None = None  # the limit on its device
+    keep_graphs: bool = True  # between products
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_common.wire.torch_internals import buffer_table, pytree
+from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataError, DataLoss
 from gradserve_worker.sandbox import device
 from gradserve_worker.sandbox.checking.differences import Noise, products
 from gradserve_worker.sandbox.checking.graphs import nodes_behind
+from gradserve_worker.sandbox.loading.held_state import hold_state
 
 Gradients = dict[str, Tensor | None]
 
@@ -41,23 +42,7 @@ class Subject:
 
     def hold_state(self) -> None:
         """From now on, each evaluation starts from the buffers, attributes and generators as they are now."""
-        modules = [part for module in self._loss.modules for part in module.modules()]
-        tables = [
-            (it, dict(it)) for module in modules for it in (vars(module), buffer_table(module)) if type(it) is dict
-        ]
-        buffers = [(it, it.clone()) for module in modules for it in module.buffers(recurse=False)]
-        held = [it for _, table in tables for it in table.values()]
-        generators = [(it, it.get_state()) for it in held if isinstance(it, torch.Generator)]
-
-        def restore() -> None:
-            for table, entries in tables:
-                table.update(entries)
-            for buffer, values in buffers:
-                buffer.data = values.clone()
-            for generator, state in generators:
-                generator.set_state(state)
-
-        self.restore = restore
+        self.restore = hold_state(self._loss.modules)
 
     def reseed(self) -> None:
         random.seed(self.seed)

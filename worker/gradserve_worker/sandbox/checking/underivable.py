@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.checking.findings import Findings, Site
 from gradserve_worker.sandbox.checking.graphs import Layers, forward_node, nodes_behind, operation_of
 from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.diagnosis.retracing import definition_of
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.faults.sendable import text_of
 from gradserve_worker.sandbox.torch_internals import function_of
 
@@ -21,7 +21,7 @@ MISSING = re.compile(r"not implemented|not supported|double backward|differentia
 def is_a_finding(error: Exception) -> bool:
     """And not the end of the job, as a lack of memory is, or an error of one of our layers or guards."""
     is_ours = type(error).__module__.startswith("gradserve")
-    return not (is_ours or is_starved(error) or isinstance(error, torch.AcceleratorError))
+    return not (is_ours or is_out_of_memory(error) or isinstance(error, torch.AcceleratorError))
 
 
 def report_failed_backward(subject: Subject, error: Exception, findings: Findings) -> None:
@@ -48,7 +48,7 @@ def check_double_backward(subject: Subject, evaluate: Callable[[], Tensor], find
     try:
         subject.gradients(summed_gradient())
     except Exception as error:
-        if is_starved(error):
+        if is_out_of_memory(error):
             raise
         said = text_of(error).strip().partition("\n")[0]
         if not is_a_finding(error) or not MISSING.search(said):
@@ -77,7 +77,7 @@ def _failing(subject: Subject, evaluate: Callable[[], Tensor], findings: Finding
                 node.register_prehook(lambda _, node=node: started.append(node))
             subject.gradients(value)
     except Exception as error:
-        if is_starved(error):
+        if is_out_of_memory(error):
             raise
     if not started:
         return "an operation", Site()

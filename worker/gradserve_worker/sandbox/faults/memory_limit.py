@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from gradserve_worker.memory import Memory, measure
+from gradserve_worker.memory import MIB, Memory, measure
 from gradserve_worker.messages import Run
 
-MIB = 2**20
 # RLIMIT_DATA counts address space that is reserved and never touched, such as each thread's stack.
 UNTOUCHED_MIB, UNTOUCHED_MIB_PER_THREAD = 64, 24
 GROWTH_MIB = 32

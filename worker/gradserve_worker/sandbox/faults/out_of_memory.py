@@ -1,53 +1,26 @@
-"""Running out of memory, on the host or on the device, in all of its disguises."""
+"""The error of a job that ran out of memory, on the host or on the device."""
 
-import errno
 import re
 from contextlib import suppress
 
 import torch
 
 from gradserve_common.protocol.errors import JobFailure
-from gradserve_worker.memory import KEPT_GRAPHS_HINT, out_of_memory
-from gradserve_worker.sandbox.faults.cuda import MEMORY_ALLOCATION, cuda_number
-from gradserve_worker.sandbox.faults.memory_limit import MIB, MemoryLimit
+from gradserve_curvature import is_out_of_memory
+from gradserve_worker.memory import KEPT_GRAPHS_HINT, MIB, out_of_memory
+from gradserve_worker.sandbox.faults.cuda import cuda_number
+from gradserve_worker.sandbox.faults.memory_limit import MemoryLimit
 from gradserve_worker.sandbox.faults.sendable import text_of
 
-ON_HOST = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|could not create a primitive$|can't start new thread"
-    r"|std::bad_alloc|Cannot allocate memory|failed to map segment from shared object|cannot map zero-fill pages"
-    r"|Unable to allocate [\d.]+ \w+ for an array|DFTI ERROR: Not enough memory|HOST_ALLOCATION_FAILED",
-    re.MULTILINE,
-)
-ON_DEVICE = re.compile(
-    r"\bCU[A-Z_]+_ALLOC(ATION)?_FAILED|CUDA (driver error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY"
-    # On MIG, torch fails as it asks who holds the memory, for its own message.
-    r"|NVML_SUCCESS == .* INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
-)
 WANTED = re.compile(r"(?:[Tt]ried|Unable) to allocate ([\d]+\.?\d*) (bytes|[KMGTPE]iB)")
 
 
-def is_starved(error: BaseException) -> bool:
-    return _on_host(error) or _on_device(error)
-
-
 def starvation(error: BaseException, place: str, memory: MemoryLimit) -> JobFailure | None:
-    if _on_host(error):
+    if is_out_of_memory(error, on="host"):
         return out_of_memory(place, memory.host_mib, memory.peak_mib(), _wanted_mib(error))
-    if _on_device(error):
+    if is_out_of_memory(error, on="device"):
         return _device_out_of_memory(error, place, memory)
     return None
-
-
-def _on_host(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
-        return True
-    return ON_HOST.search(text_of(error)) is not None
-
-
-def _on_device(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError) or cuda_number(error) == MEMORY_ALLOCATION:
-        return True
-    return ON_DEVICE.search(text_of(error)) is not None
 
 
 def _wanted_mib(error: BaseException) -> float | None:

@@ -1,13 +1,11 @@
 """Stops what torch would let a job do, only to crash, exhaust the machine, or give wrong numbers."""
 
-import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
-import torch
-
 from gradserve_worker.sandbox.guards.backward_recursion import RecursionGuard
-from gradserve_worker.sandbox.guards.freed_storage import StorageGuard
+from gradserve_worker.sandbox.guards.freed_storage import StartAgain, StorageGuard
 from gradserve_worker.sandbox.guards.misuse import Misuse
 
 T = TypeVar("T")
@@ -22,28 +20,17 @@ class Guards:
         self._storage = StorageGuard(self._found)
         self._storage.install()
 
-    def run(self, job: Callable[[], T], forget: Callable[[], None]) -> T:
-        """A job that is about to free a storage is stopped and forgotten, and runs again with each operand checked."""
-        self._storage.is_needed = False
-        try:
-            outcome = self._judged(job)
-            if not self._storage.is_needed:
-                return outcome
-            del outcome
-        except BaseException:
-            if not self._storage.is_needed:
-                raise
-        forget()
-        gc.collect()
-        torch.set_grad_enabled(True)  # it may have been stopped between turning this off and on
-        with self._storage.checking():
-            return self._judged(job)
+    def run(self, job: Callable[[], T], *, checks_storage: bool) -> T:
+        """Raises `StartAgain` if the job is about to free a storage, unless each operand is checked.
 
-    def _judged(self, job: Callable[[], T]) -> T:
-        """A misuse is the job's end, even if its code caught the exception, or raised another."""
+        That, or a misuse, is the job's end, even if its code caught the exception or raised another.
+        """
         try:
-            return job()
+            with self._storage.checking() if checks_storage else nullcontext():
+                return job()
         finally:
+            if self._storage.is_needed:
+                raise StartAgain
             if self._found:
                 first = self._found[0]
                 self._found.clear()

@@ -8,9 +8,9 @@ from functools import wraps
 from typing import Any
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.locating import Place
 from gradserve_worker.messages import Code
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
 from gradserve_worker.sandbox.guards.misuse import Misuse
 from gradserve_worker.sandbox.torch_internals import function_of, pass_local, running_node, set_pass_local, wrap_engine
 
@@ -75,7 +75,7 @@ class RecursionGuard:
         try:
             return run()
         except Exception as error:
-            if reentries >= SUSPECT_REENTRIES and (isinstance(error, RecursionError) or is_starved(error)):
+            if reentries >= SUSPECT_REENTRIES and (isinstance(error, RecursionError) or is_out_of_memory(error)):
                 raise self._recorded(node, len(enclosing) + 1) from error
             raise
         finally:

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from typing import cast
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -15,15 +14,12 @@ from gradserve_worker.sandbox.checking.subject import Subject, random_projection
 from gradserve_worker.sandbox.checking.survey import survey
 from gradserve_worker.sandbox.checking.unreached import report_unreached
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.batches import over_batches
-from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.passes.pieces import refuse_pieces
-from gradserve_worker.sandbox.process.host import SupervisorHost
+from gradserve_worker.sandbox.loading.losses import batches_of, load_loss
+from gradserve_worker.sandbox.passes.inputs import settle_whole_numbers
 
 
 def run(job: Job[CheckRequest]) -> Outcome:
-    refuse_pieces(job)
-    findings, done = Findings(cast(SupervisorHost, job.host).code), 0
+    findings, done = Findings(job.host.code), 0
 
     def step() -> None:
         """A search adds steps as it goes."""
@@ -32,11 +28,13 @@ def run(job: Job[CheckRequest]) -> Outcome:
         job.host.progress(done, max(done, len(job.request.data) + 1) + 1, "steps")
 
     loss = _load(job)
+    batches = batches_of(settle_whole_numbers(loss, by_input=loss.wrt == "input"))
+    loss = loss.with_data(())
     with loss.exact_kernels():
-        found = over_batches(job, lambda batches: survey(loss, batches, findings, step))
+        found = survey(loss, batches, findings, step)
     if found.chosen:
         del loss
-        loss = _load(replace(job, request=job.request.model_copy(update={"dtype": "float64"})))
+        loss = _load(replace(job, request=job.request.model_copy(update={"dtype": "float64"}))).with_data(())
     # The survey has passed on the model's own warnings. Attention runs on the kernel that Hessians here use.
     with warnings.catch_warnings(action="ignore"), loss.exact_kernels(), sdpa_kernel(SDPBackend.MATH):
         for index, batch in found.chosen.items():
@@ -50,9 +48,4 @@ def run(job: Job[CheckRequest]) -> Outcome:
 
 
 def _load(job: Job[CheckRequest]) -> DataLoss:
-    request, options = job.request, load_loss(job)
-    if request.loss is None and request.objective is None:
-        options |= {"loss": random_projection(request.seed), "reduction": "sum"}
-    if request.params is None and not any(it.requires_grad for it in options["model"].parameters()):
-        options["wrt"] = "input"
-    return DataLoss(data=(), loss_params=False, **options)
+    return load_loss(job, wrt=None, default_loss=random_projection(job.request.seed)).replace(loss_params=False)

@@ -1,6 +1,9 @@
 """The density of a curvature matrix's eigenvalues."""
 
+from torch import Tensor
+
 from gradserve_common.protocol.kinds.density import DensityRequest
+from gradserve_common.protocol.plots import Panel
 from gradserve_curvature import Curvature, density
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels
@@ -25,8 +28,17 @@ def run(job: Job[DensityRequest]) -> Outcome:
             progress=products_progress(job),
         )
         tensors = {"grid": found.grid, "density": found.density, "nodes": found.nodes, "weights": found.weights}
-        size = sum(it.numel() * (2 if it.is_complex() else 1) for it in matrix.parameters.values())
-        plot = panels.spectral_density(request.matrix, found.grid, found.density, size)
+        size = sum(weight.numel() * (2 if weight.is_complex() else 1) for weight in matrix.parameters.values())
+        plot = _panel(request.matrix, found.grid, found.density, size)
         return Outcome({"products": found.products}, tensors, plot)
 
     return estimate(job, compute)
+
+
+def _panel(matrix: str, grid: Tensor, density: Tensor, size: int) -> list[Panel]:
+    heights = density.tolist()
+    series = panels.series_of(zip(grid.tolist(), heights, strict=True), style="area")
+    # One eigenvalue of `size` stands at least 1/size as high as the peak. Far below that are only the kernel's tails.
+    floor = max(heights) / size / 100
+    title = f"Spectral density of the {panels.MATRIX_NAMES[matrix]}"
+    return panels.panel_of(series, title=title, x_label="eigenvalue", y_label="density", y_scale="log", y_min=floor)

@@ -12,7 +12,6 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
-from gradserve_worker.sandbox.passes.pieces import refuse_pieces
 from gradserve_worker.sandbox.passes.through_layer import gradient_through
 
 OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter", "phantom_steps"}
@@ -36,15 +35,14 @@ class _CalledByBatch(nn.Module):
 
 
 def run(job: Job[DeqRequest]) -> Outcome:
-    refuse_pieces(job)  # the solver stops by a batch's worst sample
-    request, loss = job.request, load_loss(job)
-    layer, options = loss["model"], request.model_dump(include=OPTIONS, exclude_none=True)
+    request, loss = job.request, load_loss(job, wrt=None)
+    layer, options = loss.model, request.model_dump(include=OPTIONS, exclude_none=True)
     if isinstance(layer, DEQ):  # its own options hold where the job gives none
         vars(layer).update(options)
     else:
         _check_is_cell(layer)
         layer = DEQ(layer, **options)
-        layer.training = loss["model"].training
+        layer.training = loss.model.training
     takes_scales = request.objective is None and list(inspect.signature(layer.forward).parameters)[1:2] == ["z0"]
     return gradient_through(job, loss, _CalledByBatch(layer) if takes_scales else layer)
 

@@ -1,6 +1,7 @@
 """The most extreme eigenvalues of a curvature matrix."""
 
 from gradserve_common.protocol.kinds.eigen import EigenRequest
+from gradserve_common.protocol.plots import Panel
 from gradserve_curvature import Curvature, eigen
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
@@ -26,9 +27,14 @@ def run(job: Job[EigenRequest]) -> Outcome:
         short = {"eigenvalues": found.eigenvalues, "residuals": found.residuals}  # in the record too
         values = {name: tensor.tolist() for name, tensor in short.items()}
         vectors = {} if found.eigenvectors is None else {"eigenvectors": found.eigenvectors}
-        plot = panels.eigenvalues(
-            request.matrix, values["eigenvalues"], preconditioned=request.preconditioner is not None
-        )
+        plot = _panel(request, values["eigenvalues"])
         return Outcome({**values, "products": found.products}, {**short, **vectors}, plot)
 
     return estimate(job, compute)
+
+
+def _panel(request: EigenRequest, eigenvalues: list[float]) -> list[Panel]:
+    matrix = panels.MATRIX_NAMES[request.matrix]
+    title = f"Eigenvalues of the {matrix if request.preconditioner is None else f'preconditioned {matrix}'}"
+    series = panels.series_of(enumerate(eigenvalues, 1), style="stems")
+    return panels.panel_of(series, title=title, x_label="rank, most extreme first", y_label="eigenvalue")

@@ -1,11 +1,9 @@
 """How much each sample matters to the loss of a query."""
 
-from typing import cast
-
 from gradserve_common.protocol.kinds.influence import InfluenceRequest
 from gradserve_curvature import Curvature, influence
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.batches import Batches
+from gradserve_worker.sandbox.loading.losses import batches_of
 from gradserve_worker.sandbox.passes import panels
 from gradserve_worker.sandbox.passes.matrices import estimate, stopping
 
@@ -14,7 +12,7 @@ def run(job: Job[InfluenceRequest]) -> Outcome:
     request = job.request
 
     def compute(matrix: Curvature) -> Outcome:
-        query = cast(Batches, matrix.of.batches).read(request.query, "the query")
+        query = batches_of(matrix.of).read(request.query, "the query")
         found = influence(matrix, [query], **stopping(job))
         values = {"residual": found.residual, "products": found.products}
         return Outcome(values, {"scores": found.scores}, panels.solver_convergence([found.history], request.tol))

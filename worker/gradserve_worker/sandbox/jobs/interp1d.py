@@ -11,14 +11,12 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers._interp import interpolate
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
-from gradserve_worker.sandbox.passes.pieces import refuse_pieces
 
 INPUTS = ("x", "y", "xnew")
 HOW_TO_SEND = "Send one batch with x, y, xnew and, if you like, grad_output, each an array. Only y may be complex."
 
 
 def run(job: Job[Interp1dRequest]) -> Outcome:
-    refuse_pieces(job)
     (batch,) = Batches(job)
     given = _arrays(batch)
     inputs = [given[name].to(job.device) for name in INPUTS]

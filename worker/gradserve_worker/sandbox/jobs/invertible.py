@@ -70,10 +70,10 @@ def _in_turn(stages: list[Any], x: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def run(job: Job[InvertibleRequest]) -> Outcome:
-    request, loss = job.request, load_loss(job)
+    request, loss = job.request, load_loss(job, wrt=None)
     options = request.model_dump(include={"exact", "tol"}, exclude_none=True)
     with ExitStack() as undo:
-        layer = _network(loss["model"], "", options, undo)
+        layer = _network(loss.model, "", options, undo)
         outcome = gradient_through(job, loss, layer if request.direction == "forward" else _Inverted(layer))
     outcome.values["reconstruction_error"] = outcome.values["reports"]["reversible"]["reconstruction_error"]
     return outcome

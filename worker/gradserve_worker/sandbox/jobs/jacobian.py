@@ -7,4 +7,4 @@ from gradserve_worker.sandbox.passes.outputs import over_outputs
 
 
 def run(job: Job[JacobianRequest]) -> Outcome:
-    return over_outputs(job, jacobian, "jacobian")
+    return over_outputs(job, jacobian, "jacobian", by_input=True)

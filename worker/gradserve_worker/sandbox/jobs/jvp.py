@@ -16,12 +16,12 @@ TOLERANCE = 1e-3
 
 
 def run(job: Job[JvpRequest]) -> Outcome:
-    def compute(of: DataOutput, on_batch: Callable[[BatchOutput], None]) -> dict[str, Tensor] | None:
-        vector = read_vector(job, job.request.vector, "vector", of.parameters)
+    def compute(data_output: DataOutput, on_batch: Callable[[BatchOutput], None]) -> dict[str, Tensor] | None:
+        vector = read_vector(job, job.request.vector, "vector", data_output.parameters)
         input_vector = read_vector(job, job.request.input_vector, "input_vector")
-        return jvp(of, on_batch, vector, input_vector, tol=max(map(_tolerance, of.model.modules())))
+        return jvp(data_output, on_batch, vector, input_vector, tol=max(map(_tolerance, data_output.model.modules())))
 
-    return over_outputs(job, compute, "jvp")
+    return over_outputs(job, compute, "jvp", by_input=job.request.input_vector is not None)
 
 
 def _tolerance(module: nn.Module) -> float:

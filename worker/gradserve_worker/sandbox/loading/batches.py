@@ -1,32 +1,27 @@
 """A job's batches, each read from its file only when its turn comes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from gradserve_common.batches.reading import UnclearData, Use, batches_in
+from gradserve_common.batches.reading import UnclearData, Use, batches_in, names_a_target
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.files import Tensors
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire.trees import Tree
-from gradserve_curvature import CurvatureError
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.files.inline import read_inline
-from gradserve_worker.sandbox.loading.files.kinds import start_of
 from gradserve_worker.sandbox.loading.files.pickles import Stub
 from gradserve_worker.sandbox.loading.files.reading import opened, parse, read_tensors
+from gradserve_worker.sandbox.loading.files.sniffing import start_of
 from gradserve_worker.sandbox.loading.saved_batches import batches_in_file
 
-T = TypeVar("T")
-
-# How torch, and the curvature library, name the dtype when they refuse integers.
-_ABOUT_INTEGERS = re.compile(r"\blong\b|Long|no floating-point tensor")
-_NEVER_FLOATS = re.compile(r"y|arr_1|targets?|labels?|.*(ids|index|indices|mask|lengths)", re.IGNORECASE)
+_NEVER_FLOATS = re.compile(r".*(ids|index|indices|mask|lengths)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -89,26 +84,10 @@ class Batches:
         if isinstance(content, torch.Tensor) and content.ndim > 1 and len(content) == 2 and use is not Use.INPUT:
             content = [read_inline(item) for item in cast(list[Any], file.inline)]
         batches = list(batches_in(content, use))
-        return [_with_float_inputs(it) for it in batches] if self.inline_inputs_are_floats else batches
+        return [with_float_inputs(batch) for batch in batches] if self.inline_inputs_are_floats else batches
 
 
-def over_batches(job: Job[Request], compute: Callable[[Batches], T]) -> T:
-    """JSON does not tell 1 from 1.0. Whole numbers are integers, unless the model then refuses them as such."""
-    try:
-        return compute(Batches(job))
-    except (RuntimeError, ValueError, CurvatureError) as error:
-        if all(file.inline is None for file in job.request.data) or not _ABOUT_INTEGERS.search(str(error)):
-            raise
-        as_integers = error
-    try:
-        return compute(Batches(job, inline_inputs_are_floats=True))
-    except (RuntimeError, ValueError, CurvatureError) as error:
-        if not _ABOUT_INTEGERS.search(str(error)):
-            raise
-    raise as_integers  # it wanted integers after all
-
-
-def _with_float_inputs(batch: Tree) -> Tree:
+def with_float_inputs(batch: Tree) -> Tree:
     if isinstance(batch, tuple | list):
         return [*map(_floats, batch[:1]), *batch[1:]]
     return _floats(batch)
@@ -116,7 +95,10 @@ def _with_float_inputs(batch: Tree) -> Tree:
 
 def _floats(node: Tree) -> Tree:
     if isinstance(node, dict):
-        return {key: item if _NEVER_FLOATS.fullmatch(key) else _floats(item) for key, item in node.items()}
+        return {
+            key: item if names_a_target(key) or _NEVER_FLOATS.fullmatch(key) else _floats(item)
+            for key, item in node.items()
+        }
     if isinstance(node, tuple | list):
         return type(node)(map(_floats, node))
     return node.double() if isinstance(node, torch.Tensor) and node.dtype is torch.int64 else node

@@ -1,39 +1,67 @@
-"""A request's model and loss, as the arguments that the curvature library takes."""
+"""A request's model and loss, as the curvature library takes them."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Literal, TypedDict, cast
 
 import torch
 
 from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.fields import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_common.protocol.models import Function
+from gradserve_curvature import DataLoss
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.model import load_model
-from gradserve_worker.sandbox.passes.pieces import refuse_spent_pieces
 
 
-def load_loss(job: Job[LossRequest]) -> dict[str, Any]:
-    """The arguments of `DataLoss`, and of the matrices built on it, all but the data."""
-    if job.pieces > 1:  # before the model is built, since that may be what does not fit
-        refuse_spent_pieces(job)
-    request, model = job.request, load_model(job)
+class PassOptions(TypedDict):
+    """The arguments that `DataLoss` and `DataOutput` share."""
 
-    def load(named: str | Function | None) -> Any:
-        return model.function(named) if isinstance(named, Function) else named
+    seed: int
+    first_batch: int
+    keep_generators: bool
+    device: torch.device
+    dtype: torch.dtype | None
+    autocast: torch.dtype | None
 
-    return pass_options(job, model.module) | {
-        "loss": load(request.loss),
-        "objective": load(request.objective),
-        "loss_args": request.loss_args and request.loss_args.model_dump(exclude_none=True),
-        "reduction": request.reduction,
-        "output_key": request.output_key,
-        "share_of": Batches(job).first(request.share_of)
-        if isinstance(request, WrtRequest) and request.share_of
-        else None,
-        "on_first_draw": partial(_warn_of_noise, request.seed) if isinstance(request, MatrixRequest) else None,
-    }
+
+def load_loss(
+    job: Job[LossRequest],
+    wrt: Literal["params", "input", "both"] | None = "params",
+    default_loss: Callable[..., torch.Tensor] | None = None,
+) -> DataLoss:
+    """With `wrt=None` it is a function of the parameters, or of the input if the model has none to train.
+
+    `default_loss` is summed over the batches, if the request has neither a loss nor an objective.
+    """
+    request, model, batches = job.request, load_model(job), Batches(job)
+    loss = model.function(request.loss) if isinstance(request.loss, Function) else request.loss
+    objective = None if request.objective is None else model.function(request.objective)
+    reduction = request.reduction
+    if loss is None and objective is None and default_loss is not None:
+        loss, reduction = default_loss, "sum"
+    if wrt is None:
+        is_frozen = request.params is None and not any(weight.requires_grad for weight in model.module.parameters())
+        wrt = "input" if is_frozen else "params"
+    return DataLoss(
+        model.module,
+        batches,
+        loss,
+        objective=objective,
+        loss_args=None if request.loss_args is None else request.loss_args.model_dump(exclude_none=True),
+        reduction=reduction,
+        output_key=request.output_key,
+        params=request.params,
+        wrt=wrt,
+        share_of=batches.first(request.share_of) if isinstance(request, WrtRequest) and request.share_of else None,
+        on_first_draw=partial(_warn_of_noise, request.seed) if isinstance(request, MatrixRequest) else None,
+        **pass_options(job),
+    )
+
+
+def batches_of(loss: DataLoss) -> Batches:
+    return cast(Batches, loss.batches)
 
 
 def _warn_of_noise(seed: int) -> None:
@@ -44,16 +72,13 @@ def _warn_of_noise(seed: int) -> None:
     )
 
 
-def pass_options(job: Job[ModelRequest], model: torch.nn.Module) -> dict[str, Any]:
-    """The arguments that `DataLoss` and `DataOutput` share, all but the data."""
+def pass_options(job: Job[ModelRequest]) -> PassOptions:
     request = job.request
-    return {
-        "model": model,
-        "params": request.params,
-        "seed": request.noise_seed,
-        "first_batch": request.first_batch,
-        "keep_generators": False,  # the next job seeds them anew
-        "device": job.device,
-        "dtype": None if request.dtype is None else getattr(torch, request.dtype),
-        "autocast": None if request.autocast is None else getattr(torch, request.autocast),
-    }
+    return PassOptions(
+        seed=request.noise_seed,
+        first_batch=request.first_batch,
+        keep_generators=False,  # the next job seeds them anew
+        device=job.device,
+        dtype=None if request.dtype is None else getattr(torch, request.dtype),
+        autocast=None if request.autocast is None else getattr(torch, request.autocast),
+    )

@@ -1,18 +1,15 @@
 """The batches in what someone pickled: one or a list of them, with tensors or plain lists of numbers."""
 
-import re
 from contextlib import suppress
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from gradserve_common.batches.reading import Use, batches_in
+from gradserve_common.batches.reading import Use, batches_in, names_a_target
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.wire.trees import Tree
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
-
-_TARGET = re.compile(r"y|targets?|labels?", re.IGNORECASE)
+from gradserve_curvature import is_out_of_memory
 
 
 def batches_in_file(saved: Tree, what: str, use: Use) -> list[Tree]:
@@ -28,7 +25,7 @@ def batches_in_file(saved: Tree, what: str, use: Use) -> list[Tree]:
 
 def _is_sample(item: Tree) -> bool:
     """As `list(dataset)` gives: its target is one number, with no axis of samples."""
-    targets = [it for key, it in item.items() if _TARGET.fullmatch(str(key))] if isinstance(item, dict) else item[1:2]
+    targets = [it for key, it in item.items() if names_a_target(key)] if isinstance(item, dict) else item[1:2]
     return any(isinstance(it, int | float) or (isinstance(it, torch.Tensor) and it.ndim == 0) for it in targets)
 
 
@@ -36,7 +33,7 @@ def _stacked(samples: list[Tree], what: str) -> Tree:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
-        if is_starved(error):
+        if is_out_of_memory(error):
             raise
         message = f"{what.capitalize()} is a list of single samples that cannot be stacked: {error}."
         raise JobFailure("invalid_data", message, "Pad them to one shape, or save batches.", file=what) from None
@@ -57,7 +54,7 @@ def _with_tensors(batch: Tree, what: str) -> Tree:
     if isinstance(batch, dict):
         batch = {key.decode("latin1") if isinstance(key, bytes) else key: item for key, item in batch.items()}
         return {
-            key: _tensor(item, what, repr(key)) if everywhere or _TARGET.fullmatch(str(key)) else item
+            key: _tensor(item, what, repr(key)) if everywhere or names_a_target(key) else item
             for key, item in batch.items()
         }
     if isinstance(batch, tuple | list) and len(batch) == 2:

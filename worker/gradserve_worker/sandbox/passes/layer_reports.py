@@ -42,3 +42,13 @@ class LayerReports:
             place = f"Batch {self.done}" + (f", layer {name}" if name else "")
             details = error.details | {"batch": self.done} | ({"layer": name} if name else {})
             raise JobFailure(error.code, f"{place}: {error.message}", error.hint, **details) from error
+
+
+def take_residuals(reports: dict[str, Any]) -> dict[str, list[float]]:
+    """Removes each solve's residuals, which are too many for a record, and returns them by layer and direction."""
+    taken = {}
+    for layer, report in reports.items():
+        for direction, solve in report.items():
+            if isinstance(solve, dict) and (residuals := solve.pop("residuals", None)):
+                taken[f"{layer}, {direction}"] = residuals
+    return taken

@@ -1,20 +1,16 @@
 """What the kinds that take many products of a curvature matrix share."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.fields import IterativeRequest, MatrixRequest
-from gradserve_curvature import GGN, Curvature, Fisher, Hessian, Workspace, watching_workspaces
+from gradserve_curvature import GGN, Curvature, DataLoss, Fisher, Hessian, Workspace, watching_workspaces
 from gradserve_worker.memory import MIB, too_many_vectors
 from gradserve_worker.messages import Vectors
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.passes.over_data import Progress, over_data
-from gradserve_worker.sandbox.passes.pieces import FIRST_RERUN
 
 MATRICES: dict[str, Callable[..., Curvature]] = {
     "hessian": Hessian,
@@ -28,14 +24,10 @@ SHARE_FOR_REORTHOGONALISING = 0.5  # all or nothing, so it is given more
 
 
 def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], damping: float = 0.0) -> Outcome:
-    budget = share_of_memory(job, SHARE_FOR_GRAPHS) if job.pieces == 1 else 0
-    if job.pieces == FIRST_RERUN:  # keeping nothing may be enough, and suits every model
-        warn("ran_again", "The job ran out of memory, so it ran again without keeping any batch's graph.")
-        job = replace(job, pieces=1)
-    loss = load_loss(job)
+    budget = share_of_memory(job, SHARE_FOR_GRAPHS) if job.keep_graphs else 0
 
-    def with_matrix(batches: Batches, after_batch: Progress) -> Outcome:
-        matrix = MATRICES[job.request.matrix](data=batches, damping=damping, memory_budget=budget, **loss)
+    def with_matrix(loss: DataLoss, after_batch: Progress) -> Outcome:
+        matrix = MATRICES[job.request.matrix](loss, damping=damping, memory_budget=budget)
         matrix.on_batch = after_batch
         with watching_workspaces(partial(_declare, job)):
             outcome = compute(matrix)
@@ -43,7 +35,7 @@ def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], d
         job.host.progress(matrix.products, matrix.products, "products")
         return outcome
 
-    outcome, reports = over_data(job, loss, with_matrix)
+    outcome, reports = over_data(job, load_loss(job), with_matrix)
     outcome.values["reports"] = reports
     return outcome
 

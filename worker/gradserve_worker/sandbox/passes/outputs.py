@@ -6,54 +6,53 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradserve_common.protocol.fields import ModelRequest
-from gradserve_curvature import BatchOutput, DataOutput
+from gradserve_common.wire.joining import JoinedTree
+from gradserve_curvature import BatchOutput, DataLoss, DataOutput
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
-from gradserve_worker.sandbox.loading.losses import pass_options
+from gradserve_worker.sandbox.loading.losses import batches_of, pass_options
 from gradserve_worker.sandbox.loading.model import load_model
-from gradserve_worker.sandbox.passes.joining import JoinedTree
-from gradserve_worker.sandbox.passes.over_data import Progress, changed_buffers, over_data
-from gradserve_worker.sandbox.passes.pieces import refuse_pieces
+from gradserve_worker.sandbox.passes.inputs import input_has_floats, settle_whole_numbers
+from gradserve_worker.sandbox.passes.layer_reports import LayerReports
+from gradserve_worker.sandbox.passes.over_data import changed_buffers
 
 Compute = Callable[[DataOutput, Callable[[BatchOutput], None]], dict[str, Tensor] | None]
 
-_WANTS_TRACKED_INPUT = re.compile(r"does not require grad|appears to not have been used in the graph")
+_CALLS_GRAD = re.compile(r"\bgrad\(")
+_NEEDS_A_LEAF = re.compile(r"\.requires_grad\s*=\s*True")
 
 
-def over_outputs(job: Job[ModelRequest], compute: Compute, derivative: str | None = None) -> Outcome:
+def over_outputs(
+    job: Job[ModelRequest], compute: Compute, derivative: str | None = None, *, by_input: bool = False
+) -> Outcome:
     """The outcome has the output and the buffers if `compute` gives them, and its derivative under that name."""
-    refuse_pieces(job)
-    model = load_model(job).module
-    options = pass_options(job, model)
+    model, options = load_model(job).module, pass_options(job)
+    summed = DataLoss(model, Batches(job), "sum", wrt="input", **options)  # it reads a batch as the pass will
+    batches = batches_of(settle_whole_numbers(summed, by_input=by_input))
+    track_input = _may_differentiate_its_input(job) and input_has_floats(summed, next(iter(batches)))
+    data_output = DataOutput(model, batches, params=job.request.params, track_input=track_input, **options)
+    outputs, derivatives = JoinedTree("the output"), JoinedTree(f"the {derivative}")
+    reports, outcome = LayerReports(model), Outcome()
 
-    def one_pass(batches: Batches, after_batch: Progress, track_input: bool) -> Outcome:
-        of, outcome = DataOutput(data=batches, track_input=track_input, **options), Outcome()
-        outputs, derivatives = JoinedTree("the output"), JoinedTree(f"the {derivative}")
+    def on_batch(result: BatchOutput) -> None:
+        outputs.add(result.output)
+        derivatives.add(result.derivative, axis=0 if result.vectors is None else 1)
+        if result.vectors is not None:
+            outcome.values["vectors"] = result.vectors
+        reports.after_batch(outputs.count)
+        job.host.progress(outputs.count, len(batches), "batches")
 
-        def on_batch(result: BatchOutput) -> None:
-            outputs.add(result.output)
-            derivatives.add(result.derivative, axis=0 if result.vectors is None else 1)
-            if result.vectors is not None:
-                outcome.values["vectors"] = result.vectors
-            after_batch(outputs.count)
-            job.host.progress(outputs.count, len(batches), "batches")
+    with reports.naming_errors():
+        buffers = compute(data_output, on_batch)
+    outcome.values.update(parameters=list(data_output.parameters), reports=reports.worst)
+    if buffers:
+        outcome.values["changed_buffers"] = changed_buffers(model, buffers)
+    tensors = {"output": outputs.tree(), derivative: derivatives.tree(), "buffers": buffers}
+    outcome.tensors.update({name: tree for name, tree in tensors.items() if name and tree is not None})
+    return outcome
 
-        buffers = compute(of, on_batch)
-        outcome.values["parameters"] = list(of.parameters)
-        if buffers:
-            outcome.values["changed_buffers"] = changed_buffers(model, buffers)
-        tensors = {"output": outputs.tree(), derivative: derivatives.tree(), "buffers": buffers}
-        outcome.tensors.update({name: it for name, it in tensors.items() if name and it is not None})
-        return outcome
 
-    def with_input_as_needed(batches: Batches, after_batch: Progress) -> Outcome:
-        """A model that differentiates by its own input may count on its caller for `requires_grad`."""
-        try:
-            return one_pass(batches, after_batch, track_input=False)
-        except RuntimeError as error:
-            if not _WANTS_TRACKED_INPUT.search(str(error)):
-                raise
-        return one_pass(batches, after_batch, track_input=True)
-
-    outcome, reports = over_data(job, options, with_input_as_needed)
-    return Outcome(outcome.values | {"reports": reports}, outcome.tensors)
+def _may_differentiate_its_input(job: Job[ModelRequest]) -> bool:
+    """Such a model may count on its caller for `requires_grad`, which would stop others, as at `x.numpy()`."""
+    source = "\n".join(file.text for file in job.host.code.values())
+    return _CALLS_GRAD.search(source) is not None and _NEEDS_A_LEAF.search(source) is None

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from gradserve_common.protocol.fields import Request
 from gradserve_common.wire.trees import Tree
-from gradserve_curvature import Derivative, Pieces
+from gradserve_curvature import DataLoss, Derivative, Pieces
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.batches import Batches, over_batches
+from gradserve_worker.sandbox.loading.losses import batches_of
+from gradserve_worker.sandbox.passes.inputs import settle_whole_numbers
 from gradserve_worker.sandbox.passes.layer_reports import LayerReports
 from gradserve_worker.sandbox.passes.pieces import in_pieces
 
@@ -21,41 +22,42 @@ Progress = Callable[[int], None]
 
 def over_data(
     job: Job[Request],
-    loss: dict[str, Any],
-    compute: Callable[[Batches, Progress], T],
+    loss: DataLoss,
+    compute: Callable[[DataLoss, Progress], T],
     on_piece: Callable[[Tree], None] | None = None,
 ) -> tuple[T, dict[str, Any]]:
-    """What `compute` gives, and the layers' reports. It is to call its second argument after each batch.
+    """What `compute` gives, and the layers' reports.
 
-    A job that is split gains `pieces` in `loss`, and `on_piece` is given the model's output for each piece.
+    `compute` gets the loss as this run is to read and cut its batches, and a function to call after each batch.
+    `on_piece` is given the model's output for each piece.
     """
-    through: nn.Module | None = loss.get("through")
-    reports = LayerReports(loss["model"], through)
+    reports = LayerReports(loss.model, loss.arguments["through"])
+    loss = settle_whole_numbers(loss, by_input=loss.wrt != "params")
     if job.pieces > 1:  # a layer's report is of its last call only
-        loss["pieces"] = Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece)
-    with in_pieces(job, loss["model"]) if job.pieces > 1 else nullcontext(), reports.naming_errors():
-        return over_batches(job, lambda batches: compute(batches, reports.after_batch)), reports.worst
+        loss = loss.replace(pieces=Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece))
+    with in_pieces(loss.model) if job.pieces > 1 else nullcontext(), reports.naming_errors():
+        return compute(loss, reports.after_batch), reports.worst
 
 
 def differentiate(
     job: Job[Request],
-    loss: dict[str, Any],
+    loss: DataLoss,
     name: str,
-    compute: Callable[[Batches, Progress], Derivative],
+    compute: Callable[[DataLoss, Progress], Derivative],
     on_piece: Callable[[Tree], None] | None = None,
 ) -> Outcome:
     """One pass. The derivative by the parameters goes under `name`, and that by the input under `input_` and `name`."""
 
-    def with_progress(batches: Batches, after_batch: Progress) -> Derivative:
+    def with_progress(loss: DataLoss, after_batch: Progress) -> Derivative:
         def progress(done: int) -> None:
             after_batch(done)
-            job.host.progress(done, len(batches), "batches")
+            job.host.progress(done, len(batches_of(loss)), "batches")
 
-        return compute(batches, progress)
+        return compute(loss, progress)
 
     result, reports = over_data(job, loss, with_progress, on_piece)
     values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
-    own = dict(loss["model"].named_parameters())
+    own = dict(loss.model.named_parameters())
     listed = {
         "loss_parameters": [it for it in result.params if it not in own],
         "unreached_parameters": list(result.unreached),
@@ -64,7 +66,7 @@ def differentiate(
     if result.vectors is not None:
         values["vectors"] = result.vectors
     if result.buffers:
-        values["changed_buffers"] = changed_buffers(loss["model"], result.buffers)
+        values["changed_buffers"] = changed_buffers(loss.model, result.buffers)
     tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
     return Outcome(values | {"reports": reports}, {key: it for key, it in tensors.items() if it is not None})
 

@@ -5,36 +5,23 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from gradserve_common.protocol.errors import JobFailure, warn
-from gradserve_common.protocol.fields import MatrixRequest, Request
-from gradserve_common.protocol.kinds.hvp import HvpRequest
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.fields import Request
 from gradserve_curvature import UnsplittableError, count_samples
 from gradserve_layers import DEQ
-from gradserve_worker.memory import SINGLE_SAMPLES
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
 
-GROWTH = 4  # the supervisor tries 2 pieces, then 8, 32, …
-FIRST_RERUN = 2  # in pieces
 
-
-def refuse_pieces(job: Job[Request]) -> None:
-    """For a kind that runs only on whole batches."""
-    if job.pieces > 1:
-        raise _unsplittable(f"jobs of the kind {job.request.kind} are not split")
-
-
-def refuse_spent_pieces(job: Job[Request]) -> None:
+def refuse_spent_pieces(job: Job[Request], failed_pieces: int) -> None:
     """The last try may have cut every batch to single samples already."""
-    last_try = max(1, job.pieces // GROWTH)
-    if last_try == FIRST_RERUN and isinstance(job.request, MatrixRequest) and not isinstance(job.request, HvpRequest):
-        last_try = 1  # an estimator spends that try on whole batches, with no graph kept
-    if all(count_samples(batch) <= last_try for batch in Batches(job)):
-        raise _unsplittable(SINGLE_SAMPLES)
+    largest = max(count_samples(batch) for batch in Batches(job))
+    if largest <= failed_pieces:
+        raise JobFailure("out_of_memory", "No batch can be cut further.", "Raise the limit.", largest_batch=largest)
 
 
 @contextmanager
-def in_pieces(job: Job[Request], model: nn.Module) -> Iterator[None]:
+def in_pieces(model: nn.Module) -> Iterator[None]:
     for name, module in model.named_modules():
         if isinstance(module, DEQ):
             layer = f"layer {name}" if name else "the model"
@@ -43,11 +30,6 @@ def in_pieces(job: Job[Request], model: nn.Module) -> Iterator[None]:
         yield
     except UnsplittableError as error:
         raise _unsplittable(error.reason) from None
-    warn(
-        "ran_again",
-        f"The job ran out of memory, so each batch was split into up to {job.pieces} pieces. The answer is that of "
-        "the whole batches, up to rounding. Smaller batches, or a higher limit, save the time of the failed tries.",
-    )
 
 
 def _unsplittable(reason: str) -> JobFailure:

@@ -8,10 +8,9 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, NoReturn
-
-import torch
 
 from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_curvature import CurvatureError
@@ -22,6 +21,7 @@ from gradserve_worker.sandbox.diagnosis.retracing import find_origin, retrace
 from gradserve_worker.sandbox.faults.file_limit import note_refused_writes
 from gradserve_worker.sandbox.faults.memory_limit import MemoryLimit
 from gradserve_worker.sandbox.guards import Guards
+from gradserve_worker.sandbox.guards.freed_storage import StartAgain
 from gradserve_worker.sandbox.job import Outcome
 from gradserve_worker.sandbox.linux import LIBC, exit_quietly
 from gradserve_worker.sandbox.loading.code.forgetting import forget_user_code
@@ -90,7 +90,7 @@ class Runner:
 
     def _rehearse(self) -> None:
         with rehearsal.stage(self._script, self._host.scratch) as (request, host, result):
-            self._guards.run(lambda: run_job(request, self._device, host, result), forget_user_code)
+            self._guards.run(lambda: run_job(request, self._device, host, result), checks_storage=False)
         forget_user_code()
 
     def _start_device(self, start: StartDevice) -> None:
@@ -145,22 +145,11 @@ class Runner:
         return done
 
     def _guarded(self, run: Run, file: BinaryIO) -> Outcome:
-        """The guards stop a job that is about to free a storage, and run it again. Its code must not run twice here."""
-        has_begun = False
-
-        def job() -> Outcome:
-            nonlocal has_begun
-            if run.checks_storage:
-                torch.UntypedStorage(1).resize_(0)  # so that they stop it before it has begun
-            has_begun = True
-            return run_job(run.request, self._device, self._host, file, run)
-
-        def forget() -> None:
-            if has_begun and self._host.has_own_code:
-                self._restart("frees_storage")
-            forget_user_code()
-
-        return self._guards.run(job, forget)
+        job = partial(run_job, run.request, self._device, self._host, file, run)
+        try:
+            return self._guards.run(job, checks_storage=run.checks_storage)
+        except StartAgain:
+            self._restart("frees_storage")
 
     def _restart(self, reason: Restart) -> NoReturn:
         """With no exception, which the job's code could catch."""
@@ -168,7 +157,8 @@ class Runner:
         exit_quietly(0)
 
     def _give_heap_back(self) -> None:
-        getattr(LIBC, "malloc_trim", int)(0)  # only glibc has it
+        if hasattr(LIBC, "malloc_trim"):  # only glibc has it
+            LIBC.malloc_trim(0)
         self._memory.release_device_cache()
         self._has_spare_heap = False
 

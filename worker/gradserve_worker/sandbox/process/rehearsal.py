@@ -15,7 +15,7 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import File
 from gradserve_common.wire import tensors
 from gradserve_common.wire.modules import pack
-from gradserve_worker.messages import Vectors
+from gradserve_worker.messages import Code, Vectors
 from gradserve_worker.sandbox.job import Host, Outcome
 from gradserve_worker.sandbox.process.torch_trials import changed_internals
 
@@ -57,6 +57,7 @@ def write_script() -> Script:
 class _MemoryHost:
     def __init__(self, blobs: dict[str | None, bytes], scratch: Path) -> None:
         self._blobs, self.scratch = blobs, scratch
+        self.code: dict[str, Code] = {}
 
     def open(self, file: File) -> BinaryIO:
         # Not memfd_create, which conda's Pythons lack.

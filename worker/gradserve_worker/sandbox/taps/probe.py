@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
+from gradserve_common.wire.joining import Joined
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_layers import Taps
 from gradserve_layers._rehearsal import is_rehearsal
-from gradserve_worker.sandbox.passes.joining import Joined
 from gradserve_worker.sandbox.taps.checkpoints import with_graphs_in_checkpoints
 from gradserve_worker.sandbox.taps.choosing import matching
 from gradserve_worker.sandbox.taps.outputs import Entry, Outputs, is_float, tracked

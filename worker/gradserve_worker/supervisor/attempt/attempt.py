@@ -9,7 +9,7 @@ import structlog
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.records import Stats
-from gradserve_common.protocol.registry import JOB_REQUEST
+from gradserve_common.protocol.registry import JOB_REQUEST, KINDS
 from gradserve_common.settings import Settings
 from gradserve_common.store import Store
 from gradserve_common.store.buckets.s3 import S3
@@ -111,7 +111,7 @@ class Attempt:
             may_fill_the_gpu = allowed.device_memory_mib == self._device.device_memory_mib
             return may_fill_the_gpu and self._sandboxes.spare_held_gpu_memory
 
-        done = await run_with_reruns(run, is_crowded)
+        done = await run_with_reruns(run, KINDS[request.kind], is_crowded)
         ending.add_warnings(done.warnings)
         ending.values, ending.error = done.values, done.error
 

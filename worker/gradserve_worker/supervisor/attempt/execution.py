@@ -96,7 +96,9 @@ class Execution:
                 device_memory_mib=allowed.device_memory_mib,
                 scratch_mib=allowed.own_scratch_mib,
                 threads=self._threads.for_next_job(),
+                keep_graphs=manner.keep_graphs,
                 pieces=manner.pieces,
+                failed_pieces=manner.failed_pieces,
                 checks_storage=manner.checks_storage,
                 retraces=manner.retraces,
             )

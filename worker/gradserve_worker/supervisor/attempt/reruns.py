@@ -1,10 +1,12 @@
-"""When a job that failed is run again at once, in another way, within the same attempt."""
+"""When a job is run again at once, in another way, within the same attempt. Nothing else decides that."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
-from gradserve_worker.memory import SINGLE_SAMPLES
+from gradserve_common.protocol.fields import MatrixRequest
+from gradserve_common.protocol.kind import Kind
 from gradserve_worker.messages import Done, Restart
 
 PIECES = tuple(2 * 4**step for step in range(12))
@@ -12,7 +14,9 @@ LATE_CUDA_ERRORS = (700, 710)  # raised by whichever call next waits for the GPU
 
 
 class Manner(NamedTuple):
+    keep_graphs: bool = True
     pieces: int = 1
+    failed_pieces: int = 0
     blocking: bool = False
     without_spares: bool = False  # on its GPU
     retraces: str | None = None
@@ -23,7 +27,7 @@ class Manner(NamedTuple):
 
     @property
     def is_alone(self) -> bool:
-        return self.without_spares or self.blocking or self.pieces > 1
+        return self.without_spares or self.blocking or not self.keep_graphs
 
     @property
     def may_be_warm(self) -> bool:
@@ -38,7 +42,7 @@ RESTARTS: dict[Restart | None, dict[str, Any]] = {
 }
 
 
-async def run_with_reruns(run: Running, is_crowded: Callable[[], bool]) -> Done:
+async def run_with_reruns(run: Running, kind: Kind, is_crowded: Callable[[], bool]) -> Done:
     """`is_crowded` says whether a spare sandbox held memory of the GPU that the job was entitled to."""
     run = _with_restarts(run)
     manner = Manner()
@@ -46,7 +50,7 @@ async def run_with_reruns(run: Running, is_crowded: Callable[[], bool]) -> Done:
     if first.error is not None and first.error.details.get("memory") == "device" and is_crowded():
         first = await run(manner := Manner(without_spares=True))
     if first.error is not None and first.error.code == "out_of_memory":
-        return first if "unsplittable" in first.error.details else await _in_pieces(run, first, first.error)
+        return first if "unsplittable" in first.error.details else await _in_less_memory(run, kind, first, first.error)
     if first.error is not None and first.error.details.get("cuda_error") in LATE_CUDA_ERRORS:
         located = await run(Manner(blocking=True))
         if located.error is None:
@@ -79,17 +83,47 @@ async def _retraced(run: Running, done: Done, manner: Manner) -> Done:
     return done
 
 
-async def _in_pieces(run: Running, first: Done, error: ErrorInfo) -> Done:
-    """The answer from smaller pieces, or else the first error, with why they did not help."""
-    for pieces in PIECES:
-        done = await run(Manner(pieces=pieces))
+async def _in_less_memory(run: Running, kind: Kind, first: Done, error: ErrorInfo) -> Done:
+    """The answer of the first run that fits, or else the first error, with why no other helped."""
+    reason = None if kind.in_pieces else f"jobs of the kind {kind.name} are not split"
+    for manner in _ever_smaller(kind):
+        done = await run(manner)
+        if done.error is None:
+            done.warnings[_what_it_took(manner)] = "ran_again"
         if done.error is None or done.error.code not in ("out_of_memory", "timeout"):
-            return await _retraced(run, done, Manner(pieces=pieces))
-        reason = "the job's time ran out" if done.error.code == "timeout" else done.error.details.get("unsplittable")
-        if reason == SINGLE_SAMPLES and "vectors_mib" in error.details:
-            reason = "those vectors leave no room for the rest of the job"
-        if reason:
-            error.message += f" Smaller pieces are no way out: {reason}."
-            error.details["unsplittable"] = reason
+            return await _retraced(run, done, manner)
+        if reason := _why_to_stop(done.error, error):
             break
+    if reason:
+        error.message += f" Smaller pieces are no way out: {reason}."
+        error.details["unsplittable"] = reason
     return first
+
+
+def _ever_smaller(kind: Kind) -> Iterator[Manner]:
+    counts = PIECES
+    if issubclass(kind.request, MatrixRequest) and not kind.adds_over_batches:  # it passes over the data many times
+        yield Manner(keep_graphs=False)  # this may be enough, and suits every model
+        counts = PIECES[1:]
+    if kind.in_pieces:
+        for failed_pieces, pieces in pairwise((1, *counts)):
+            yield Manner(keep_graphs=False, pieces=pieces, failed_pieces=failed_pieces)
+
+
+def _why_to_stop(latest: ErrorInfo, first: ErrorInfo) -> str | None:
+    if latest.code == "timeout":
+        return "the job's time ran out"
+    if "largest_batch" not in latest.details:
+        return latest.details.get("unsplittable")
+    if "vectors_mib" in first.details:
+        return "those vectors leave no room for the rest of the job"
+    return "even a single sample does not fit"
+
+
+def _what_it_took(manner: Manner) -> str:
+    if manner.pieces == 1:
+        return "The job ran out of memory, so it ran again without keeping any batch's graph."
+    return (
+        f"The job ran out of memory, so each batch was split into up to {manner.pieces} pieces. The answer is that of "
+        "the whole batches, up to rounding. Smaller batches, or a higher limit, save the time of the failed tries."
+    )

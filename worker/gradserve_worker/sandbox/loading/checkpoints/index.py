@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
-from gradserve_worker.sandbox.loading.files.kinds import start_of
+from gradserve_worker.sandbox.loading.files.sniffing import start_of
 from gradserve_worker.sandbox.loading.listing import listed
 
 

@@ -12,12 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.wrapper_names import ALL_WRAPPERS, PRIVATE_WRAPPERS, unwrapped
 from gradserve_worker.sandbox.loading.files.pickles import Stub
 from gradserve_worker.sandbox.loading.listing import listed
-
-# The names that wrappers add, on either side. `module` may be a model's own, so it is dropped only if need be.
-_PRIVATE_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_WRAPPERS = (_PRIVATE_WRAPPERS, _PRIVATE_WRAPPERS | {"module"})
 
 
 class _Entry(NamedTuple):
@@ -25,8 +22,8 @@ class _Entry(NamedTuple):
     key: str
     value: Any
 
-    def path(self) -> list[str]:
-        return ".".join((*self.holder, self.key)).split(".")
+    def name(self) -> str:
+        return ".".join((*self.holder, self.key))
 
 
 @dataclass
@@ -56,7 +53,7 @@ def find_weights(
         return sum(any(name in match.weights for name in tie) for tie in ties)
 
     candidates: list[Match] = []
-    for wrappers in _WRAPPERS:
+    for wrappers in (PRIVATE_WRAPPERS, ALL_WRAPPERS):  # `module` is dropped only if need be
         matches = _matches(entries, own, wrappers)
         fitting = [match for match in matches if found(match) == len(ties) and not match.misshapen(own)]
         fitting = [match for match in fitting if match.prefix == (key or "")] or fitting
@@ -67,7 +64,7 @@ def find_weights(
         if fitting:
             return _with_the_rest(fitting[0], entries, wrappers, own)
         candidates += [_with_the_rest(max(matches, key=found), entries, wrappers, own)] if matches else []
-    everything = Match("", others={".".join(entry.path()): entry.value for entry in entries})
+    everything = Match("", others={entry.name(): entry.value for entry in entries})
     return max(candidates, key=found, default=everything)
 
 
@@ -94,11 +91,11 @@ def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
     if key is None:
         return entries
     # From the top, or else anywhere: `ema` also finds `state_dict.ema`.
-    paths = [f".{'.'.join(entry.path())}" for entry in entries]
+    paths = [f".{entry.name()}" for entry in entries]
     chosen = [entry for entry, path in zip(entries, paths, strict=True) if path.startswith(f".{key}.")]
     chosen = chosen or [entry for entry, path in zip(entries, paths, strict=True) if f".{key}." in path]
     if not chosen:
-        keys = list(dict.fromkeys(entry.path()[0] for entry in entries))
+        keys = list(dict.fromkeys(entry.name().partition(".")[0] for entry in entries))
         message = f"The checkpoint has no weights under {key!r}. Its tensors are under {listed(keys) or 'no key'}."
         raise JobFailure(
             "invalid_model", message, "Set checkpoint_key to one of those, or leave it out.", keys=keys[:100]
@@ -106,15 +103,11 @@ def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
     return chosen
 
 
-def _without(wrappers: set[str], path: list[str]) -> list[str]:
-    return [part for part in path[:-1] if part not in wrappers] + path[-1:]
-
-
-def _matches(entries: list[_Entry], own: Mapping[str, Any], wrappers: set[str]) -> list[Match]:
-    names = {".".join(_without(wrappers, name.split("."))): name for name in own}
+def _matches(entries: list[_Entry], own: Mapping[str, Any], wrappers: frozenset[str]) -> list[Match]:
+    names = {unwrapped(name, wrappers): name for name in own}
     matches: dict[str, Match] = {}
     for entry in entries:
-        path = _without(wrappers, entry.path())
+        path = unwrapped(entry.name(), wrappers).split(".")
         for cut in range(len(path)):
             if name := names.get(".".join(path[cut:])):
                 prefix = ".".join(path[:cut])
@@ -122,13 +115,13 @@ def _matches(entries: list[_Entry], own: Mapping[str, Any], wrappers: set[str]) 
     return list(matches.values())
 
 
-def _with_the_rest(match: Match, entries: list[_Entry], wrappers: set[str], own: Mapping[str, Any]) -> Match:
+def _with_the_rest(match: Match, entries: list[_Entry], wrappers: frozenset[str], own: Mapping[str, Any]) -> Match:
     used = {id(value) for value in match.weights.values()}
     holders = {entry.holder for entry in entries if id(entry.value) in used}
     prefix = f"{match.prefix}." if match.prefix else ""
     for entry in entries:
         if entry.holder in holders and id(entry.value) not in used:
-            name = ".".join(_without(wrappers, entry.path()))
+            name = unwrapped(entry.name(), wrappers)
             if name.startswith(prefix) and name.removeprefix(prefix) not in own:
                 match.others[name.removeprefix(prefix)] = entry.value
             else:

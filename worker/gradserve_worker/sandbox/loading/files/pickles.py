@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from gradserve_common.wire.trees import LONG_DOUBLES, Tree
-from gradserve_worker.sandbox.loading.files.kinds import SAVE_IT_AGAIN, WrongFormat
+from gradserve_worker.sandbox.loading.files.sniffing import SAVE_IT_AGAIN, WrongFormat
 from gradserve_worker.sandbox.torch_internals import REBUILDERS, archive_reader, load_from_memory
 
 _OLD_FORMAT_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

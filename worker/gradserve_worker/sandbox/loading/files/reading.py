@@ -17,17 +17,9 @@ from gradserve_common.protocol.files import File, Tensors
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire import tensors
 from gradserve_common.wire.trees import Tree, nest
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.files.inline import read_inline
-from gradserve_worker.sandbox.loading.files.kinds import (
-    FETCH_IT_AGAIN,
-    WrongFormat,
-    exported_model,
-    other_file,
-    start_of,
-    zip_members,
-)
 from gradserve_worker.sandbox.loading.files.mapped import map_file
 from gradserve_worker.sandbox.loading.files.pickles import (
     from_array,
@@ -36,6 +28,14 @@ from gradserve_worker.sandbox.loading.files.pickles import (
     is_torch_zip,
     read_pickle,
     read_torch_file,
+)
+from gradserve_worker.sandbox.loading.files.sniffing import (
+    FETCH_IT_AGAIN,
+    WrongFormat,
+    exported_model,
+    other_file,
+    start_of,
+    zip_members,
 )
 from gradserve_worker.sandbox.loading.files.unaligned import realigned
 from gradserve_worker.sandbox.loading.files.wrapped import is_wrapped, unwrap
@@ -64,7 +64,7 @@ def opened(job: Job[Any], file: File, *, what: str, code: str) -> Iterator[Binar
         except WrongFormat as wrong:
             raise JobFailure(code, f"{_subject(file, what)} is {wrong.found}.", wrong.hint, file=what) from None
         except Exception as error:  # the parsers of damaged files raise nearly every kind
-            if is_starved(error):
+            if is_out_of_memory(error):
                 raise
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             message = f"{_subject(file, what)} is damaged or cut off, and cannot be read: {reason}."

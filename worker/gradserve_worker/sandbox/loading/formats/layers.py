@@ -11,7 +11,7 @@ from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.models import Layer
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_curvature import is_out_of_memory
 
 _MODULES = {name: it for name, it in vars(nn).items() if isinstance(it, type) and issubclass(it, nn.Module)}
 
@@ -40,7 +40,7 @@ def _build(layer: Layer, place: str) -> nn.Module:
     try:
         return kind(*args, **kwargs)
     except Exception as error:
-        if is_starved(error):
+        if is_out_of_memory(error):
             raise
         reason = str(error).partition("\n")[0].rstrip(".")
         hint = f"Give `args` and `kwargs` as for {kind.__name__}({', '.join(inspect.signature(kind).parameters)})."

@@ -15,7 +15,7 @@ from gradserve_common.wire.modules.rebuild import Arrival
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.unpacking import unpack
 from gradserve_common.wire.modules.versions import describe, differences, read_versions
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.code.forgetting import after_job, declare, register
@@ -49,7 +49,7 @@ def unpack_model(job: Job[Any], spec: ModuleModel, placement: Placement) -> tupl
         raise missing_library(error, versions=other_versions()) from error
     except Exception as error:
         in_users_code = any(f.f_code.co_filename in source.files for f, _ in traceback.walk_tb(error.__traceback__))
-        if in_users_code or isinstance(error, JobFailure | torch.AcceleratorError) or is_starved(error):
+        if in_users_code or isinstance(error, JobFailure | torch.AcceleratorError) or is_out_of_memory(error):
             raise
         raise _unreadable(error) from error
     libraries = differences(_sent_versions)

@@ -13,12 +13,12 @@ from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import PickleModel
 from gradserve_common.wire.modules.wrappers import Uncompiled, Undistributed
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.code.running import UserCode
-from gradserve_worker.sandbox.loading.files.kinds import start_of, zip_members
 from gradserve_worker.sandbox.loading.files.pickles import Stub, is_old_torch_file, is_torch_zip
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
+from gradserve_worker.sandbox.loading.files.sniffing import start_of, zip_members
 from gradserve_worker.sandbox.loading.listing import listed
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -82,7 +82,7 @@ def _load(stream: BinaryIO, source: File | None, code: UserCode) -> Any:
             warnings.filterwarnings("ignore", "Couldn't retrieve source code")
             return torch.load(stream, map_location="cpu", weights_only=False, pickle_module=loader)
     except Exception as error:
-        if isinstance(error, JobFailure | ModuleNotFoundError) or is_starved(error) or code.raised(error):
+        if isinstance(error, JobFailure | ModuleNotFoundError) or is_out_of_memory(error) or code.raised(error):
             raise
         reason = str(error).partition("\n")[0].rstrip(".")
         raise JobFailure(

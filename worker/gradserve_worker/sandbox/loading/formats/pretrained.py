@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.models import TransformersModel
 from gradserve_common.wire.modules.missing import missing_library
-from gradserve_worker.sandbox.faults.out_of_memory import is_starved
+from gradserve_common.wire.wrapper_names import PRIVATE_WRAPPERS, unwrapped
+from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
@@ -53,7 +54,7 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
         )
         module, report = load(state_dict=dict(weights))
     except Exception as error:
-        if is_starved(error) or isinstance(error, ModuleNotFoundError):
+        if is_out_of_memory(error) or isinstance(error, ModuleNotFoundError):
             raise
         reason = " ".join(str(error).split()).rstrip(".")
         message = f"transformers {transformers.__version__} cannot build this {model_class.__name__}: {reason}."
@@ -172,7 +173,7 @@ def _read_weights(job: Job[Any], spec: TransformersModel) -> dict[str, Tensor]:
             raise JobFailure("invalid_model", message, "Save one of them, or the model with save_pretrained.")
         entries = next(iter(sets.values()), entries)
     return {
-        str(key).replace("_orig_mod.", "").removeprefix("module."): value
+        unwrapped(str(key), PRIVATE_WRAPPERS).removeprefix("module."): value
         for key, value in entries.items()
         if isinstance(value, Tensor)
     }

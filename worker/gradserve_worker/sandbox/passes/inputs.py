@@ -1,0 +1,79 @@
+"""What is settled about a job's input before it runs. JSON does not tell 1 from 1.0, so the model must."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.trees import Tree
+from gradserve_curvature import DataError, DataLoss
+from gradserve_worker.sandbox.faults.dispatch import tensors_in
+from gradserve_worker.sandbox.loading.batches import Batches, with_float_inputs
+from gradserve_worker.sandbox.loading.held_state import hold_state
+from gradserve_worker.sandbox.loading.losses import batches_of
+
+# If one of these fails, it is not for being given integers.
+TAKE_INDICES = frozenset(
+    {"embedding", "embedding_bag", "one_hot", "__getitem__", "index_select", "gather", "scatter", "scatter_"}
+    | {"cross_entropy", "nll_loss"}
+)
+
+
+def settle_whole_numbers(loss: DataLoss, *, by_input: bool) -> DataLoss:
+    """Those of an inline input stay integers, unless the derivative or one of the model's operations needs floats."""
+    batches = batches_of(loss)
+    batch = _first_with_whole_numbers(batches)
+    if batch is not None and ((by_input and not input_has_floats(loss, batch)) or _computes_in_floats(loss, batch)):
+        return loss.with_data(replace(batches, inline_inputs_are_floats=True))
+    return loss
+
+
+def input_has_floats(loss: DataLoss, batch: Tree) -> bool:
+    try:
+        given = loss.batch_loss().read(batch).input
+    except DataError:  # the pass will say what is wrong, and in which batch
+        return False
+    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in(given))
+
+
+def _first_with_whole_numbers(batches: Batches) -> Tree:
+    request = batches.job.request
+    for file in (*request.data, getattr(request, "query", None)):
+        if file is not None and file.inline is not None:
+            with suppress(JobFailure):  # as above
+                batch = batches.first(file)
+                pairs = zip(tensors_in(batch), tensors_in(with_float_inputs(batch)), strict=True)
+                if any(sent is not converted for sent, converted in pairs):
+                    return batch
+    return None
+
+
+def _computes_in_floats(loss: DataLoss, batch: Tree) -> bool:
+    """Watches one call, which ends at the first operation that cannot take the integers, and leaves no trace."""
+    batch_loss = loss.replace(on_first_draw=None).batch_loss()
+    restore, watch = hold_state(loss.modules), _IntegerWatch()
+    try:
+        with warnings.catch_warnings(action="ignore"), watch:
+            batch_loss(batch_loss.read(batch))
+    except Exception:
+        return watch.saw_refusal
+    finally:
+        restore()
+    return False
+
+
+class _IntegerWatch(TorchFunctionMode):
+    saw_refusal = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except (RuntimeError, ValueError):
+            has_integers = any(tensor.dtype is torch.int64 for tensor in tensors_in((args, kwargs)))
+            self.saw_refusal = has_integers and func.__name__ not in TAKE_INDICES
+            raise
