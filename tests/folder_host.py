@@ -8,6 +8,7 @@ import torch
 
 from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.wire import tensors
+from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.job import Job
 
 
@@ -45,4 +46,4 @@ class FolderHost:
         pass
 
     def declare_code(self, filename, text):
-        self.code[filename] = text
+        self.code[filename] = Code(path=filename, name=filename, text=text)

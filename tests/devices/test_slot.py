@@ -13,6 +13,7 @@ from torch import nn
 
 import gradserve
 from gradserve_common.protocol.errors import ErrorInfo
+from gradserve_common.protocol.registry import KINDS
 from gradserve_worker.messages import Done
 from gradserve_worker.supervisor.attempt.reruns import Manner, run_with_reruns
 from tests.cluster import Cluster, eventually
@@ -214,7 +215,10 @@ def test_a_new_sandbox_waits_for_the_last_to_exit(accelerated_client):
         assert was_there == "False"
 
 
-@pytest.mark.parametrize(("is_crowded", "second"), [(True, Manner(without_spares=True)), (False, Manner(pieces=2))])
+@pytest.mark.parametrize(
+    ("is_crowded", "second"),
+    [(True, Manner(without_spares=True)), (False, Manner(keep_graphs=False, pieces=2, failed_pieces=1))],
+)
 def test_a_job_that_a_spare_crowded_out_runs_whole_again(is_crowded, second):
     manners = []
 
@@ -223,5 +227,5 @@ def test_a_job_that_a_spare_crowded_out_runs_whole_again(is_crowded, second):
         starved = ErrorInfo(code="out_of_memory", message="", details={"memory": "device"})
         return Done(error=starved if len(manners) == 1 else None)
 
-    assert asyncio.run(run_with_reruns(run, lambda: is_crowded)).error is None
+    assert asyncio.run(run_with_reruns(run, KINDS["grad"], lambda: is_crowded)).error is None
     assert manners == [Manner(), second]

@@ -89,7 +89,7 @@ def test_code_runs_once_in_a_job_and_again_in_the_next(host):
         loaded = load(host, NET, name="C:\\work\\net.py", mode="train")
         assert loaded.function(Function(name="count", source=host.add(NET)))(None, None) == 1
     assert loaded.module.training
-    assert host.code == {"net.py": NET}
+    assert {name: file.text for name, file in host.code.items()} == {"net.py": NET}
 
 
 def test_a_loss_from_another_file_follows_the_dtype(host):
@@ -111,7 +111,7 @@ def test_an_archive_is_imported_and_then_forgotten(host, top):
     before = list(sys.path), list(sys.meta_path)
     module = load(host, zipped({top + name: text for name, text in files.items()}), "zoo.make:build").module
     assert torch.equal(module.held[0][0], torch.eye(2) * 3)
-    assert host.code[type(module).forward.__code__.co_filename] == NET
+    assert host.code[type(module).forward.__code__.co_filename].text == NET
     forget_user_code()
     assert {"zoo", "zoo.net", "extra"}.isdisjoint(sys.modules)
     assert (sys.path, sys.meta_path) == before

@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 import gradserve
-from gradserve_common.protocol.errors import JobFailure
 from gradserve_layers import DEQ
-from gradserve_worker.sandbox.jobs import forward
 from tests.sandbox.small_jobs import SmallJobs
 
 close = torch.testing.assert_close
@@ -134,8 +132,6 @@ def test_files_and_inline_batches_are_read_as_for_a_gradient(tmp_path, x):
     close(jobs.run("jacobian", whole_numbers).tensors["jacobian"], torch.func.jacrev(jobs.model)(at)[:, :, 0])
     shards = [jobs.file({"fc.weight": torch.zeros(3, 5)}), jobs.file({"fc.bias": torch.ones(3)})]
     close(jobs.run("jvp", x, vector={"shards": shards}, params=["fc.*"]).tensors["jvp"], torch.ones(7, 3))
-    with pytest.raises(JobFailure, match="not split"):
-        forward.run(jobs.host.job(pieces=2, kind="forward", model=jobs.spec, data=[whole_numbers]))
 
 
 def test_a_transformers_cache_is_left_out(tmp_path):

@@ -1,6 +1,7 @@
 """What a user or a job wrote must not drive a terminal, or reorder what stands around it."""
 
 import re
+from collections.abc import Iterable
 
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 BREAKS = re.compile(r"[\t\n\r\u2028\u2029]")
@@ -18,3 +19,9 @@ def plain_line(text: str) -> str:
 
 def _spelt(match: re.Match[str]) -> str:
     return ascii(match[0])[1:-1]
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Many names, cut to a length that suits a message."""
+    every = list(names)
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")

@@ -71,15 +71,15 @@ class JoinedTree:
 def _merged(layouts: list[Layout]) -> Layout | None:
     """None if they are not nested alike."""
     first = layouts[0]
-    if all(it == first for it in layouts):
+    if all(layout == first for layout in layouts):
         return first
     (form,) = first
-    if form == "tensor" or any(form not in it for it in layouts):
+    if form == "tensor" or any(form not in layout for layout in layouts):
         return None
     if form == "value":
         return {"list": layouts}
-    entries = [dict(it[form] if form == "dict" else enumerate(it[form])) for it in layouts]
-    if any(it.keys() != entries[0].keys() for it in entries):
+    entries = [dict(layout[form] if form == "dict" else enumerate(layout[form])) for layout in layouts]
+    if any(entry.keys() != entries[0].keys() for entry in entries):
         return None
-    items = {key: _merged([it[key] for it in entries]) for key in entries[0]}
+    items = {key: _merged([entry[key] for entry in entries]) for key in entries[0]}
     return None if None in items.values() else {form: list(items.items() if form == "dict" else items.values())}

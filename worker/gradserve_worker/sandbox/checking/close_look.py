@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Set
 
+from gradserve_common.protocol.text import listed
 from gradserve_worker.sandbox.checking.comparison import Comparison
-from gradserve_worker.sandbox.checking.findings import Findings, Site, listed
+from gradserve_worker.sandbox.checking.findings import Findings, Site
 from gradserve_worker.sandbox.checking.functions import check_function
 from gradserve_worker.sandbox.checking.lost_curvature import check_cuts_twice
 from gradserve_worker.sandbox.checking.precision import in_float64, settle
@@ -49,7 +50,9 @@ def look_closely(subject: Subject, reached: Set[str], findings: Findings, on_ste
                     f"The gradient was not checked: on batch {subject.index} the loss is not finite in float64.",
                     "Look for a constant that depends on the dtype, such as an epsilon or the least number of a mask.",
                 )
-            findings.explained.update(subject.variables_behind([it for c in trace.cuts.values() for it in c.sources]))
+            findings.explained.update(
+                subject.variables_behind([source for cut in trace.cuts.values() for source in cut.sources])
+            )
         elif abs(comparison.evaluate().item() - value.item()) > REPEATABLE * abs(value.item()):
             findings.add(
                 "not_repeatable",

@@ -20,13 +20,13 @@ Exposure = Callable[[Trace], list[Tensor]]
 class Comparison:
     def __init__(self, subject: Subject, code: Mapping[str, Code], on_trial: Callable[[], None]) -> None:
         self.subject, self._code, self._on_trial = subject, code, on_trial
-        self._point = {name: it.detach().clone() for name, it in subject.variables.items()}
+        self._point = {name: variable.detach().clone() for name, variable in subject.variables.items()}
         self.overwritten: list[str] = []  # by the forward pass, so that they cannot be moved
         self.has_dropped_nans = False
 
     def move_off_kinks(self) -> None:
         sent, noise = self._point, Noise(self.subject.seed + 1)
-        self._point = {name: noise.near(it) for name, it in sent.items()}
+        self._point = {name: noise.near(value) for name, value in sent.items()}
         try:
             is_usable = not is_faulty(self.evaluate())
         except (RuntimeError, ValueError, AssertionError):  # the model insists on some constraint
@@ -34,7 +34,9 @@ class Comparison:
         if not is_usable:
             self._point = sent
             self.evaluate()
-        self.overwritten = [name for name, it in self.subject.variables.items() if not it.equal(self._point[name])]
+        self.overwritten = [
+            name for name, variable in self.subject.variables.items() if not variable.equal(self._point[name])
+        ]
 
     def evaluate(self, out: Set[object] = frozenset()) -> Tensor:
         trace = Trace(self.subject.model, self._code, out)
@@ -57,11 +59,13 @@ class Comparison:
         with first.installed():
             loss = self._forward(first, {}, 0.0)
             size = magnitude(loss)
-            weights = [noise.like(it) * size / magnitude(it) / math.sqrt(it.numel() or 1) for it in exposure(first)]
+            weights = [
+                noise.like(part) * size / magnitude(part) / math.sqrt(part.numel() or 1) for part in exposure(first)
+            ]
 
             def total(loss: Tensor, trace: Trace) -> Tensor:
                 pairs = zip(weights, exposure(trace), strict=False)
-                terms = (products(w, it).nan_to_num(0, 0, 0).sum() for w, it in pairs if w.shape == it.shape)
+                terms = (products(w, part).nan_to_num(0, 0, 0).sum() for w, part in pairs if w.shape == part.shape)
                 return sum(terms, loss.new_zeros(()) if at_borders else loss)
 
             value = total(loss, first)
@@ -74,7 +78,9 @@ class Comparison:
 
         def trial(attempt: int) -> Verdict:
             directions = self._directions(first, attempt)
-            terms = (products(it, directions[name]) for name, it in gradients.items() if it is not None)
+            terms = (
+                products(gradient, directions[name]) for name, gradient in gradients.items() if gradient is not None
+            )
             return judge(partial(value_at, directions), value.item(), terms, TOLERANCE, size * math.sqrt(len(weights)))
 
         return confirmed(trial)
@@ -110,9 +116,11 @@ class Comparison:
     def _gradients(self, value: Tensor) -> Gradients:
         """A NaN in the backward pass is a finding of its own. It is dropped, so that it hides no other."""
         gradients = self.subject.gradients(value)
-        if not any(it is not None and is_faulty(it) for it in gradients.values()):
+        if not any(gradient is not None and is_faulty(gradient) for gradient in gradients.values()):
             return gradients
         self.has_dropped_nans = True
         for node in nodes_behind([value]):
-            node.register_hook(lambda results, _: tuple(it if it is None else it.nan_to_num(0, 0, 0) for it in results))
+            node.register_hook(
+                lambda results, _: tuple(result if result is None else result.nan_to_num(0, 0, 0) for result in results)
+            )
         return self.subject.gradients(value)

@@ -2,8 +2,9 @@
 
 from collections.abc import Set
 
+from gradserve_common.protocol.text import listed
 from gradserve_worker.sandbox.checking.differences import Verdict
-from gradserve_worker.sandbox.checking.findings import Findings, listed
+from gradserve_worker.sandbox.checking.findings import Findings
 from gradserve_worker.sandbox.checking.tracing import Cut
 
 KEEP_THE_TENSOR = "Keep the value a tensor, and compute with torch's operations"
@@ -27,7 +28,7 @@ def report_cut(
     """`behind` are the variables whose gradient would pass through it."""
     findings.explained.update(behind)
     subject, cure = MEANS.get(cut.means, (f"{cut.means}()", KEEP_THE_TENSOR))
-    lost, partial = [it for it in behind if it not in reached], [it for it in behind if it in reached]
+    lost, partial = [name for name in behind if name not in reached], [name for name in behind if name in reached]
     effects = [f"none reaches {listed(lost)}"] if lost else []
     effects += [f"only a part reaches {listed(partial)}"] if partial else []
     if is_straight_through:

@@ -36,8 +36,8 @@ def judge(
     value_at: Callable[[float], float], value: float, terms: Iterable[Tensor], tolerance: float, size: float = 0.0
 ) -> Verdict:
     """The `terms` add up to the claimed slope of `value_at` at 0. `size` is that of what `value` is a sum of."""
-    sums = [(float(it.sum()), float(it.norm())) for it in terms]
-    claimed, scale = sum(it for it, _ in sums), math.hypot(*(it for _, it in sums))
+    sums = [(float(term.sum()), float(term.norm())) for term in terms]
+    claimed, scale = sum(total for total, _ in sums), math.hypot(*(norm for _, norm in sums))
     allowed = tolerance * scale
 
     def difference(step: float) -> tuple[float, float]:
@@ -61,8 +61,8 @@ def judge(
             return Verdict("right", claimed, measured)
         if error > allowed + MARGIN * (gap + last_gap / 10 + abs(measured - last) + blur(step)):
             may_be_rounded = measured == 0 or step < STEPS[1]
-            coarse = [difference(it)[0] for it in COARSE_STEPS if may_be_rounded]
-            if any(abs(it - claimed) < BLUR / 10 * error for it in coarse):
+            coarse = [difference(coarse_step)[0] for coarse_step in COARSE_STEPS if may_be_rounded]
+            if any(abs(estimate - claimed) < BLUR / 10 * error for estimate in coarse):
                 return Verdict("right", claimed, measured)
             if not coarse or not math.isclose(*coarse, rel_tol=BLUR) or not coarse[0]:
                 return Verdict("wrong", claimed, last)
@@ -72,8 +72,8 @@ def judge(
         return Verdict("right", claimed, last)
     (finer, _), (measured, gap) = map(difference, COARSE_STEPS)
     if any(
-        agrees(it, step) or abs(it - claimed) <= BLUR / 10 * scale
-        for it, step in zip((finer, measured), COARSE_STEPS, strict=True)
+        agrees(estimate, step) or abs(estimate - claimed) <= BLUR / 10 * scale
+        for estimate, step in zip((finer, measured), COARSE_STEPS, strict=True)
     ):
         return Verdict("right", claimed, measured)
     is_wrong = abs(measured - claimed) > allowed + MARGIN * (gap + abs(measured - finer) + blur(COARSE_STEPS[1]))
@@ -85,12 +85,12 @@ def confirmed(trial: Callable[[int], Verdict]) -> Verdict:
     verdicts = []
     for attempt in range(3):
         verdicts.append(trial(attempt))
-        wrong = [it for it in verdicts if it.outcome == "wrong"]
+        wrong = [verdict for verdict in verdicts if verdict.outcome == "wrong"]
         if len(wrong) == 2:
             return wrong[0]
         if verdicts[-1].outcome == "right" and not wrong:
             return verdicts[-1]
-    right = [it for it in verdicts if it.outcome == "right"]
+    right = [verdict for verdict in verdicts if verdict.outcome == "right"]
     return right[0] if len(right) == 2 else verdicts[-1]._replace(outcome="unclear")
 
 

@@ -1,14 +1,12 @@
 """What a check has found, each in the shape of an error."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.locating import Frame, locate
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.faults.sendable import error_info
-
-MAX_LISTED = 5
 
 
 class Layer(NamedTuple):
@@ -42,7 +40,7 @@ class Findings:
             code,
             apart,
             place.phrase or at or message,
-            *(details.get(it) for it in ("function", "input", "operation")),
+            *(details.get(field) for field in ("function", "input", "operation")),
         )
         self._found.setdefault(key, info.model_dump(exclude={"retryable", "traceback"}))
 
@@ -51,13 +49,7 @@ class Findings:
         self.add("unchecked", message, hint, site, message, **details)
 
     def has(self, code: str) -> bool:
-        return any(it["code"] == code for it in self._found.values())
+        return any(finding["code"] == code for finding in self._found.values())
 
     def as_list(self) -> list[dict[str, Any]]:
         return list(self._found.values())
-
-
-def listed(names: Iterable[str]) -> str:
-    every = list(names)
-    rest = f" and {len(every) - MAX_LISTED} more" if len(every) > MAX_LISTED else ""
-    return ", ".join(every[:MAX_LISTED]) + rest

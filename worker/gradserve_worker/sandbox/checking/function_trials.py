@@ -20,14 +20,16 @@ class Trial:
 
     def __init__(self, call: Call, subject: Subject) -> None:
         self.call, self._subject = call, subject
-        tensors = {at: it for at, it in enumerate(call.arguments) if isinstance(it, Tensor)}
-        self.needed = [at for at, it in tensors.items() if it.requires_grad]
+        tensors = {at: argument for at, argument in enumerate(call.arguments) if isinstance(argument, Tensor)}
+        self.needed = [at for at, tensor in tensors.items() if tensor.requires_grad]
         self._parameters = {
-            at: it
-            for at, it in tensors.items()
-            if isinstance(it, nn.Parameter) and it.requires_grad and sum(it is other for other in call.arguments) == 1
+            at: tensor
+            for at, tensor in tensors.items()
+            if isinstance(tensor, nn.Parameter)
+            and tensor.requires_grad
+            and sum(tensor is other for other in call.arguments) == 1
         }
-        self._sent = {at: it.detach().clone() for at, it in tensors.items()}
+        self._sent = {at: tensor.detach().clone() for at, tensor in tensors.items()}
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +41,7 @@ class Trial:
         noise = Noise(self._subject.seed + attempt)
         point = self._start(noise, [at])
         inputs, outputs = self._apply(point)
-        cotangents, direction = [noise.like(it) for it in outputs], noise.direction(point[at])
+        cotangents, direction = [noise.like(output) for output in outputs], noise.direction(point[at])
         value, size = _paired(outputs, cotangents)
         (gradient,) = _pull_back(outputs, inputs, cotangents)
 
@@ -53,22 +55,26 @@ class Trial:
         noise = Noise(self._subject.seed + attempt)
         point = self._start(noise, self.needed)
         inputs, outputs = self._apply(point)
-        cotangents = [noise.like(it).requires_grad_() for it in outputs]
-        weights = [noise.direction(it) for it in point.values()]
-        values = [it.detach() for it in (*point.values(), *cotangents)]
-        directions = [noise.direction(it) for it in values]
+        cotangents = [noise.like(output).requires_grad_() for output in outputs]
+        weights = [noise.direction(tensor) for tensor in point.values()]
+        values = [tensor.detach() for tensor in (*point.values(), *cotangents)]
+        directions = [noise.direction(value) for value in values]
 
         gradients = _pull_back(outputs, inputs, cotangents, create_graph=True)
-        total = torch.stack([products(w, it).sum() for w, it in zip(weights, gradients, strict=True)]).sum()
+        total = torch.stack([products(w, gradient).sum() for w, gradient in zip(weights, gradients, strict=True)]).sum()
         variables = [*inputs, *cotangents]
         for variable in variables:
             variable.grad = None
         if total.requires_grad:  # autograd.grad would not meet the error of once_differentiable
             total.backward()
-        terms = [products(it.grad, d) for it, d in zip(variables, directions, strict=True) if it.grad is not None]
+        terms = [
+            products(variable.grad, d)
+            for variable, d in zip(variables, directions, strict=True)
+            if variable.grad is not None
+        ]
 
         def backward_at(step: float) -> tuple[float, float]:
-            moved = [it + step * direction for it, direction in zip(values, directions, strict=True)]
+            moved = [value + step * direction for value, direction in zip(values, directions, strict=True)]
             inputs, outputs = self._apply(dict(zip(point, moved, strict=False)))
             return _paired(_pull_back(outputs, inputs, moved[len(point) :]), weights)
 
@@ -78,7 +84,7 @@ class Trial:
     def shortcuts(self, at: int) -> tuple[bool, bool]:
         """Whether forward hands this input on as it is, and whether backward does so with the gradient."""
         inputs, outputs = self._apply({at: self._sent[at]})
-        if [it.shape for it in outputs] != [self._sent[at].shape]:
+        if [output.shape for output in outputs] != [self._sent[at].shape]:
             return False, False
         cotangent = Noise(0).like(outputs[0])
         return outputs[0].equal(self._sent[at]), _pull_back(outputs, inputs, [cotangent])[0].equal(cotangent)
@@ -91,10 +97,15 @@ class Trial:
         """The point's tensors as leaves, and the outputs. It gets copies, which it may change in place."""
         self._subject.reseed()
         self._move_parameters(point)
-        leaves = {at: self._parameters.get(at, it.detach().requires_grad_()) for at, it in point.items()}
-        given = [leaves.get(at, it) for at, it in enumerate(self.call.arguments)]
-        copies = (it.clone() if at in self._sent and at not in self._parameters else it for at, it in enumerate(given))
-        return list(leaves.values()), [it for it in floats_in(self.call.function.apply(*copies)) if it.requires_grad]
+        leaves = {at: self._parameters.get(at, tensor.detach().requires_grad_()) for at, tensor in point.items()}
+        given = [leaves.get(at, argument) for at, argument in enumerate(self.call.arguments)]
+        copies = (
+            argument.clone() if at in self._sent and at not in self._parameters else argument
+            for at, argument in enumerate(given)
+        )
+        return list(leaves.values()), [
+            output for output in floats_in(self.call.function.apply(*copies)) if output.requires_grad
+        ]
 
     def _move_parameters(self, point: Point) -> None:
         for at, parameter in self._parameters.items():
@@ -105,14 +116,18 @@ def _pull_back(
     outputs: list[Tensor], by: list[Tensor], cotangents: Sequence[Tensor], *, create_graph: bool = False
 ) -> list[Tensor]:
     if not outputs:
-        return [torch.zeros_like(it) for it in by]
+        return [torch.zeros_like(variable) for variable in by]
     found = torch.autograd.grad(outputs, by, cotangents, create_graph=create_graph, allow_unused=True)
-    return [torch.zeros_like(like) if it is None else it.to_dense() for it, like in zip(found, by, strict=True)]
+    return [
+        torch.zeros_like(like) if gradient is None else gradient.to_dense()
+        for gradient, like in zip(found, by, strict=True)
+    ]
 
 
 def _paired(tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[float, float]:
     """Their inner product, and the size of its terms."""
     terms = [
-        products(w.detach(), it.detach()).nan_to_num(torch.nan, 0, 0) for w, it in zip(weights, tensors, strict=True)
+        products(w.detach(), tensor.detach()).nan_to_num(torch.nan, 0, 0)
+        for w, tensor in zip(weights, tensors, strict=True)
     ]
-    return sum(float(it.sum()) for it in terms), sum(float(it.norm()) for it in terms)
+    return sum(float(term.sum()) for term in terms), sum(float(term.norm()) for term in terms)

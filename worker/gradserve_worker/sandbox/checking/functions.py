@@ -45,7 +45,7 @@ def _check(trial: Trial, findings: Findings) -> tuple[bool, bool]:
     call, name = trial.call, trial.call.function.__name__
     site = Site([*definition_of(call.function.backward, findings.code), *call.site.frames], call.site.layer)
     is_right = True
-    for at in (at for at, it in enumerate(call.arguments) if has_floats(it) and it.numel()):
+    for at in (at for at, argument in enumerate(call.arguments) if has_floats(argument) and argument.numel()):
         try:
             verdict = confirmed(partial(trial.first, at))
         except Exception as error:

@@ -16,7 +16,7 @@ from gradserve_worker.sandbox.torch_internals import base_of, nodes_recorded, nu
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    waiting: list[Any] = [it.grad_fn or node_of(in_graph(it)) for it in tensors]
+    waiting: list[Any] = [tensor.grad_fn or node_of(in_graph(tensor)) for tensor in tensors]
     seen = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -54,7 +54,7 @@ class Layers:
 
     def at(self, count: int) -> Layer | None:
         """The layer that was running when autograd had made so many nodes."""
-        return self._history[max(bisect_right(self._history, count, key=lambda it: it[0]) - 1, 0)][1]
+        return self._history[max(bisect_right(self._history, count, key=lambda entry: entry[0]) - 1, 0)][1]
 
     def site_of(self, node: Any) -> Site:
         """It has a line only if the node was made in anomaly mode."""
@@ -75,7 +75,7 @@ class Layers:
             self._history.append((nodes_recorded(), self.current))
 
         # A hook on one of its blocks would change how a Reversible runs it.
-        blocks = {block for it in names if isinstance(it, Reversible) for block in it}
+        blocks = {block for layer in names if isinstance(layer, Reversible) for block in layer}
         with ExitStack() as hooks:
             for module in names:
                 if module not in blocks and not isinstance(module, torch.jit.ScriptModule):

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from gradserve_worker.sandbox.checking.findings import Findings, Site, listed
+from gradserve_common.protocol.text import listed
+from gradserve_worker.sandbox.checking.findings import Findings, Site
 from gradserve_worker.sandbox.checking.graphs import Layers, operation_of
 from gradserve_worker.sandbox.checking.subject import Subject, floats_in
 from gradserve_worker.sandbox.diagnosis.retracing import NonFiniteTracker, is_faulty
@@ -31,11 +32,15 @@ def find_non_finite(subject: Subject, findings: Findings) -> None:
         with layers.following():
             value = subject.evaluate()
         results = {"the loss": value} if is_faulty(value) else subject.gradients(value)
-    faulty = {name: tracker.origin(it) for name, it in results.items() if it is not None and is_faulty(it)}
+    faulty = {
+        name: tracker.origin(result) for name, result in results.items() if result is not None and is_faulty(result)
+    }
     # The tracker cannot follow a sparse gradient, which only seems to go wrong as it is made dense.
-    origins = {id(it.frames): it for it in faulty.values() if it is not None and "_to_dense" not in it.operator}
+    origins = {
+        id(found.frames): found for found in faulty.values() if found is not None and "_to_dense" not in found.operator
+    }
     for origin in origins.values():
-        names = [name for name, it in faulty.items() if it is not None and it.frames is origin.frames]
+        names = [name for name, found in faulty.items() if found is not None and found.frames is origin.frames]
         if origin.node is None:
             operation, direction, hint = origin.operator.split(".")[:2][-1], "forward", FORWARD_HINT
             culprit, layer = f"The operation {operation}", layers.at(origin.made_at)
@@ -56,7 +61,7 @@ def _blame_what_was_sent(subject: Subject, findings: Findings) -> None:
     subject.restore()
     state = [*subject.model.named_parameters(), *subject.model.named_buffers()]
     names = [f"batch {subject.index}"] if any(map(is_faulty, floats_in(subject.batch))) else []
-    names += [name for name, it in state if is_faulty(it)]
+    names += [name for name, tensor in state if is_faulty(tensor)]
     if names:
         message = f"NaN or infinity in {listed(names)} reaches the loss or its gradient."
         in_data = names[0] == f"batch {subject.index}"

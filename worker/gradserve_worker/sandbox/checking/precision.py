@@ -35,7 +35,7 @@ def _call_widened(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return _widened(args[0])
     if getattr(operator, "is_view", True) or schema_of(operator).is_mutable:
         return operator(*args, **kwargs)
-    return operator(*map(_widened, args), **{name: _widened(it) for name, it in kwargs.items()})
+    return operator(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
 
 
 def _widened(argument: Any) -> Any:

@@ -22,7 +22,7 @@ def search(comparison: Comparison, trace: Trace, known: Set[object], reached: Se
     guilty = list(known)
 
     def exposed(trace: Trace) -> list[Tensor]:
-        return [it for key in guilty if key in trace.cuts.keys() - estimators for it in trace.cuts[key].sources]
+        return [source for key in guilty if key in trace.cuts.keys() - estimators for source in trace.cuts[key].sources]
 
     def compare(out: Set[object]) -> Verdict:
         return comparison.compare({*guilty, *out}, exposed)
@@ -43,7 +43,7 @@ def search(comparison: Comparison, trace: Trace, known: Set[object], reached: Se
             )
         if verdict.outcome != "wrong":
             return
-        suspects = [it for it in (*trace.cuts, *trace.hooks.sites) if it not in guilty]
+        suspects = [suspect for suspect in (*trace.cuts, *trace.hooks.sites) if suspect not in guilty]
         if not suspects or compare(set(suspects)).outcome == "wrong":
             if not comparison.has_dropped_nans and not known & trace.hidden:  # else they account for it
                 _blame_a_layer(comparison, {*guilty, *suspects}, verdict, findings)
@@ -72,10 +72,10 @@ def needed(suspects: list[object], is_right: Callable[[Set[object]], bool]) -> l
 
     acquit(suspects)
     if len(out) <= MAX_PAIRED:  # two cuts may cancel, as a maximum that is taken away and added again
-        for pair in combinations([it for it in suspects if it in out], 2):
+        for pair in combinations([suspect for suspect in suspects if suspect in out], 2):
             if out > set(pair) and is_right(out - set(pair)):
                 out -= set(pair)
-    return [it for it in suspects if it in out]
+    return [suspect for suspect in suspects if suspect in out]
 
 
 def _blame_a_layer(comparison: Comparison, out: Set[object], verdict: Verdict, findings: Findings) -> None:
@@ -85,12 +85,12 @@ def _blame_a_layer(comparison: Comparison, out: Set[object], verdict: Verdict, f
 
     def is_wrong_up_to(last: int) -> bool:
         def crossing(trace: Trace) -> list[Tensor]:
-            return [it for border in trace.borders[: last + 1] for it in border.tensors]
+            return [tensor for border in trace.borders[: last + 1] for tensor in border.tensors]
 
         return comparison.compare(out, crossing, at_borders=True).outcome == "wrong"
 
     at = bisect_left(range(count), True, key=is_wrong_up_to)
-    findings.explained.update(name for name, it in gradients.items() if it is None)
+    findings.explained.update(name for name, gradient in gradients.items() if gradient is None)
     if at in trace.writes:
         findings.add(
             "gradient_cut",

@@ -32,7 +32,9 @@ class Subject:
         self.variables = dict(loss.parameters)
         if self.by_input:
             inputs = list(floats_in(self._read(loss.batch_loss()).input))
-            self.variables = {f"input {at}" if len(inputs) > 1 else "the input": it for at, it in enumerate(inputs)}
+            self.variables = {
+                f"input {at}" if len(inputs) > 1 else "the input": tensor for at, tensor in enumerate(inputs)
+            }
         if not self.variables:
             message = "There is nothing to differentiate: no parameter requires a gradient, and no input is a float."
             raise JobFailure("invalid_model", message, "Name some parameters with params.")
@@ -55,8 +57,8 @@ class Subject:
         batch_loss = self._loss.batch_loss()
         batch = self._read(batch_loss)
         if self.by_input:
-            copies = (it.clone() for it in self.variables.values())
-            batch.input = pytree.tree_map(lambda it: next(copies) if has_floats(it) else it, batch.input)
+            copies = (variable.clone() for variable in self.variables.values())
+            batch.input = pytree.tree_map(lambda leaf: next(copies) if has_floats(leaf) else leaf, batch.input)
         try:
             return batch_loss(batch).value
         except DataError as error:
@@ -69,11 +71,14 @@ class Subject:
             variable.grad = None
         if value.requires_grad:
             value.backward(retain_graph=True)
-        return {name: None if it.grad is None else it.grad.to_dense() for name, it in self.variables.items()}
+        return {
+            name: None if variable.grad is None else variable.grad.to_dense()
+            for name, variable in self.variables.items()
+        }
 
     def variables_behind(self, tensors: list[Tensor]) -> list[str]:
         found = {id(getattr(node, "variable", None)) for node in nodes_behind(tensors)}
-        return [name for name, it in self.variables.items() if id(it) in found]
+        return [name for name, variable in self.variables.items() if id(variable) in found]
 
     def _read(self, batch_loss: Any) -> Any:
         try:
@@ -91,7 +96,7 @@ def random_projection(seed: int) -> Callable[[Any, Any], Tensor]:
         if not parts:
             message = f"The model's output, of type {type(output).__name__}, holds no floating-point tensor."
             raise JobFailure("invalid_model", message, "Return tensors from forward, or give a loss or an objective.")
-        terms = [products(noise.like(it), it.masked_fill(it == -torch.inf, 0)).double().sum() for it in parts]
+        terms = [products(noise.like(part), part.masked_fill(part == -torch.inf, 0)).double().sum() for part in parts]
         return torch.stack(terms).sum()
 
     return loss

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gradserve_common.protocol.text import listed
 from gradserve_common.wire.torch_internals import pytree
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss, count_samples
-from gradserve_worker.sandbox.checking.findings import Findings, listed
+from gradserve_worker.sandbox.checking.findings import Findings
 from gradserve_worker.sandbox.checking.non_finite import find_non_finite
 from gradserve_worker.sandbox.checking.subject import Subject
 from gradserve_worker.sandbox.checking.underivable import is_a_finding, report_failed_backward
@@ -35,7 +36,7 @@ def survey(loss: DataLoss, batches: Iterable[Tree], findings: Findings, on_batch
         subject.hold_state()
         value = subject.evaluate()
         try:
-            gradients = {name: it for name, it in subject.gradients(value).items() if it is not None}
+            gradients = {name: gradient for name, gradient in subject.gradients(value).items() if gradient is not None}
         except Exception as error:
             if not is_a_finding(error):
                 raise
@@ -67,7 +68,7 @@ def survey(loss: DataLoss, batches: Iterable[Tree], findings: Findings, on_batch
 def _few_samples(loss: DataLoss, subject: Subject, reached: set[str]) -> Tree:
     """Some from all over a large batch, if the model takes them and they reach the same parameters."""
     count = count_samples(subject.batch)
-    if count <= FEW_SAMPLES or sum(it.numel() for it in tensors_in(subject.batch)) <= SMALL_BATCH_NUMBERS:
+    if count <= FEW_SAMPLES or sum(tensor.numel() for tensor in tensors_in(subject.batch)) <= SMALL_BATCH_NUMBERS:
         return subject.batch
     picks = torch.linspace(0, count - 1, FEW_SAMPLES).long()
 
@@ -79,7 +80,9 @@ def _few_samples(loss: DataLoss, subject: Subject, reached: set[str]) -> Tree:
     try:
         few = Subject(loss, pytree.tree_map_only(torch.Tensor, rows, subject.batch), subject.index)
         value = few.evaluate()
-        is_alike = not is_faulty(value) and reached == {k for k, it in few.gradients(value).items() if it is not None}
+        is_alike = not is_faulty(value) and reached == {
+            k for k, found in few.gradients(value).items() if found is not None
+        }
     except Exception:  # the first axis does not count samples after all
         is_alike = False
     return few.batch if is_alike else subject.batch

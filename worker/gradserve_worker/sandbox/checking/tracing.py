@@ -115,7 +115,7 @@ class Trace(TorchFunctionMode):
         if name == "gumbel_softmax":  # with hard=True, it holds a straight-through estimator
             with self:
                 return call_past_modes(func, types, args, kwargs)
-        sources = [it for it in floats_in((args, kwargs)) if it.requires_grad]
+        sources = [tensor for tensor in floats_in((args, kwargs)) if tensor.requires_grad]
         result = func(*args, **kwargs)
         if self._is_hidden:
             return result
@@ -128,7 +128,7 @@ class Trace(TorchFunctionMode):
         if name == "data=" or (is_off and name != "grad" and result is sources[0] and name.endswith("_")):
             self.writes[len(self.borders)] = self._here()
         elif name in TO_PYTHON or (
-            (is_off or name in COPIES) and any(not it.requires_grad for it in floats_in(result))
+            (is_off or name in COPIES) and any(not tensor.requires_grad for tensor in floats_in(result))
         ):
             return self._cut(name, is_off, sources, result)
         return result
@@ -136,7 +136,7 @@ class Trace(TorchFunctionMode):
     @property
     def _is_hidden(self) -> bool:
         """In code whose derivative does not come from the operations that it runs."""
-        return self._depth > 0 or any(isinstance(it, DEQ | Reversible) for it, _ in self._layers.running)
+        return self._depth > 0 or any(isinstance(layer, DEQ | Reversible) for layer, _ in self._layers.running)
 
     def _cut(self, name: str, is_off: bool, sources: list[Tensor], result: Any) -> Any:
         in_region = is_off and bool(self._turned_off.frames) and not torch.is_inference_mode_enabled()
@@ -152,7 +152,7 @@ class Trace(TorchFunctionMode):
 
     def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         apply = original_apply(function)
-        sources = [it for it in floats_in(args) if it.requires_grad]
+        sources = [tensor for tensor in floats_in(args) if tensor.requires_grad]
         if function is CheckpointFunction:  # the same derivative, with its layers in sight
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(sources)):
                 return args[0](*args[2:])
@@ -180,11 +180,13 @@ class Trace(TorchFunctionMode):
     def _stand_in(self, function: Any, sources: list[Tensor], result: Any) -> Any:
         """A random linear map through the Function's first result, so that faults before and after it still show."""
         noise = Noise(0)
-        sizes = [magnitude(it) * math.sqrt(it.numel() or 1) for it in sources]
-        sums = [products(noise.like(it), it).sum() for it in sources]
+        sizes = [magnitude(source) * math.sqrt(source.numel() or 1) for source in sources]
+        sums = [products(noise.like(source), source).sum() for source in sources]
         result, sizes, starts = self._held(function, (result, sizes, sums))
-        change = sum((it - start.detach()) / size for it, start, size in zip(sums, starts, sizes, strict=True))
-        return pytree.tree_map(lambda it: it.detach() + noise.direction(it) * change if has_floats(it) else it, result)
+        change = sum((total - start.detach()) / size for total, start, size in zip(sums, starts, sizes, strict=True))
+        return pytree.tree_map(
+            lambda leaf: leaf.detach() + noise.direction(leaf) * change if has_floats(leaf) else leaf, result
+        )
 
     def _held(self, key: object, result: Any) -> Any:
         if key not in self._out:
@@ -206,19 +208,19 @@ class Trace(TorchFunctionMode):
             args = bound.args
         calls = self.calls.setdefault(function, {})
         setting = str(
-            [it.requires_grad if isinstance(it, Tensor) else isinstance(it, bool | str) and it for it in args]
+            [arg.requires_grad if isinstance(arg, Tensor) else isinstance(arg, bool | str) and arg for arg in args]
         )
-        sizes = [it.shape if isinstance(it, Tensor) else isinstance(it, int | float) and it for it in args]
+        sizes = [arg.shape if isinstance(arg, Tensor) else isinstance(arg, int | float) and arg for arg in args]
         is_wanted = len(calls) < MAX_CALLS or not any(form.startswith(setting) for form in calls)
         if is_wanted and (form := f"{setting}{sizes}") not in calls:
             calls[form] = Call(function, list(map(_kept, args)), self._here())
 
     def _note_border(self, crossing: Any) -> None:
         running = self._layers.running
-        inside = any(isinstance(it, DEQ | Reversible) for it, _ in running[:-1])
+        inside = any(isinstance(layer, DEQ | Reversible) for layer, _ in running[:-1])
         if torch.is_grad_enabled() and not self._depth and not inside:
             module = running[-1][0] if running else None
-            copies = [it.clone() for it in floats_in(crossing)] if self._copies_borders else []
+            copies = [tensor.clone() for tensor in floats_in(crossing)] if self._copies_borders else []
             self.borders.append(Border(copies, module, self._here()))
 
     def _here(self) -> Site:
@@ -227,7 +229,7 @@ class Trace(TorchFunctionMode):
     @staticmethod
     def _line(site: Site) -> Frame:
         """The innermost that is neither torch's nor the check's."""
-        return next(it for it in site.frames if not it.path.startswith(LIBRARY))
+        return next(frame for frame in site.frames if not frame.path.startswith(LIBRARY))
 
 
 def _copied(result: Any) -> Any:

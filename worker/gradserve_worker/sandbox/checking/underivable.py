@@ -43,7 +43,9 @@ def check_double_backward(subject: Subject, evaluate: Callable[[], Tensor], find
         if not value.requires_grad:
             return value
         gradients = torch.autograd.grad(value, variables, create_graph=True, allow_unused=True)
-        return sum((it.to_dense().real.sum() for it in gradients if it is not None), value.new_zeros(()))
+        return sum(
+            (gradient.to_dense().real.sum() for gradient in gradients if gradient is not None), value.new_zeros(())
+        )
 
     try:
         subject.gradients(summed_gradient())

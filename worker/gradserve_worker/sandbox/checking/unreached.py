@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from gradserve_worker.sandbox.checking.findings import Findings, Layer, Site, listed
+from gradserve_common.protocol.text import listed
+from gradserve_worker.sandbox.checking.findings import Findings, Layer, Site
 from gradserve_worker.sandbox.diagnosis.retracing import definition_of
 
 HINT = (
@@ -17,15 +18,17 @@ def report_unreached(model: nn.Module, unreached: Iterable[str], findings: Findi
     """One finding for each outermost layer that is idle as a whole, and for each layer's other idle parameters."""
     idle = dict.fromkeys(name for name in unreached if name not in findings.explained)
     modules = dict(model.named_modules())
-    trained = [name for name, it in model.named_parameters() if it.requires_grad]
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     busy = {owner for name in trained if name not in idle for owner in _owners(name)}
     groups: dict[str, list[str]] = {}
     for name in idle:
         owners = _owners(name)
-        groups.setdefault(next((it for it in owners if it and it not in busy), owners[-1]), []).append(name)
+        groups.setdefault(next((owner for owner in owners if owner and owner not in busy), owners[-1]), []).append(name)
     for owner, names in groups.items():
-        callers = [modules[it] for it in reversed(_owners(names[0])) if it in modules and (it in busy or not it)]
-        frames = [frame for it in callers for frame in definition_of(type(it).forward, findings.code)]
+        callers = [
+            modules[owner] for owner in reversed(_owners(names[0])) if owner in modules and (owner in busy or not owner)
+        ]
+        frames = [frame for caller in callers for frame in definition_of(type(caller).forward, findings.code)]
         site = Site(frames, Layer(owner, type(modules.get(owner)).__name__))
         message = f"No gradient reaches {listed(names)}{{at}}: the loss does not depend on it, on any batch."
         findings.add("unreached_parameter", message, HINT, site, apart=owner, parameters=names)

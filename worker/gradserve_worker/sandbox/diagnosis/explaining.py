@@ -54,7 +54,7 @@ TRACK_THE_INPUT = (
     "safetensors and JSON do not keep requires_grad."
 )
 # Where an error is the model's though no frame is: these call torch's operators on its behalf.
-RUNS_THE_MODEL = re.compile(r"/_(forward|own_losses|graphs|torch_internals)\.py$|/_(rules|exact)/")
+RUNS_THE_MODEL = re.compile(r"/(_data/calling|_loss/own|_autograd/graphs|_torch_internals)\.py$|/_(rules|exact)/")
 
 
 def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit, device: torch.device) -> ErrorInfo:
@@ -162,7 +162,7 @@ def _chain(error: BaseException, *, with_handled: bool) -> list[BaseException]:
         if with_handled:
             behind += [link.__context__, *(link.exceptions if isinstance(link, BaseExceptionGroup) else ())]
         for earlier in behind:
-            if earlier is not None and len(chain) < MAX_LINKS and not any(earlier is it for it in chain):
+            if earlier is not None and len(chain) < MAX_LINKS and not any(earlier is known for known in chain):
                 chain.append(earlier)
     return chain
 

@@ -60,7 +60,7 @@ def retrace(job: Callable[[], T], run: Run) -> T:
             with watching:
                 return job()
         except CurvatureError as error:
-            stacks = [text for it in said if "Traceback of forward call" in (text := str(it.message))]
+            stacks = [text for warning in said if "Traceback of forward call" in (text := str(warning.message))]
             setattr(error, ORIGIN, tracker.latest or [frame for stack in stacks for frame in _parsed(stack)])
             raise
 
@@ -111,10 +111,10 @@ class NonFiniteTracker:
             raise TimeoutError
         if getattr(operator, "is_view", False) or "empty" in str(operator):
             return operator(*args, **kwargs)
-        faulty = [it for it in tensors_in((args, kwargs)) if is_faulty(it)]
-        known = [origin for it in faulty if (origin := self._origins.get(it.untyped_storage()))]
-        given_nan = any(bool(it.isnan().any()) for it in faulty)
-        given_infinity = bool(faulty) or any(isinstance(it, float) and not cmath.isfinite(it) for it in args)
+        faulty = [tensor for tensor in tensors_in((args, kwargs)) if is_faulty(tensor)]
+        known = [origin for tensor in faulty if (origin := self._origins.get(tensor.untyped_storage()))]
+        given_nan = any(bool(tensor.isnan().any()) for tensor in faulty)
+        given_infinity = bool(faulty) or any(isinstance(arg, float) and not cmath.isfinite(arg) for arg in args)
         result = operator(*args, **kwargs)
         for output in filter(is_faulty, tensors_in(result)):
             is_nan = bool(output.isnan().any())
@@ -144,7 +144,7 @@ def _current_stack() -> list[Frame]:
     node: Any = running_node()
     if node is None:
         return frames
-    engine = next((at for at, it in enumerate(frames) if it.function == ENGINE_ENTRY), len(frames))
+    engine = next((at for at, frame in enumerate(frames) if frame.function == ENGINE_ENTRY), len(frames))
     return frames[:engine] + made_by(node) + frames[engine:]
 
 

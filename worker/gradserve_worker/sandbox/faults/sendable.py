@@ -30,13 +30,13 @@ def text_of(thing: object) -> str:
 
 def error_info(failure: JobFailure, where: Where | None, traceback: str | None) -> ErrorInfo:
     code, message, hint = (
-        printable(text_of(it), MAX_TEXT_CHARACTERS) for it in (failure.code, failure.message, failure.hint)
+        printable(text_of(text), MAX_TEXT_CHARACTERS) for text in (failure.code, failure.message, failure.hint)
     )
     info = JobFailure(code, message, hint).info()
-    info.details = _Plain(MAX_DETAILS_CHARACTERS, MAX_DETAILS_ITEMS).of(dict(failure.details))
+    info.details = _Plain(MAX_DETAILS_CHARACTERS, MAX_DETAILS_ITEMS).convert(dict(failure.details))
     if where is not None:
         info.where = Where(
-            **{key: printable(it, MAX_NAME_CHARACTERS) if isinstance(it, str) else it for key, it in where}
+            **{key: printable(value, MAX_NAME_CHARACTERS) if isinstance(value, str) else value for key, value in where}
         )
     if traceback:
         info.traceback = printable(traceback[-MAX_TRACEBACK_CHARACTERS:], MAX_TRACEBACK_CHARACTERS)
@@ -47,7 +47,7 @@ def framed(done: Done) -> bytes:
     try:
         data = frame(done)
     except ValueError:  # something in the values is not JSON
-        values = _Plain(MAX_ANSWER_BYTES, MAX_ANSWER_BYTES).of(done.values)
+        values = _Plain(MAX_ANSWER_BYTES, MAX_ANSWER_BYTES).convert(done.values)
         data = frame(done.model_copy(update={"values": values}))
     if len(data) <= MAX_ANSWER_BYTES:
         return data
@@ -68,7 +68,7 @@ class _Plain:
     def __init__(self, characters: int, items: int) -> None:
         self._left, self._items = characters, items
 
-    def of(self, thing: object, depth: int = 0) -> Any:
+    def convert(self, thing: object, depth: int = 0) -> Any:
         self._left -= 8
         if isinstance(thing, np.generic) or (isinstance(thing, torch.Tensor) and thing.numel() == 1):
             thing = thing.item()
@@ -82,10 +82,10 @@ class _Plain:
             return self._text(thing)
         if depth >= MAX_DEPTH:
             return "…"
-        kept = (it for it in islice(thing, self._items) if self._left > 0 or depth == 0)
+        kept = (item for item in islice(thing, self._items) if self._left > 0 or depth == 0)
         if isinstance(thing, Mapping):
-            return {self._text(key): self.of(thing[key], depth + 1) for key in kept}
-        return [self.of(it, depth + 1) for it in kept]
+            return {self._text(key): self.convert(thing[key], depth + 1) for key in kept}
+        return [self.convert(item, depth + 1) for item in kept]
 
     def _text(self, thing: object) -> str:
         text = printable(text_of(thing), MAX_TEXT_CHARACTERS if self._left > 0 else 40)

@@ -68,7 +68,7 @@ class RecursionGuard:
         if self._found:  # a solver that catches the error and tries again would take exponential time
             raise self._found[0]
         enclosing = pass_local(KEY) or ()
-        reentries = sum(it is node for it in enclosing)
+        reentries = sum(outer is node for outer in enclosing)
         if reentries >= MAX_REENTRIES or len(enclosing) >= MAX_DEPTH:
             raise self._recorded(node, len(enclosing) + 1)
         set_pass_local(KEY, (*enclosing, node))

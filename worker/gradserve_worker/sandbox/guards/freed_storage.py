@@ -99,7 +99,7 @@ class StorageGuard:
                 self._shrunk.clear()
 
     def _checked_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        suspects = [it for it in tensors_in((args, kwargs)) if self._record_of(it)] if self._shrunk else []
+        suspects = [tensor for tensor in tensors_in((args, kwargs)) if self._record_of(tensor)] if self._shrunk else []
         if not suspects or not isinstance(operator, OPERATOR_CLASSES):
             return operator(*args, **kwargs)
         name = operator.overloadpacket.__name__
@@ -111,7 +111,7 @@ class StorageGuard:
                     self._check(name, tensor, may_write=True)
                 raise
         arguments = schema_of(operator).arguments
-        given = dict(zip((it.name for it in arguments), args, strict=False)) | kwargs
+        given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
         for argument in arguments[name in IGNORE_FIRST_OPERAND :]:
             for tensor in tensors_in(given.get(argument.name)):
                 self._check(name, tensor, may_write=bool(argument.alias_info and argument.alias_info.is_write))

@@ -29,5 +29,5 @@ def run(job: Job[HvpRequest]) -> Outcome:
 
 def _has_more_digits_than_half(vector: Tree) -> bool:
     """Such a vector would be rounded by a model in half precision, and its products would not be linear in it."""
-    parts = (it for it in pytree.tree_leaves(vector) if isinstance(it, torch.Tensor))
-    return all(it.dtype not in (torch.bfloat16, torch.float16) for it in parts)
+    parts = (leaf for leaf in pytree.tree_leaves(vector) if isinstance(leaf, torch.Tensor))
+    return all(part.dtype not in (torch.bfloat16, torch.float16) for part in parts)

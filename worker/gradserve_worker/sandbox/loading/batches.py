@@ -95,10 +95,8 @@ def with_float_inputs(batch: Tree) -> Tree:
 
 def _floats(node: Tree) -> Tree:
     if isinstance(node, dict):
-        return {
-            key: item if names_a_target(key) or _NEVER_FLOATS.fullmatch(key) else _floats(item)
-            for key, item in node.items()
-        }
+        kept = [key for key in node if names_a_target(key) or _NEVER_FLOATS.fullmatch(key)]
+        return {key: item if key in kept else _floats(item) for key, item in node.items()}
     if isinstance(node, tuple | list):
         return type(node)(map(_floats, node))
     return node.double() if isinstance(node, torch.Tensor) and node.dtype is torch.int64 else node

@@ -16,7 +16,7 @@ def batches_in_file(saved: Tree, what: str, use: Use) -> list[Tree]:
     """An objective gets each batch as it was saved."""
     if not isinstance(saved, tuple | list) or not _holds_tensor(saved):
         batches = [saved]
-    elif isinstance(saved, list) and all(isinstance(it, dict | tuple | list) and _is_sample(it) for it in saved):
+    elif isinstance(saved, list) and all(isinstance(item, dict | tuple | list) and _is_sample(item) for item in saved):
         batches = [_stacked(saved, what)]
     else:
         batches = list(batches_in(saved, use))
@@ -25,8 +25,10 @@ def batches_in_file(saved: Tree, what: str, use: Use) -> list[Tree]:
 
 def _is_sample(item: Tree) -> bool:
     """As `list(dataset)` gives: its target is one number, with no axis of samples."""
-    targets = [it for key, it in item.items() if names_a_target(key)] if isinstance(item, dict) else item[1:2]
-    return any(isinstance(it, int | float) or (isinstance(it, torch.Tensor) and it.ndim == 0) for it in targets)
+    targets = [value for key, value in item.items() if names_a_target(key)] if isinstance(item, dict) else item[1:2]
+    return any(
+        isinstance(target, int | float) or (isinstance(target, torch.Tensor) and target.ndim == 0) for target in targets
+    )
 
 
 def _stacked(samples: list[Tree], what: str) -> Tree:

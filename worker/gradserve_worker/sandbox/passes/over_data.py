@@ -59,7 +59,7 @@ def differentiate(
     values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
     own = dict(loss.model.named_parameters())
     listed = {
-        "loss_parameters": [it for it in result.params if it not in own],
+        "loss_parameters": [key for key in result.params if key not in own],
         "unreached_parameters": list(result.unreached),
     }
     values |= {name: names for name, names in listed.items() if names}
@@ -68,12 +68,12 @@ def differentiate(
     if result.buffers:
         values["changed_buffers"] = changed_buffers(loss.model, result.buffers)
     tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
-    return Outcome(values | {"reports": reports}, {key: it for key, it in tensors.items() if it is not None})
+    return Outcome(values | {"reports": reports}, {key: tree for key, tree in tensors.items() if tree is not None})
 
 
 def changed_buffers(model: nn.Module, buffers: dict[str, Tensor]) -> list[str]:
     sent = dict(model.named_buffers())
-    return [name for name, it in buffers.items() if not _is_same(it, sent.get(name))]
+    return [name for name, buffer in buffers.items() if not _is_same(buffer, sent.get(name))]
 
 
 def _is_same(new: Tensor, old: Tensor | None) -> bool:

@@ -142,8 +142,8 @@ class ImportWatch:
                     self._variables[variable] = ENVIRONMENT._data[variable]
             new = sys.modules.keys() - known
             # With `a.b` missing, `a` may still have come.
-            if came := next((it for it in (name, _package(name)) if it in new), None):
-                brought_the_jobs = any(self._is_the_jobs(sys.modules.get(it)) for it in new)
+            if came := next((candidate for candidate in (name, _package(name)) if candidate in new), None):
+                brought_the_jobs = any(self._is_the_jobs(sys.modules.get(imported)) for imported in new)
                 # The list ends at the first that could not be ahead, since those after it may build on it.
                 self._is_noting &= could_be_ahead and not _concern(changed, variables) and not brought_the_jobs
                 if self._is_noting and re.fullmatch(MODULE_NAME, came):

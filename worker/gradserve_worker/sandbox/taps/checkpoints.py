@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 @contextmanager
 def with_graphs_in_checkpoints() -> Iterator[None]:
     def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        if not torch.is_grad_enabled() or not any(isinstance(it, Tensor) and it.requires_grad for it in args):
+        if not torch.is_grad_enabled() or not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
             # A reentrant checkpoint then cuts the graph, and the model's gradient is to stay what it is.
             return super(CheckpointFunction, CheckpointFunction).apply(function, preserve_rng_state, *args)  # type: ignore[no-untyped-call]
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)

@@ -14,8 +14,12 @@ TAP_AROUND = "Name the blocks' `f` and `g` in `taps`, or the Reversible itself."
 
 def matching(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
     """Not the model itself, which has no name, nor containers, which are never called."""
-    modules = {name: it for name, it in model.named_modules() if name and type(it).forward is not nn.Module.forward}
-    exact = {block for it in model.modules() if isinstance(it, Reversible) and it.exact for block in _blocks(it)}
+    modules = {
+        name: module for name, module in model.named_modules() if name and type(module).forward is not nn.Module.forward
+    }
+    exact = {
+        block for layer in model.modules() if isinstance(layer, Reversible) and layer.exact for block in _blocks(layer)
+    }
     chosen: set[str] = set()
     index = NameIndex(modules)
     for pattern in dict.fromkeys(patterns):
@@ -30,9 +34,9 @@ def matching(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
             message = f"No gradient can be read at {', '.join(names[:20])}. {IN_FIXED_POINT}"
             raise JobFailure("invalid_model", message, TAP_AROUND, pattern=pattern)
         chosen.update(names)
-    if left_out := [name for name, it in modules.items() if name in chosen and it in exact]:
+    if left_out := [name for name, module in modules.items() if name in chosen and module in exact]:
         warn("unreached", f"The taps leave out {', '.join(left_out[:20])}. {IN_FIXED_POINT}")
-    return {name: it for name, it in modules.items() if name in chosen and it not in exact}
+    return {name: module for name, module in modules.items() if name in chosen and module not in exact}
 
 
 def _blocks(network: Reversible) -> Iterator[nn.Module]:

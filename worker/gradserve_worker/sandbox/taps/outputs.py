@@ -26,7 +26,7 @@ class Entry:
     """What there was when a module was called."""
 
     def __init__(self, arguments: Tree) -> None:
-        self._arguments = {id(it): (it, version_of(it)) for it in _tensors(arguments)}
+        self._arguments = {id(tensor): (tensor, version_of(tensor)) for tensor in _tensors(arguments)}
         self.nodes_before = nodes_recorded()
 
     def was_given(self, tensor: Tensor) -> bool:
@@ -102,7 +102,9 @@ class Outputs(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if unchanged and unchanged[0].has_changed:
             through = set(_first_inputs(node, down_to=min(_number(view.node) for view in unchanged)))
-            views[:] = [it for it in views if not (it in unchanged and (it.node in through or it.tensor is target))]
+            views[:] = [
+                view for view in views if not (view in unchanged and (view.node in through or view.tensor is target))
+            ]
         if self._twins and isinstance(result, Tensor):
             for tensor in _tensors((args, kwargs)):
                 if stale := [twin.name for twin in self._twins.get(id(_memory(tensor)), ()) if twin.has_changed]:
@@ -126,7 +128,7 @@ def tracked(tensor: Tensor) -> Tensor:
 
 def _keeps(module: nn.Module, tensor: Tensor) -> bool:
     attributes = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
-    return any(it is tensor for it in pytree.tree_leaves(attributes))
+    return any(leaf is tensor for leaf in pytree.tree_leaves(attributes))
 
 
 def _tensors(tree: Tree) -> list[Tensor]:

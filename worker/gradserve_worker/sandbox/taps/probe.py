@@ -28,7 +28,9 @@ class Probe:
     def __init__(self, model: nn.Module, patterns: list[str], replacements: dict[str, Tensor]) -> None:
         self._replacements = replacements
         self._modules = matching(model, patterns)
-        held = {id(it): it for module in model.modules() for it in vars(module).values() if isinstance(it, Taps)}
+        held = {
+            id(value): value for module in model.modules() for value in vars(module).values() if isinstance(value, Taps)
+        }
         if not self._modules and not held:
             hint = "Name modules with `taps`, such as ['*'], or keep a gradserve_layers.Taps as a model's attribute."
             raise JobFailure("invalid_model", "There is nothing to probe: no `taps`, and no Taps in the model.", hint)
@@ -79,7 +81,7 @@ class Probe:
     def results(self) -> tuple[dict[str, Tensor], list[str]]:
         """The gradients, and the names of those that the loss never reached, or whose modules never ran."""
         gradients = dict(
-            sorted(self._joined.tensors().items(), key=lambda it: self._order.get(it[0], len(self._order)))
+            sorted(self._joined.tensors().items(), key=lambda entry: self._order.get(entry[0], len(self._order)))
         )
         for name, given in self._replacements.items():
             if name not in gradients:

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
+from gradserve_common.protocol.text import listed
 from gradserve_worker.sandbox.loading.files.sniffing import start_of
-from gradserve_worker.sandbox.loading.listing import listed
 
 
 def read_index(stream: BinaryIO) -> dict[str, str] | None:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.text import listed
 from gradserve_common.wire.wrapper_names import ALL_WRAPPERS, PRIVATE_WRAPPERS, unwrapped
 from gradserve_worker.sandbox.loading.files.pickles import Stub
-from gradserve_worker.sandbox.loading.listing import listed
 
 
 class _Entry(NamedTuple):
@@ -74,7 +74,11 @@ def state_of(saved: Any) -> Any:
         return saved
     unsaved = saved.attribute("_non_persistent_buffers_set") or ()
     members = {**saved.state["_parameters"], **saved.state["_buffers"], **saved.state["_modules"]}
-    return {name: it.detach() if isinstance(it, Tensor) else it for name, it in members.items() if name not in unsaved}
+    return {
+        name: member.detach() if isinstance(member, Tensor) else member
+        for name, member in members.items()
+        if name not in unsaved
+    }
 
 
 def _entries(tree: Mapping[Any, Any], holder: tuple[str, ...]) -> Iterator[_Entry]:

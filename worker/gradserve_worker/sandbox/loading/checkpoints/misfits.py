@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradserve_common.protocol.errors import JobFailure, warn
-from gradserve_worker.sandbox.loading.listing import listed
+from gradserve_common.protocol.text import listed
 
 
 def refuse_missing(missing: Sequence[str], unused: Sequence[str], *, among: str, hint: str) -> None:
@@ -20,7 +20,7 @@ def refuse_misshapen(wrong: Sequence[tuple[str, torch.Size, torch.Size]], *, whe
     """Each is a weight's name, its shape as saved, and its shape as built."""
     if wrong:
         shapes = {name: (list(saved), list(built)) for name, saved, built in wrong[:100]}
-        problems = [f"{name} is {it[0]} in the checkpoint and {it[1]} {where}" for name, it in shapes.items()]
+        problems = [f"{name} is {pair[0]} in the checkpoint and {pair[1]} {where}" for name, pair in shapes.items()]
         raise JobFailure("invalid_model", f"Shapes differ: {listed(problems)}.", hint, shapes=shapes)
 
 

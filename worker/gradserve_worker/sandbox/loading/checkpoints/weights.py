@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import Shards
+from gradserve_common.protocol.text import listed
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.keys import Match, find_weights
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import ReleasingCopies, are_equal, holds_read_only_files
-from gradserve_worker.sandbox.loading.listing import listed
 from gradserve_worker.sandbox.torch_internals import weight_loaders
 
 _CHECK_THE_MODEL = "Check that the factory and its arguments build the model that was saved."

@@ -33,7 +33,9 @@ class UserCode:
 
     def is_file_named(self, module: str) -> bool:
         """Whether a single file that was sent would be this module on the sender's machine."""
-        return any(isinstance(it, ModuleType) and it.__file__ == f"{module}.py" for it in self._opened.values())
+        return any(
+            isinstance(opened, ModuleType) and opened.__file__ == f"{module}.py" for opened in self._opened.values()
+        )
 
     def raised(self, error: BaseException) -> bool:
         files = {module.__file__ for module in self._modules}

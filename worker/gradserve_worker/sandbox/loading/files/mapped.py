@@ -87,7 +87,7 @@ class ReleasingCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        is_copy = func is Tensor.copy_ and not kwargs and [type(it) in (Tensor, Parameter) for it in args] == [True] * 2
+        is_copy = func is Tensor.copy_ and not kwargs and len(args) == 2 and set(map(type, args)) <= {Tensor, Parameter}
         if not is_copy or args[0].shape != args[1].shape:
             return func(*args, **kwargs or {})
         target, source = args

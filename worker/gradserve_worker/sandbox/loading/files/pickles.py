@@ -36,7 +36,7 @@ _TRUSTED = {
     "numpy.core.multiarray": {"_reconstruct", "scalar"},
     "numpy.core.numeric": {"_frombuffer"},
     "torch": {"Size", "Tensor", "device"}
-    | {name for name, it in vars(torch).items() if isinstance(it, torch.dtype | torch.qscheme)},
+    | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype | torch.qscheme)},
     "torch._tensor": {"_rebuild_from_type_v2"},
     "torch._utils": REBUILDERS,
     "torch.nn.parameter": {"Parameter"},

@@ -110,7 +110,9 @@ def _parse(stream: BinaryIO, scratch: Path, read_only: bool, wrappings: int) -> 
             return read_torch_file(stream, mapped if is_stored else None)
         if members and all(member.filename.endswith(".npy") for member in members):
             with np.load(stream, allow_pickle=False) as arrays:
-                return nest({it: _array(f"an .npz file whose {it!r}", partial(arrays.get, it)) for it in arrays})
+                return nest(
+                    {name: _array(f"an .npz file whose {name!r}", partial(arrays.get, name)) for name in arrays}
+                )
     if is_wrapped(start) and wrappings < MAX_WRAPPINGS:
         with tempfile.TemporaryFile(dir=scratch) as inner:
             unwrap(stream, inner)

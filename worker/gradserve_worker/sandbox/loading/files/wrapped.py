@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import IO, Any, BinaryIO
 
+from gradserve_common.protocol.text import listed
 from gradserve_worker.sandbox.loading.files.sniffing import UNPACK_IT, WrongFormat, start_of
-from gradserve_worker.sandbox.loading.listing import listed
 
 _COMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -13,7 +13,7 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.models import Layer
 from gradserve_curvature import is_out_of_memory
 
-_MODULES = {name: it for name, it in vars(nn).items() if isinstance(it, type) and issubclass(it, nn.Module)}
+_MODULES = {name: value for name, value in vars(nn).items() if isinstance(value, type) and issubclass(value, nn.Module)}
 
 
 def build_stack(layers: list[Layer], place: str = "model.layers") -> nn.Sequential:

@@ -12,6 +12,7 @@ from torch import nn
 from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import PickleModel
+from gradserve_common.protocol.text import listed
 from gradserve_common.wire.modules.wrappers import Uncompiled, Undistributed
 from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
@@ -19,7 +20,6 @@ from gradserve_worker.sandbox.loading.code.running import UserCode
 from gradserve_worker.sandbox.loading.files.pickles import Stub, is_old_torch_file, is_torch_zip
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 from gradserve_worker.sandbox.loading.files.sniffing import start_of, zip_members
-from gradserve_worker.sandbox.loading.listing import listed
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _MAX_DEPTH = 8
@@ -129,7 +129,7 @@ def _model_in(saved: Any, spec: PickleModel) -> nn.Module:
         )
     if key is None:
         # A training checkpoint often keeps its criterion beside the model.
-        weighty = {id(it): name for name, it in models.items() if next(it.parameters(), None) is not None}
+        weighty = {id(model): name for name, model in models.items() if next(model.parameters(), None) is not None}
         names = list(weighty.values()) or list(models)
         if len(names) == 1:
             return models[names[0]]

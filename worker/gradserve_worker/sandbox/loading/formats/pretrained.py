@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.models import TransformersModel
+from gradserve_common.protocol.text import listed
 from gradserve_common.wire.modules.missing import missing_library
 from gradserve_common.wire.wrapper_names import PRIVATE_WRAPPERS, unwrapped
 from gradserve_curvature import is_out_of_memory
@@ -22,7 +23,6 @@ from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import are_equal
-from gradserve_worker.sandbox.loading.listing import listed
 
 _SEND_THE_MODULE = "load the model yourself and give the nn.Module to the SDK, or send its code with format 'source'"
 _CHECK_THE_FOLDER = "Send the config and every shard of one saved model."
@@ -38,7 +38,7 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
     model_class = _model_class(transformers, config_class, settings, spec.architecture)
     weights = _read_weights(job, spec)
     _check_values(weights)
-    saved_dtypes = {name: it.dtype for name, it in weights.items()}
+    saved_dtypes = {name: weight.dtype for name, weight in weights.items()}
     generator = torch.get_rng_state()
     try:
         load = partial(
@@ -144,8 +144,12 @@ def _model_class(transformers: Any, config_class: Any, settings: dict[str, Any],
     if is_remote:
         raise _remote_code(name or settings["model_type"])
     family = config_class.__name__.removesuffix("Config")
-    own = [it for it in dir(transformers) if it.startswith(family) and ("For" in it or it.endswith("Model"))]
-    near = difflib.get_close_matches(name or f"{family}Model", [it for it in own if "PreTrained" not in it], 5, 0)
+    own = [
+        known for known in dir(transformers) if known.startswith(family) and ("For" in known or known.endswith("Model"))
+    ]
+    near = difflib.get_close_matches(
+        name or f"{family}Model", [known for known in own if "PreTrained" not in known], 5, 0
+    )
     problem = f"transformers {transformers.__version__} has no model class {name}"
     raise JobFailure(
         "invalid_model",
@@ -180,7 +184,7 @@ def _read_weights(job: Job[Any], spec: TransformersModel) -> dict[str, Tensor]:
 
 
 def _is_state_dict(value: object) -> bool:
-    return isinstance(value, dict) and bool(value) and all(isinstance(it, Tensor) for it in value.values())
+    return isinstance(value, dict) and bool(value) and all(isinstance(item, Tensor) for item in value.values())
 
 
 def _check_values(weights: dict[str, Tensor]) -> None:
@@ -215,9 +219,10 @@ def _warn_of_drawn(module: nn.Module, again: nn.Module) -> None:
 def _warn_of_rounding(saved: dict[str, torch.dtype], module: Any) -> None:
     """A weight that the loader renamed is taken to have kept its dtype, if any of the model's has that dtype."""
     prefix = f"{module.base_model_prefix}."
-    built = {name.removeprefix(prefix): it.dtype for name, it in module.state_dict().items()}
+    built = {name.removeprefix(prefix): weight.dtype for name, weight in module.state_dict().items()}
     kept, usual = set(built.values()), module.dtype
     dtypes = (
-        (name, it, built.get(name.removeprefix(prefix), it if it in kept else usual)) for name, it in saved.items()
+        (name, dtype, built.get(name.removeprefix(prefix), dtype if dtype in kept else usual))
+        for name, dtype in saved.items()
     )
     misfits.warn_of_rounding(dtypes, whose="the config's")
