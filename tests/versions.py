@@ -14,7 +14,7 @@ FLOORS = "floors"
 # A job of each kind, the guards, the rules, and the trials of torch's private names.
 CORE = [
     "tests/devices/test_kinds.py",
-    "tests/worker/test_guards.py",
+    "tests/sandbox/guards/test_guards.py",
     "tests/curvature/test_rules.py",
     "tests/sandbox/test_torch_internals.py",
 ]

@@ -27,8 +27,8 @@ from gradserve_curvature import (
 from gradserve_curvature._linear import basis as _basis
 from gradserve_curvature._linear import transpose as _transpose
 from gradserve_layers import DEQ, AdditiveCoupling, Reversible, interp1d
-from tests.checking.checked_models import Cube
 from tests.curvature.oracle import assert_near
+from tests.sandbox.checking.checked_models import Cube
 
 
 class Of(nn.Module):

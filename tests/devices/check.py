@@ -18,10 +18,16 @@ SOURCES = "client", "common", "curvature", "layers", "service", "worker"
 STEP_SECONDS = 570
 SERVICE_TESTS = [
     *(f"tests/devices/test_{name}.py" for name in ("kinds", "jobs", "routing", "planning")),
-    *(f"tests/worker/test_{name}.py" for name in ("guards", "layer_kinds")),
+    "tests/sandbox/guards/test_guards.py",
+    "tests/sandbox/jobs/test_layer_kinds.py",
 ]
 LIBRARY_TESTS = [
-    *("tests/layers", "tests/curvature", "tests/devices/test_curvature.py", "tests/sandbox/test_model_source.py")
+    *(
+        "tests/layers",
+        "tests/curvature",
+        "tests/devices/test_curvature.py",
+        "tests/sandbox/loading/test_model_source.py",
+    )
 ]
 # By step: the tests and how many cores each process of theirs wants, or else the benchmarks.
 TESTS = {"libraries": (LIBRARY_TESTS, 1), "jobs": (SERVICE_TESTS, 3), "slot": (["tests/devices/test_slot.py"], None)}

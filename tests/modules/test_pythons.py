@@ -97,4 +97,4 @@ def test_what_is_too_new_for_the_worker_names_both_pythons(client, other, versio
 
 
 def test_packing_under_the_other_python(other):
-    output_of(other, "-m", "pytest", "-q", "tests/wire/test_modules.py", "tests/sandbox/test_model_module.py")
+    output_of(other, "-m", "pytest", "-q", "tests/wire/test_modules.py", "tests/sandbox/loading/test_model_module.py")

@@ -14,7 +14,7 @@ from gradserve_worker.sandbox.loading.checkpoints.weights import load_checkpoint
 from gradserve_worker.sandbox.loading.files import mapped
 from gradserve_worker.sandbox.loading.vectors import read_vector
 from tests.folder_host import FolderHost
-from tests.sandbox.test_tensor_files import saved
+from tests.sandbox.loading.test_tensor_files import saved
 
 
 @pytest.fixture

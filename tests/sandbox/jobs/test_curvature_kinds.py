@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import gradserve
 from gradserve_layers import DEQ, Reversible
 from tests.cluster import eventually
+from tests.sandbox.jobs.test_layer_kinds import Cell, couplings, labelled, ragged, stored, unrolled
 from tests.worker.faults import assert_serves
-from tests.worker.test_layer_kinds import Cell, couplings, labelled, ragged, stored, unrolled
 
 CLOSE = {"rtol": 1e-6, "atol": 1e-8}
 LOSS = {"loss": "cross_entropy"}

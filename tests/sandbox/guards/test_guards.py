@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import gradserve
-from tests.worker import broken_patterns as patterns
+from tests.sandbox.guards import broken_patterns as patterns
 from tests.worker.faults import BATCH, LIMITS, blamed, failure
 
 

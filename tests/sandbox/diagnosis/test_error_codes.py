@@ -11,7 +11,8 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_worker.messages import LENGTH_BYTES, MESSAGE, Done
 from gradserve_worker.sandbox.diagnosis.explaining import explain
 from gradserve_worker.sandbox.faults.sendable import framed
-from tests.worker import disguises, faults
+from tests.sandbox.diagnosis import disguises
+from tests.worker import faults
 from tests.worker.faults import BATCH, LIMITS, blamed, failure
 
 MEMORY = SimpleNamespace(host_mib=300, device_mib=8000, peak_mib=lambda: 10.0, device_peak_mib=lambda: 3072)

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.jobs import check as kind
-from tests.checking import checked_models
 from tests.folder_host import FolderHost
+from tests.sandbox.checking import checked_models
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SOURCE = Path(checked_models.__file__).read_text()
 CODES = {
     "wrong_backward": ["slightly_off", "off_in_reversible", "off_in_checkpoint", "second_input", "float32_sign"],

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from gradserve_curvature import DataError
 from tests.curvature.oracle import assert_close, dense_hessian, differenced_product, flat, randn, split
+from tests.sandbox.loading.test_tensor_files import saved
 from tests.sandbox.small_jobs import SmallJobs
-from tests.sandbox.test_tensor_files import saved
 
 
 @pytest.fixture

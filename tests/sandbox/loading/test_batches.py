@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_curvature import DataError
 from tests.curvature.oracle import assert_close, flat, plain_gradient
+from tests.sandbox.loading.test_tensor_files import saved
 from tests.sandbox.small_jobs import SOURCE, SmallJobs
-from tests.sandbox.test_tensor_files import saved
 
 X, Y = torch.tensor([[1.0, 0, 2, -1], [0, 3, 1, 1]]), torch.tensor([2, 0])
 
