@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from gradserve.errors import RequestError
 from gradserve_common.wire.loss_parameters import parameters_of
 from gradserve_common.wire.torch_internals import buffer_table
+from gradserve_common.wire.wrapper_names import unwrapped
 
-WRAPPERS = ("module", "_orig_mod")  # what data parallelism and torch.compile add to names
 ANOTHER_MODEL = "Apply it to the model that the job was given."
 
 
@@ -95,18 +95,13 @@ def _own_names(names: Collection[str], own: Collection[str], what: str) -> list[
         return list(names)
     by_bare_name: dict[str, list[str]] = {}
     for name in own:
-        by_bare_name.setdefault(_bare(name), []).append(name)
-    if strange := [name for name in names if len(by_bare_name.get(_bare(name), ())) != 1]:
+        by_bare_name.setdefault(unwrapped(name), []).append(name)
+    if strange := [name for name in names if len(by_bare_name.get(unwrapped(name), ())) != 1]:
         raise RequestError(
             f"apply: {len(strange)} of the result's {len(names)} {what}s, such as {strange[0]}, "
             f"are not in this model. {ANOTHER_MODEL}"
         )
-    return [by_bare_name[_bare(name)][0] for name in names]
-
-
-def _bare(name: str) -> str:
-    *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in WRAPPERS), last])
+    return [by_bare_name[unwrapped(name)][0] for name in names]
 
 
 def _shown(tensor: Tensor) -> str:

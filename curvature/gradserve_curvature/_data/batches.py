@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_common.batches import order, reading
-from gradserve_common.batches.reading import UnclearData, Use
+from gradserve_common.batches.reading import TARGET_ALIASES, UnclearData, Use
 from gradserve_curvature._errors import DataError, listed, warn
 from gradserve_curvature._tensors.randomness import torch_generators
 from gradserve_curvature._tensors.trees import Tree, describe, leaves, map_leaves
@@ -21,7 +21,6 @@ from gradserve_curvature._torch_internals import child_table
 
 # In any letter case, and only where `forward` does not name them.
 INPUT_ALIASES = frozenset({"input", "inputs", "x", "image", "images", "img", "data", "features", "arr_0"})
-TARGET_ALIASES = frozenset({"target", "targets", "y", "label", "labels", "arr_1"})
 
 _NARROW_INTEGERS = frozenset({torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32})
 _Kind = inspect.Parameter

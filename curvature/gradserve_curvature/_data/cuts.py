@@ -8,7 +8,8 @@ from itertools import combinations, pairwise
 import torch
 from torch import Tensor
 
-from gradserve_curvature._data.batches import TARGET_ALIASES, Batch, lengths
+from gradserve_common.batches.reading import TARGET_ALIASES
+from gradserve_curvature._data.batches import Batch, lengths
 from gradserve_curvature._tensors.trees import Tree, leaves, map_leaves
 
 

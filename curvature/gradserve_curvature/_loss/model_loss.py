@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradserve_common.batches.reading import dropped_second
-from gradserve_curvature._data.batches import TARGET_ALIASES, Batch
+from gradserve_common.batches.reading import TARGET_ALIASES, dropped_second
+from gradserve_curvature._data.batches import Batch
 from gradserve_curvature._data.calling import call, entry
 from gradserve_curvature._data.labels import scored_labels, shifts_labels
 from gradserve_curvature._errors import DataError, ModelError, warn

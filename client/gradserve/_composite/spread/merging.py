@@ -10,10 +10,12 @@ from torch import Tensor
 from gradserve._composite.spread.shares import Spread
 from gradserve._results.base import Result
 from gradserve.errors import RequestError
+from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.plots import read_plot, write_plot
 from gradserve_common.protocol.records import JobRecord, Progress, Stats, TensorInfo
 from gradserve_common.protocol.reports import worse
 from gradserve_common.wire.gradient_flow import TITLE, gradient_flow
+from gradserve_common.wire.joining import JoinedTree
 from gradserve_common.wire.trees import Tree, flatten, rebuild
 
 
@@ -96,18 +98,16 @@ class Merger:
         return records[0].model_copy(update=changes)
 
 
-def _joined(trees: Sequence[Tree], axis: int) -> Tree:
-    flat = [flatten(tree)[0] for tree in trees]
+def _joined(trees: list[Tree], axis: int) -> Tree:
+    """It empties the list as it copies from it."""
+    joined = JoinedTree("the result")
     try:
-        if any(parts.keys() != flat[0].keys() for parts in flat):
-            raise RuntimeError("they do not hold the same tensors")
-        joined = {name: torch.cat([torch.atleast_1d(parts[name]) for parts in flat], axis) for name in flat[0]}
-    except RuntimeError as error:
-        raise RequestError(
-            f"spread: the batches' inputs cannot be joined on axis 0: {str(error).rstrip('.')}. Pad them to one shape.",
-            code="invalid_data",
-        ) from None
-    return rebuild(joined, flatten(trees[0])[1])
+        while trees:
+            parts, layout = flatten(trees.pop(0))
+            joined.add(rebuild({name: torch.atleast_1d(part) for name, part in parts.items()}, layout), axis)
+    except JobFailure as misfit:
+        raise RequestError(f"spread: {misfit.message} {misfit.hint}", code=misfit.code) from None
+    return joined.tree()
 
 
 def _by_name(vector: Tree, like: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from gradserve_worker.sandbox.passes.over_data import changed_buffers
 
 Compute = Callable[[DataOutput, Callable[[BatchOutput], None]], dict[str, Tensor] | None]
 
-_CALLS_GRAD = re.compile(r"\bgrad\(")
+_CALLS_GRAD = re.compile(r"(autograd\.|(?<![\w.]))grad\(")
 _NEEDS_A_LEAF = re.compile(r"\.requires_grad\s*=\s*True")
 
 

@@ -78,9 +78,8 @@ class Sandboxes:
 
     def release(self, sandbox: Sandbox, job: Likeness | None, done: Done, needs: Needs) -> None:
         """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""
-        is_sound = done.restart in (None, "used_process") and (
-            done.error is None or about(done.error.code).keeps_sandbox
-        )
+        is_unharmed = done.error is None or about(done.error.code).keeps_sandbox
+        is_sound = is_unharmed and done.restart in (None, "used_process")
         if job and is_sound and not (sandbox.has_own_code or sandbox.imports or needs.blocking):
             self._drop_warm()
             self._warm = job._replace(model=None), asyncio.create_task(_cleaned(sandbox))
