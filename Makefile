@@ -13,7 +13,7 @@ endif
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint docs bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
+.PHONY: demo test lint kinds docs bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
 
 demo: $(READY)
 	$(RUN) examples/demo.py
@@ -29,6 +29,10 @@ lint: $(READY)
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(RUN) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+
+# Writes the SDK's methods and result classes from the kinds' definitions.
+kinds: $(READY)
+	$(RUN) -m gradserve._kinds.generate
 
 docs: $(READY)
 	$(RUN) -m mkdocs build --strict

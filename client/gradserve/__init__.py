@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from gradserve._async_client import AsyncClient, AsyncJob
     from gradserve._client import Client, Job
     from gradserve._request.inputs import Layers, Pickled, Pretrained, Source, Uploaded
-    from gradserve._results.base import (
+    from gradserve._results import (
         CheckResult,
         DensityResult,
         DeqResult,
@@ -47,10 +47,10 @@ if TYPE_CHECKING:
         JacobianResult,
         JvpResult,
         ProbeResult,
-        Result,
         SolveResult,
         TraceResult,
     )
+    from gradserve._results.base import Result
     from gradserve._results.plot import Plot
     from gradserve.admin.local import local
     from gradserve_common.protocol.errors import JobWarning
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 # Imported when first used, so that the command line starts at once.
 _LAZY = (
     "_request.inputs",
-    "_results.base",
+    "_results",
     "_client",
     "_async_client",
     "_results.plot",
@@ -66,6 +66,7 @@ _LAZY = (
     "admin.local",
 )
 
+# `make kinds` keeps the result classes current, here and above.
 __all__ = [
     "AsyncClient",
     "AsyncJob",

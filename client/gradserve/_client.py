@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
 
-from gradserve._composite.running import Sending
+from gradserve._composite.pending import PendingJob
 from gradserve._composite.series import run_and_forget
-from gradserve._kinds import Kinds, fields_of
+from gradserve._kinds.methods import SyncKinds
 from gradserve._request.batches import uploaded
 from gradserve._request.inputs import FilePath, Uploaded
 from gradserve._request.surroundings import with_surroundings
 from gradserve._results.base import Result
-from gradserve._transport import flows as flows
-from gradserve._transport.api import CONNECTIONS, Api, Call, Flow
+from gradserve._transport import flows, transfers
+from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 if TYPE_CHECKING:
@@ -24,11 +24,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Client(Kinds):
+class Client(SyncKinds):
     """A connection to a service, which threads may share.
 
-    `url` and `api_key` default to GRADSERVE_URL and GRADSERVE_API_KEY. A request that finds the service away is
-    repeated for `retry_for` seconds. By default, `progress` shows bars in a terminal or a notebook.
+    Args:
+        url: The service's address. By default GRADSERVE_URL, or http://127.0.0.1:8000.
+        api_key: By default GRADSERVE_API_KEY.
+        retry_for: For how many seconds to repeat a request that finds the service away.
+        progress: Whether to show bars. By default they show in a terminal or a notebook.
+
+    Examples:
+        >>> with gradserve.Client("http://127.0.0.1:8000") as client:
+        ...     result = client.grad(model, (x, y), loss="mse")
     """
 
     def __init__(
@@ -45,51 +52,112 @@ class Client(Kinds):
         self.close()
 
     def close(self) -> None:
+        """Close the connections. Leaving a `with` block does so too.
+
+        Examples:
+            >>> client.close()
+        """
         self._http.close()
 
     def run(self, kind: str, /, *args: Any, **fields: Any) -> Result:
-        """Run a job of any kind, and wait for its result."""
-        return self._drive(Sending(kind, fields_of(kind, args, fields), may_spread=True).read_loader().run(self._api))
+        """Run a job of any kind, and wait for its result.
+
+        Args:
+            kind: Such as "grad".
+            *args: Those of the kind's own method: for most, the model and the data.
+            **fields: The job's other fields.
+
+        Examples:
+            >>> client.run("grad", model, data, loss="mse")
+        """
+        pending = PendingJob.of_call(kind, args, fields, may_spread=True).with_loader_read()
+        return self._drive(pending.run(self._api))
 
     def submit(self, kind: str, /, *args: Any, **fields: Any) -> "Job":
-        """Queue a job. The model and the data have been copied when this returns, so training may go on."""
-        sending = Sending(kind, fields_of(kind, args, fields), may_spread=False).read_loader()
-        return Job(self, self._drive(sending.submit(self._api)).id)
+        """Queue a job. The model and the data have been copied when this returns, so training may go on.
+
+        Args:
+            kind: Such as "grad".
+            *args: Those of the kind's own method: for most, the model and the data.
+            **fields: The job's other fields.
+
+        Examples:
+            >>> job = client.submit("eigen", model, data, loss="mse", k=3)
+        """
+        pending = PendingJob.of_call(kind, args, fields, may_spread=False).with_loader_read()
+        return Job(self, self._drive(pending.submit(self._api)).id)
 
     def upload(self, data: Any) -> Uploaded:
-        """Send batches once, to stand for `data` in any number of jobs."""
+        """Send batches once, to stand for `data` in any number of jobs.
+
+        Args:
+            data: One batch, or an iterable of them.
+
+        Examples:
+            >>> batches = client.upload(loader)
+            >>> client.grad(model, batches, loss="mse")
+        """
         batches = uploaded(data)
-        self._drive(flows.upload(self._api, batches.payloads))
+        self._drive(transfers.upload(self._api, batches.payloads))
         return batches
 
     def delete_blobs(self, blobs: Uploaded | str) -> None:
-        """Free the room that an upload takes, or one blob by its digest. A job that has not ended may not name it."""
-        self._drive(flows.delete_blobs(self._api, blobs))
+        """Free the room that an upload takes. A job that has not ended may not name it.
+
+        Args:
+            blobs: What `upload` returned, or one blob's digest.
+
+        Examples:
+            >>> client.delete_blobs(batches)
+        """
+        self._drive(transfers.delete_blobs(self._api, blobs))
 
     def remote(self, model: "nn.Module", **fields: Any) -> "nn.Module":
         """A module that runs `model` on a worker and takes part in local autograd, to the second order.
 
-        It shares the model's parameters and buffers. The fields are `device`, `dtype`, `env`, `isolation`, `limits`,
-        `mode`, `seed` and `tags`.
+        Args:
+            model: The module, whose parameters and buffers the remote one shares.
+            **fields: Any of `device`, `dtype`, `env`, `isolation`, `limits`, `mode`, `seed` and `tags`.
+
+        Examples:
+            >>> remote = client.remote(model)
+            >>> F.mse_loss(remote(x), y).backward()
         """
         from gradserve._composite.remote.module import Remote
 
         # Not a bound method, so that a deep copy of the module goes on using this client.
         return Remote(
-            lambda order: self._drive(run_and_forget(self._api, order, ("unreached", "dropout"))), model, fields
+            lambda request: self._drive(run_and_forget(self._api, request, ("unreached", "dropout"))), model, **fields
         )
 
     def operator(self, model: Any, data: Any, **fields: Any) -> "LinearOperator":
-        """The Hessian (or another `matrix`) of `loss` over `data`, for SciPy. The fields are those of `hvp`.
+        """The Hessian (or another `matrix`) of `loss` over `data`, for SciPy.
 
         The model and the data are sent now, once, so it stays one matrix whatever becomes of them.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            **fields: Those of `hvp`, but for the vectors, `wrt` and `spread`.
+
+        Examples:
+            >>> hessian = client.operator(model, data, loss="mse")
+            >>> scipy.sparse.linalg.eigsh(hessian, k=3)
         """
         from gradserve._composite.operator import operator
 
         fields = with_surroundings("hvp", {"model": model, "data": data, **fields})
-        return operator(lambda order: self._drive(run_and_forget(self._api, order)), fields)
+        return operator(lambda request: self._drive(run_and_forget(self._api, request)), **fields)
 
     def job(self, job_id: str) -> "Job":
+        """A job that was sent earlier, perhaps by another program.
+
+        Args:
+            job_id: Its `id`.
+
+        Examples:
+            >>> client.job(job_id).result()
+        """
         return Job(self, job_id)
 
     def jobs(
@@ -101,12 +169,28 @@ class Client(Kinds):
         limit: int = 50,
         brief: bool = False,
     ) -> list[JobRecord]:
-        """Your jobs' records, newest first. With `brief`, a long one has only what a list would show."""
+        """Your jobs' records, newest first.
+
+        Args:
+            status: Only the jobs in this state.
+            kind: Only those of this kind.
+            tag: Only those with this tag.
+            limit: The most to give.
+            brief: Whether a long record has only what a list would show.
+
+        Examples:
+            >>> client.jobs(status="failed", limit=5)
+        """
         return self._drive(
             flows.jobs(self._api, {"status": status, "kind": kind, "tag": tag, "brief": brief or None}, limit)
         )
 
     def workers(self) -> list[WorkerInfo]:
+        """Each live slot, with its device, memory and packages.
+
+        Examples:
+            >>> [slot.device for slot in client.workers()]
+        """
         return self._drive(flows.workers(self._api))
 
     def _drive(self, flow: Flow[T]) -> T:
@@ -114,7 +198,7 @@ class Client(Kinds):
             step = next(flow)
             while True:
                 try:
-                    if isinstance(step, Call):
+                    if isinstance(step, Exchange):
                         reply = self._exchange(step)
                     else:
                         reply = None
@@ -127,13 +211,13 @@ class Client(Kinds):
             value: T = stop.value
             return value
 
-    def _exchange(self, call: Call) -> httpx.Response | httpx.TransportError:
+    def _exchange(self, exchange: Exchange) -> httpx.Response | httpx.TransportError:
         try:
-            response = self._http.handle_request(call.request(call.body))
+            response = self._http.handle_request(exchange.request(exchange.body))
             try:
-                if call.sink and response.is_success:
+                if exchange.sink and response.is_success:
                     for piece in response.iter_bytes():
-                        call.sink(piece)
+                        exchange.sink(piece)
                 else:
                     response.read()
             finally:
@@ -144,7 +228,16 @@ class Client(Kinds):
 
 
 class Job:
-    """A job on the service. Each attribute and method asks for its state anew."""
+    """A job on the service. Each attribute and method asks for its state anew.
+
+    Args:
+        client: The client that asks.
+        job_id: The job's `id`.
+
+    Examples:
+        >>> job = client.submit("grad", model, data, loss="mse")
+        >>> job.result().grad
+    """
 
     def __init__(self, client: Client, job_id: str) -> None:
         self.id = job_id
@@ -162,27 +255,66 @@ class Job:
         return self.record.status
 
     def done(self) -> bool:
+        """Whether the job has ended, well or not.
+
+        Examples:
+            >>> job.done()
+        """
         return self.record.ended
 
     def wait(self, timeout: float | None = None) -> JobRecord:
-        """The record once the job has ended, well or not. Raises `TimeoutError`, and leaves the job running."""
+        """The record once the job has ended, well or not. Raises `TimeoutError`, and leaves the job running.
+
+        Args:
+            timeout: In seconds. By default there is none.
+
+        Examples:
+            >>> record = job.wait(timeout=60)
+        """
         return self._drive(flows.wait(self._api, self.id, timeout))
 
     def result(self, timeout: float | None = None) -> Result:
-        """As `wait`, but gives the result, or raises the job's `JobError`."""
+        """As `wait`, but gives the result, or raises the job's `JobError`.
+
+        Args:
+            timeout: In seconds. By default there is none.
+
+        Examples:
+            >>> result = job.result(timeout=60)
+        """
         return self._drive(flows.result(self._api, self.id, timeout))
 
     def save(self, path: FilePath) -> None:
-        """As `result`, but streams it into a safetensors file."""
+        """As `result`, but streams it into a safetensors file.
+
+        Args:
+            path: The file, which appears only once it is whole.
+
+        Examples:
+            >>> job.save("result.safetensors")
+        """
         self._drive(flows.save(self._api, self.id, Path(path)))
 
     def logs(self) -> str:
+        """The end of what the job's latest attempt printed.
+
+        Examples:
+            >>> print(job.logs())
+        """
         return self._drive(flows.logs(self._api, self.id))
 
     def cancel(self) -> bool:
-        """Stop the job. False if it had already succeeded or failed."""
+        """Stop the job. False if it had already succeeded or failed.
+
+        Examples:
+            >>> job.cancel()
+        """
         return self._drive(flows.cancel(self._api, self.id))
 
     def delete(self) -> None:
-        """Have the service forget an ended job."""
+        """Have the service forget an ended job.
+
+        Examples:
+            >>> job.delete()
+        """
         self._drive(flows.delete(self._api, self.id))

@@ -1,13 +1,13 @@
-"""Writes the reference of the kinds: their fields from the request classes, and what they return from the SDK's."""
+"""Writes the reference of the kinds from their definitions."""
 
 import inspect
 import json
-from typing import get_args
 
-from gradserve._kinds import Kinds
-from gradserve._results.base import RESULT_TYPES, Result
+from gradserve._results import RESULT_TYPES
+from gradserve._results.base import Result
 from gradserve_common.protocol.fields import LossRequest, ModelRequest, Request
 from gradserve_common.protocol.registry import JOB_REQUEST, KINDS
+from gradserve_common.protocol.returns import InResultFile
 
 # Fields that many kinds share are listed once, under these headings.
 SHARED = {Request: "Every job", ModelRequest: "With a model", LossRequest: "With a loss"}
@@ -25,31 +25,40 @@ def on_page_markdown(markdown, **_):
         "## Shared fields",
         *(f"### {heading}\n\n{_own_fields(base)}" for base, heading in SHARED.items()),
         "## Kinds",
-        *(_kind(request) for request in requests),
+        *(_kind(kind) for kind in KINDS.values()),
         "## Parts of a request",
         *(f"### {name}\n\n{schemas[name].get('description', '')}\n\n{_table(schemas[name])}" for name in parts),
     ]
     return markdown.replace(marker, "\n\n".join(sections))
 
 
-def _kind(request):
-    (kind,) = get_args(request.model_fields["kind"].annotation)
+def _kind(kind):
     shared = ", ".join(
         f"[{heading.lower()}](#{heading.lower().replace(' ', '-')})"
         for base, heading in SHARED.items()
-        if issubclass(request, base)
+        if issubclass(kind.request, base)
     )
-    result = RESULT_TYPES[kind]
-    classes = result.__mro__[: result.__mro__.index(Result)]
-    returned = dict.fromkeys(f"`{name}`" for cls in classes for name in inspect.get_annotations(cls))
-    method = vars(Kinds)[kind].fields
-    _, *arguments = inspect.signature(method).parameters.values()
-    call = ", ".join(str(argument.replace(annotation=argument.empty)) for argument in arguments)
-    return (
-        f"### {kind}\n\n`client.{kind}({call})`\n\n{inspect.getdoc(method)}\n\n"
-        f"Shared fields: {shared}.\n\n{_own_fields(request)}\n\n"
-        f"Returns a [`{result.__name__}`][gradserve.{result.__name__}]: {', '.join(returned)}."
-    )
+    result = RESULT_TYPES.get(kind.name, Result).__name__
+    example = ",\n ".join(f'"{name}": {json.dumps(value)}' for name, value in kind.example_request.items())
+    paragraphs = [
+        f"### {kind.name}",
+        f"`client.{kind.name}({', '.join(kind.positional)}, …)`",
+        inspect.getdoc(kind.request),
+        f"Shared fields: {shared}.",
+        _own_fields(kind.request),
+        f"It returns a [`{result}`][gradserve.{result}]:",
+        _returned(kind.returns),
+        f"A request that runs as it is:\n\n```json\n{{{example}}}\n```",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _returned(returns):
+    rows = ["| Name | Is in | Meaning |", "|---|---|---|"]
+    for name, field in returns.model_fields.items():
+        is_tensors = any(isinstance(mark, InResultFile) for mark in field.metadata)
+        rows.append(f"| `{name}` | {'the result file' if is_tensors else 'the record'} | {field.description or ''} |")
+    return "\n".join(rows)
 
 
 def _own_fields(request):
@@ -65,10 +74,11 @@ def _own_fields(request):
 
 def _table(schema):
     rows = [
-        f"| `{name}` | {_type(field)} | {'required' if name in schema.get('required', ()) else _default(field)} |"
+        f"| `{name}` | {_type(field)} | {'required' if name in schema.get('required', ()) else _default(field)} "
+        f"| {field.get('description', '')} |"
         for name, field in schema["properties"].items()
     ]
-    return "\n".join(["| Field | Takes | Default |", "|---|---|---|", *rows]) if rows else ""
+    return "\n".join(["| Field | Takes | Default | Meaning |", "|---|---|---|---|", *rows]) if rows else ""
 
 
 def _default(field):

@@ -1,6 +1,5 @@
 """A curvature matrix on the service, as SciPy's `LinearOperator`."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,17 +7,17 @@ import torch
 from numpy.typing import NDArray
 
 from gradserve._composite.series import Run, Series
-from gradserve._request.request import Order
+from gradserve._request.arguments import make_request
+from gradserve._request.request import JobRequest
 from gradserve.errors import RequestError
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
-MATRIX_FIELDS = ("matrix", "damping")
 REFUSED_FIELDS = ("vector", "input_vector", "wrt", "per_sample", "spread")
 
 
-def operator(run: Run, fields: Mapping[str, Any]) -> "LinearOperator":
+def operator(run: Run, /, *, matrix: object = None, damping: object = None, **fields: Any) -> "LinearOperator":
     try:
         from scipy.sparse.linalg import LinearOperator
     except ImportError as error:
@@ -28,19 +27,18 @@ def operator(run: Run, fields: Mapping[str, Any]) -> "LinearOperator":
             f"{refused[0]}: an operator multiplies flat vectors of the parameters, each product in one job. "
             "Leave the field out, or call client.hvp."
         )
-    matrix = _Matrix(run, fields)
-    times = matrix.times
-    return LinearOperator((matrix.size,) * 2, times, rmatvec=times, matmat=times, rmatmat=times, dtype=matrix.dtype)
+    jobs = Series(run, make_request("grad", **fields), is_lasting=True)
+    remote = _Matrix(jobs, make_request("hvp", matrix=matrix, damping=damping), fields.get("params") is not None)
+    times = remote.times
+    return LinearOperator((remote.size,) * 2, times, rmatvec=times, matmat=times, rmatmat=times, dtype=remote.dtype)
 
 
 class _Matrix:
-    def __init__(self, run: Run, fields: Mapping[str, Any]) -> None:
-        self._fields = {name: fields.get(name) for name in MATRIX_FIELDS}
-        order = Order("grad", {name: it for name, it in fields.items() if name not in MATRIX_FIELDS})
-        self._jobs = Series(run, order, is_lasting=True)
+    def __init__(self, jobs: Series, product: JobRequest, has_params: bool) -> None:
+        self._jobs, self._product = jobs, product
         # Only a worker knows the parameters of a model in files, and which of them `params` chooses.
-        result = self._jobs.run("grad")
-        unasked = result.values.get("loss_parameters", ()) if fields.get("params") is None else ()
+        result = jobs.run(make_request("grad"))
+        unasked = () if has_params else result.values.get("loss_parameters", ())
         gradient = {name: part for name, part in result.grad.items() if name not in unasked}
         if complex_ones := [name for name, part in gradient.items() if part.is_complex()]:
             raise RequestError(
@@ -65,7 +63,7 @@ class _Matrix:
         # A power of two changes no digit, and brings a vector into the range of a narrower dtype.
         _, exponents = np.frexp(np.abs(rows).max(axis=1, keepdims=True))
         vectors = np.ldexp(rows, -exponents).astype(self.dtype, copy=False)
-        parts = self._jobs.run("hvp", vector=vectors, **self._fields).hvp.values()
+        parts = self._jobs.run(self._product.joined(make_request("hvp", vector=vectors))).hvp.values()
         products = torch.cat([part.reshape(len(rows), -1).to(getattr(torch, self.dtype.name)) for part in parts], 1)
         scaled: NDArray[Any] = np.ldexp(products.numpy().astype(rows.dtype, copy=False), exponents)
         return scaled

@@ -25,8 +25,8 @@ def code_and_name(source: Source, of_the_job: Iterable[Source] = ()) -> tuple[Pa
     source = _located(source)
     if (needs := _needs(source)) is None:
         return code_file(source.path), source.name
-    others = (_needs(_located(it)) for it in of_the_job)
-    files = needs.files.union(*(it.files for it in others if it and it.root == needs.root))
+    others = (_needs(_located(other)) for other in of_the_job)
+    files = needs.files.union(*(other.files for other in others if other and other.root == needs.root))
     return zipped(files, needs.root, "code"), f"{needs.module}:{source.name}"
 
 
@@ -78,10 +78,10 @@ def _imported(nodes: Iterable[ast.AST]) -> Iterator[str]:
     """Dotted names, whose last part may be a module or something in one. A relative name starts with its dots."""
     for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (it.name for it in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             start = "." * node.level + (f"{node.module}." if node.module else "")
-            yield from (start + it.name for it in node.names)
+            yield from (start + alias.name for alias in node.names)
 
 
 def _beside(script: Path, name: str) -> list[Path]:

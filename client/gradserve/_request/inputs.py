@@ -14,11 +14,19 @@ Checkpoint = FilePath | Sequence[FilePath] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Source:
-    """`name` in a `.py` file, or in a package: a folder or a zip.
+    """Code in a `.py` file, or in a package. As a model it is called; as a loss it is the function itself.
 
-    As a model it is called with `args` and `kwargs`, and given `checkpoint`: a file, a state dict, or shards as a list,
-    a folder or a `*.index.json`.
-    As a `loss` or an `objective` it is the function itself.
+    Args:
+        path: The file, or the package as a folder or a zip.
+        name: Such as `Net`, or in a package `nets.resnet:build`.
+        args: For the call that builds a model.
+        kwargs: Likewise.
+        checkpoint: The weights: a file, a state dict, or shards as a list, a folder or a `*.index.json`.
+        checkpoint_key: Which weights, if the checkpoint has several sets.
+
+    Examples:
+        >>> model = gradserve.Source("net.py", "Net", kwargs={"width": 64}, checkpoint="net.pt")
+        >>> client.grad(model, "batch.npz", loss=gradserve.Source("net.py", "focal_loss"))
     """
 
     path: FilePath
@@ -32,7 +40,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Pickled:
-    """The file that `torch.save(model)` wrote. `source` is the file, folder or zip that defines its classes."""
+    """A model as `torch.save(model)` wrote it.
+
+    Args:
+        path: The file.
+        source: The file, folder or zip that defines its classes.
+        checkpoint_key: Which model, if the file holds several.
+
+    Examples:
+        >>> gradserve.Pickled("model.pt", source="net.py")
+    """
 
     path: FilePath
     _: KW_ONLY
@@ -42,7 +59,16 @@ class Pickled:
 
 @dataclass(frozen=True)
 class Layers:
-    """A stack of `torch.nn` modules, such as `[{"type": "Linear", "args": [64, 10]}]`, or a JSON file of one."""
+    """A stack of `torch.nn` modules, which needs no code.
+
+    Args:
+        layers: Each with its `type`, and any `args`, `kwargs` and `name`; or a JSON file of them.
+        checkpoint: The weights: a file, a state dict, or shards as a list, a folder or a `*.index.json`.
+        checkpoint_key: Which weights, if the checkpoint has several sets.
+
+    Examples:
+        >>> gradserve.Layers([{"type": "Linear", "args": [64, 10]}, {"type": "Tanh"}], checkpoint="net.pt")
+    """
 
     layers: Sequence[Mapping[str, Any]] | FilePath
     _: KW_ONLY
@@ -52,9 +78,15 @@ class Layers:
 
 @dataclass(frozen=True)
 class Pretrained:
-    """The folder that `save_pretrained` wrote, or its `config.json`.
+    """A Hugging Face model, as `save_pretrained` wrote it.
 
-    `checkpoint` replaces the folder's weights, and `architecture` the class that the config names.
+    Args:
+        path: The folder, or its `config.json`.
+        checkpoint: Weights in place of the folder's.
+        architecture: A class of transformers, in place of the one that the config names.
+
+    Examples:
+        >>> gradserve.Pretrained("checkpoints/step-500")
     """
 
     path: FilePath
@@ -65,11 +97,22 @@ class Pretrained:
 
 @dataclass(frozen=True, repr=False)
 class Uploaded:
-    """Batches that the service has, for any number of jobs. Index or slice it to use some of them."""
+    """Batches that the service has, for any number of jobs. `Client.upload` makes one.
+
+    Index or slice it to use some of them.
+
+    Args:
+        payloads: The batches' files.
+        doubts: For each use of them, why the data might have been meant otherwise.
+        is_shuffled: Whether they came from a loader that shuffles.
+
+    Examples:
+        >>> batches = client.upload(loader)
+        >>> client.grad(model, batches[:10], loss="mse")
+    """
 
     payloads: tuple[Payload, ...]
     doubts: Mapping[Use, UnclearData] = field(default_factory=dict, compare=False)
-    """For each use of them, why the data might have been meant otherwise."""
     is_shuffled: bool = False
 
     def __len__(self) -> int:

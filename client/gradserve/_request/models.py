@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gradserve._request.code import code_and_name
-from gradserve._request.files import Files
+from gradserve._request.files import FileEntry, Files
 from gradserve._request.inputs import Checkpoint, FilePath, Layers, Pickled, Pretrained, Source
 from gradserve._request.model_files import WEIGHTS, code_file, is_folder, read_json, shard_paths
 from gradserve._request.payloads import from_bytes, from_path
+from gradserve._request.plain import as_json
 from gradserve.errors import RequestError
 
 
@@ -62,12 +63,12 @@ def parameter_patterns(model: Any, params: Any) -> Any:
         return params
     named = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
     patterns = {id(parameter): glob.escape(name) for name, parameter in named}
-    chosen = [patterns.get(id(it), it) for it in ([params] if isinstance(params, torch.Tensor) else params)]
-    for position, it in enumerate(chosen):
-        if isinstance(it, torch.Tensor):
+    chosen = [patterns.get(id(entry), entry) for entry in ([params] if isinstance(params, torch.Tensor) else params)]
+    for position, entry in enumerate(chosen):
+        if isinstance(entry, torch.Tensor):
             raise RequestError(
-                f"params[{position}]: this tensor of shape {tuple(it.shape)} is not a parameter of the model that is "
-                "sent. Give that model's own parameters, or patterns of their names, such as 'fc.*'."
+                f"params[{position}]: this tensor of shape {tuple(entry.shape)} is not a parameter of the model that "
+                "is sent. Give that model's own parameters, or patterns of their names, such as 'fc.*'."
             )
     return chosen
 
@@ -114,10 +115,10 @@ def _source(files: Files, model: Source, sources: list[Source]) -> dict[str, Any
         "format": "source",
         "source": files.add(code),
         "factory": factory,
-        "args": model.args,
-        "kwargs": model.kwargs,
+        "args": as_json(model.args, "model"),
+        "kwargs": as_json(model.kwargs, "model"),
         "checkpoint": _checkpoint(files, model.checkpoint),
-        "checkpoint_key": model.checkpoint_key,
+        "checkpoint_key": as_json(model.checkpoint_key, "model"),
     }
 
 
@@ -125,7 +126,7 @@ def _pickled(files: Files, model: Pickled) -> dict[str, Any]:
     return {
         "format": "pickle",
         "checkpoint": files.add(from_path(model.path)),
-        "checkpoint_key": model.checkpoint_key,
+        "checkpoint_key": as_json(model.checkpoint_key, "model"),
         "source": None if model.source is None else files.add(code_file(model.source)),
     }
 
@@ -141,9 +142,9 @@ def _layers(files: Files, model: Layers) -> dict[str, Any]:
             )
     return {
         "format": "layers",
-        "layers": layers,
+        "layers": as_json(layers, "model"),
         "checkpoint": _checkpoint(files, model.checkpoint),
-        "checkpoint_key": model.checkpoint_key,
+        "checkpoint_key": as_json(model.checkpoint_key, "model"),
     }
 
 
@@ -163,11 +164,11 @@ def _pretrained(files: Files, model: Pretrained) -> dict[str, Any]:
         "config": described,
         "generation_config": files.add(from_path(generation)) if generation.is_file() else None,
         "checkpoint": _checkpoint(files, weights),
-        "architecture": model.architecture,
+        "architecture": as_json(model.architecture, "model"),
     }
 
 
-def _checkpoint(files: Files, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
+def _checkpoint(files: Files, checkpoint: Checkpoint | None) -> FileEntry | dict[str, Any] | None:
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = [checkpoint]
     if not isinstance(checkpoint, Sequence):

@@ -10,8 +10,7 @@ from gradserve._request.inputs import Layers, Pretrained
 from gradserve.errors import RequestError
 from gradserve_common.protocol.environment import marks_of
 from gradserve_common.protocol.fields import DRAWN_SEEDS
-
-FRESH_NOISE_KINDS = ("forward", "grad", "jvp", "deq", "invertible", "probe")
+from gradserve_common.protocol.registry import KINDS
 
 
 def with_surroundings(kind: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,10 +18,11 @@ def with_surroundings(kind: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     fields, torch = dict(fields), sys.modules.get("torch")
     if torch is None or "model" not in fields:  # the service then draws the seed
         return fields
-    if kind in FRESH_NOISE_KINDS and fields.get("seed") is None and fields.get("drawn_seed") is None:
+    draws_seed = kind in KINDS and KINDS[kind].draws_fresh_noise
+    if draws_seed and fields.get("seed") is None and fields.get("drawn_seed") is None:
         fields["drawn_seed"] = int(torch.randint(DRAWN_SEEDS, (), device="cpu"))
     if fields.get("autocast") is None:
-        enabled = [it for it in _device_types(torch, fields) if torch.is_autocast_enabled(it)]
+        enabled = [device for device in _device_types(torch, fields) if torch.is_autocast_enabled(device)]
         fields["autocast"] = torch.get_autocast_dtype(enabled[0]) if enabled else None
     return fields
 
@@ -59,4 +59,4 @@ def _device_types(torch: Any, fields: Mapping[str, Any]) -> list[str]:
         found = ["cpu" if weight is None else weight.device.type, asked]
     else:
         found = ["cuda", "cpu"] if asked == "auto" else [asked]
-    return [it for it in found if it in ("cpu", "cuda", "mps", "xpu")]
+    return [device for device in found if device in ("cpu", "cuda", "mps", "xpu")]

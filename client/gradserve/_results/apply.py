@@ -26,7 +26,9 @@ def apply(tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str]
         )
     parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     given = tensors.get("grad", {})
-    gradients = _fitted({name: it for name, it in given.items() if name not in of_loss}, parameters, "parameter")
+    gradients = _fitted(
+        {name: tensor for name, tensor in given.items() if name not in of_loss}, parameters, "parameter"
+    )
     if loss is not None:
         held = {**parameters_of(loss, "loss", model), **parameters_of(loss, "objective", model)}
         gradients |= _fitted({name: given[name] for name in of_loss}, held, "parameter")
@@ -39,7 +41,7 @@ def apply(tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str]
         copies = {name: torch.empty_like(parameters[name]).copy_(gradient) for name, gradient in gradients.items()}
     for name, gradient in copies.items():
         parameters[name].grad = gradient
-    write_buffers(model, buffers, next((it.device for it in parameters.values()), torch.device("cpu")))
+    write_buffers(model, buffers, next((tensor.device for tensor in parameters.values()), torch.device("cpu")))
 
 
 def write_buffers(model: nn.Module, buffers: Mapping[str, Tensor], device: torch.device) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from html import escape
+from itertools import islice
 from typing import Any
 
 from gradserve.errors import described
@@ -39,9 +40,9 @@ def findings(record: JobRecord) -> list[tuple[str, str]]:
     """The code and the words of each finding of a `check`."""
     found = record.values.get("findings")
     return [
-        (plain(str(it.get("code"))), described(it.get("message"), it.get("where"), it.get("hint")))
-        for it in (found if isinstance(found, list) else ())
-        if isinstance(it, dict)
+        (plain(str(finding.get("code"))), described(finding.get("message"), finding.get("where"), finding.get("hint")))
+        for finding in (found if isinstance(found, list) else ())
+        if isinstance(finding, dict)
     ]
 
 
@@ -50,9 +51,13 @@ def brief(value: Any, separator: str = ", ") -> str:
         return f"{value:.6g}"
     if not isinstance(value, dict | list):
         return str(value)
-    keys = list(value if isinstance(value, dict) else range(len(value)))
-    items = [f"{key}: " * isinstance(value, dict) + brief(value[key]) for key in keys[:MOST_ITEMS]]
-    text = separator.join(items + [f"… {len(keys) - MOST_ITEMS:,} more"] * (len(keys) > MOST_ITEMS))
+    if isinstance(value, dict):
+        items = [f"{key}: {brief(entry)}" for key, entry in islice(value.items(), MOST_ITEMS)]
+    else:
+        items = [brief(entry) for entry in value[:MOST_ITEMS]]
+    if len(value) > MOST_ITEMS:
+        items.append(f"… {len(value) - MOST_ITEMS:,} more")
+    text = separator.join(items)
     return f"[{text}]" if isinstance(value, list) else text
 
 
@@ -89,11 +94,13 @@ def _reports(reports: Any) -> list[tuple[str, str]]:
     """A line for each of a DEQ's two solves, and one for any other layer."""
     lines = []
     for layer, report in reports.items() if isinstance(reports, dict) else ():
-        if isinstance(report, dict) and all(isinstance(it, dict | None) for it in report.values()):
+        if isinstance(report, dict) and all(isinstance(part, dict | None) for part in report.values()):
             lines += [(f"{layer} {name}", brief(part)) for name, part in report.items() if part]
         else:
             lines.append((layer, brief(report)))
-    return lines[:MOST_REPORTS] + [("…", f"{len(lines) - MOST_REPORTS} more reports")] * (len(lines) > MOST_REPORTS)
+    if len(lines) > MOST_REPORTS:
+        lines[MOST_REPORTS:] = [("…", f"{len(lines) - MOST_REPORTS} more reports")]
+    return lines
 
 
 def _arrays(tensors: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:

@@ -29,7 +29,7 @@ PASSING_STATUSES = (502, 503, 504)
 
 
 @dataclass(frozen=True)
-class Call:
+class Exchange:
     method: str
     url: httpx.URL
     headers: Mapping[str, str]
@@ -42,7 +42,7 @@ class Call:
         return httpx.Request(self.method, self.url, headers=self.headers, content=content, extensions=extensions)
 
 
-Step = Call | float  # a number is a pause, in seconds
+Step = Exchange | float  # a number is a pause, in seconds
 Flow = Generator[Step, httpx.Response | httpx.TransportError | None, T]
 
 
@@ -98,7 +98,7 @@ class Api:
             patience = min(wait + QUIET_SECONDS, max(deadline - time.monotonic(), 0) + FIRST_CONTACT_SECONDS)
             content, sink = body() if callable(body) else body, open_sink() if open_sink else None
             timeout = httpx.Timeout(patience, connect=min(patience, 10), pool=None)
-            reply = yield Call(method, url, {**self._headers, **headers}, content, timeout, sink)
+            reply = yield Exchange(method, url, {**self._headers, **headers}, content, timeout, sink)
             if isinstance(reply, httpx.Response):
                 self._has_answered = True
                 if reply.is_success:

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlencode
 
-from gradserve._request.request import Order
-from gradserve._results.base import RESULT_TYPES, Result
+from gradserve._request.request import JobRequest
+from gradserve._results import RESULT_TYPES
+from gradserve._results.base import Result
 from gradserve._transport.api import Api, Flow, job_path, parse
 from gradserve._transport.progress import job_meter
-from gradserve._transport.transfers import delete_blobs as delete_blobs
-from gradserve._transport.transfers import download, memory_for, send
-from gradserve._transport.transfers import upload as upload
+from gradserve._transport.transfers import download, memory_for, send, upload
 from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable, job_error
+from gradserve_common.plots.drawing import draw
+from gradserve_common.protocol.plots import read_plot
 from gradserve_common.protocol.records import RETENTION_HEADER, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
 
 T = TypeVar("T")
@@ -31,20 +32,24 @@ UPLOAD_ROUNDS = 3
 PAGE = 200
 
 
-def submit(api: Api, order: Order, wait: float = 0, *, volatile: bool = False) -> Flow[JobReply]:
+def submit(api: Api, request: JobRequest, wait: float = 0, *, volatile: bool = False) -> Flow[JobReply]:
     """Name every large file by its digest, and upload only those that the service says it lacks.
 
     A `volatile` job need not outlast a power cut, since its caller would send it again.
     """
-    content_type, body = order.body(api.recently_sent)
+    content_type, body = request.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
-    headers[RETENTION_HEADER] = order.retention
-    wishes = {"Prefer": f"wait={wait}, result"} if wait else {"Prefer": "volatile"} if volatile else {}
+    headers[RETENTION_HEADER] = request.retention
+    wishes = {}
+    if wait:
+        wishes["Prefer"] = f"wait={wait}, result"
+    elif volatile:
+        wishes["Prefer"] = "volatile"
     rounds = 0
     while True:
         try:
             reply = yield from api.call("POST", "/v1/jobs", headers=headers | wishes, body=body, wait=wait)
-            api.recently_sent = frozenset(order.payloads)
+            api.recently_sent = frozenset(request.payloads)
             return parse(JobReply, reply)
         except RequestError as refusal:
             rounds += 1
@@ -59,17 +64,17 @@ def submit(api: Api, order: Order, wait: float = 0, *, volatile: bool = False) -
                 reply = yield from api.call("POST", "/v1/jobs", headers=headers, body=body, deadline=deadline)
                 yield from cancel(api, parse(JobRecord, reply).id, deadline)
             raise
-        yield from send(api, [order.payloads[digest] for digest in missing], order.retention)
+        yield from send(api, [request.payloads[digest] for digest in missing], request.retention)
 
 
-def run(api: Api, order: Order, expected: Container[str] = ()) -> Flow[Result]:
+def run(api: Api, request: JobRequest, expected: Container[str] = ()) -> Flow[Result]:
     """Warnings with the `expected` codes are not passed on."""
     try:
-        return (yield from _run(api, order, expected))
+        return (yield from _run(api, request, expected))
     except RequestError as refusal:
         if not is_lost(refusal):
             raise
-    return (yield from _run(api, order, expected))
+    return (yield from _run(api, request, expected))
 
 
 def is_lost(refusal: RequestError) -> bool:
@@ -77,22 +82,22 @@ def is_lost(refusal: RequestError) -> bool:
     return refusal.code == "not_found"
 
 
-def _run(api: Api, order: Order, expected: Container[str]) -> Flow[Result]:
-    record, was_at_once = yield from _see_through(api, order)
+def _run(api: Api, request: JobRequest, expected: Container[str]) -> Flow[Result]:
+    record, was_at_once = yield from _see_through(api, request)
     if record.error and record.error.code == "blob_missing":  # the storage lost a file, and so perhaps others
-        yield from upload(api, order.payloads.values(), order.retention)
-        record, was_at_once = yield from _see_through(api, order)
+        yield from upload(api, request.payloads.values(), request.retention)
+        record, was_at_once = yield from _see_through(api, request)
     api.warnings.pass_on(record, but=expected)
     is_released = was_at_once and record.result is not None  # by the answer that brought it
     result = yield from result_of(api, record)
-    if order.retention == "cache" and not is_released:
+    if request.retention == "cache" and not is_released:
         yield from release(api, record.id)
     return result
 
 
-def _see_through(api: Api, order: Order) -> Flow[tuple[JobReply, bool]]:
+def _see_through(api: Api, request: JobRequest) -> Flow[tuple[JobReply, bool]]:
     """The ended job, and whether one request was enough."""
-    record = yield from submit(api, order, WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS)
+    record = yield from submit(api, request, WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS)
     if record.ended:
         return record, True
     api.warnings.pass_on(record)
@@ -119,7 +124,7 @@ def read(api: Api, job_id: str) -> Flow[JobRecord]:
 
 def glance(api: Api, job_id: str, seconds: float, *, with_result: bool, deadline: float = inf) -> Flow[JobReply]:
     """The record once the job has ended, or after so many seconds."""
-    headers = {"Prefer": f"wait={seconds:.3f}" + ", result" * with_result}
+    headers = {"Prefer": f"wait={seconds:.3f}, result" if with_result else f"wait={seconds:.3f}"}
     return parse(
         JobReply, (yield from api.call("GET", job_path(job_id), headers=headers, wait=seconds, deadline=deadline))
     )
@@ -177,6 +182,15 @@ def release(api: Api, job_id: str) -> Flow[None]:
 
 def logs(api: Api, job_id: str) -> Flow[str]:
     return (yield from api.call("GET", job_path(job_id, "/logs"))).text
+
+
+def picture(api: Api, job_id: str, format: str) -> Flow[bytes]:
+    """The plot, without downloading the result. The service draws an SVG itself."""
+    if format == "svg":
+        return (yield from api.call("GET", job_path(job_id, "/plot.svg"))).content
+    if (data := read_plot((yield from api.call("GET", job_path(job_id, "/plot.json"))).text)) is None:
+        raise RequestError(f"The plot of job {job_id} is from a newer gradserve. Upgrade, or save it as .svg.")
+    return draw(data, format)
 
 
 def jobs(api: Api, filters: Mapping[str, str | bool | None], limit: int) -> Flow[list[JobRecord]]:

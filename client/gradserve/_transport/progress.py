@@ -30,6 +30,11 @@ class Meter:
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
 
+    def clear(self) -> None:
+        """Make way for a line of text. The bar comes back with its next step."""
+        if self._bar is not None:
+            self._bar.clear()
+
     def follow(self, records: Sequence[JobRecord]) -> None:
         """Show how far these jobs are, together."""
         if self._bar is None:
@@ -58,5 +63,6 @@ def _meter(shown: bool, **looks: Any) -> Iterator[Meter]:
         return
     from tqdm import tqdm
 
-    with tqdm(delay=DELAY_SECONDS, leave=False, **looks) as bar:
+    # A terminal may report no rows, and tqdm would then show nothing.
+    with tqdm(delay=DELAY_SECONDS, leave=False, nrows=20, **looks) as bar:
         yield Meter(bar)

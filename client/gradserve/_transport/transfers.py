@@ -31,7 +31,7 @@ def delete_blobs(api: Api, blobs: Uploaded | str) -> Flow[None]:
     """Those that are already gone are passed over, so that it can be repeated."""
     if not isinstance(blobs, Uploaded) and not (isinstance(blobs, str) and re.fullmatch(DIGEST_PATTERN, blobs)):
         raise RequestError(f"Expected what upload() returned, or a digest such as 'sha256:…', not {blobs!r:.80}.")
-    for digest in [blobs] if isinstance(blobs, str) else dict.fromkeys(it.digest for it in blobs.payloads):
+    for digest in [blobs] if isinstance(blobs, str) else dict.fromkeys(payload.digest for payload in blobs.payloads):
         try:
             yield from api.call("DELETE", f"/v1/blobs/{digest}")
         except RequestError as refusal:
@@ -70,7 +70,7 @@ def send(api: Api, payloads: Sequence[Payload], retention: Retention) -> Flow[No
                 done += len(piece)
                 meter.reach(done)
 
-        for payload, done in zip(payloads, accumulate((it.size for it in payloads), initial=0), strict=False):
+        for payload, done in zip(payloads, accumulate((payload.size for payload in payloads), initial=0), strict=False):
             headers = {"Content-Type": "application/octet-stream", "Content-Length": str(payload.size)}
             headers[RETENTION_HEADER] = retention
             reply = yield from api.call("POST", "/v1/blobs", headers=headers, body=partial(metered, payload, done))

@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (roles.serve, roles.api, roles.worker, run.run, jobs.jobs, jobs.show, jobs.wait, jobs.logs, jobs.cancel):
-    app.command()(command)
+    app.command(cls=run.RunCommand if command is run.run else None)(command)
 app.command()(doctor.doctor)
 app.add_typer(keys.app, name="keys")
 

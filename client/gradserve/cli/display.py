@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from gradserve._client import Job
-from gradserve._results.plot import format_of, picture
+from gradserve._results.plot import format_of
 from gradserve._results.summary import findings, rows
-from gradserve._transport.flows import raise_unless_succeeded
+from gradserve._transport.flows import picture, raise_unless_succeeded
+from gradserve._transport.progress import job_meter
 from gradserve.errors import GradserveError, RequestError, job_error
 from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.text import plain
@@ -63,17 +63,14 @@ def _saving(job: Job, option: str, path: Path) -> Iterator[None]:
 
 
 def _watch(job: Job) -> JobRecord:
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}"), TimeElapsedColumn()
     said: set[str] = set()
-    with Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal) as bar:
-        task = bar.add_task("", total=None, count="")
+    with job_meter(shown=messages.is_terminal) as meter:
         while not (record := job.record).ended:
-            done, total = record.progress.done, record.progress.total
-            count = f"{done}/{total} {plain(record.progress.unit)}" if total else ""
-            bar.update(task, description=record.status, completed=done, total=total, count=count)
             for warning in set(record.warnings) - said:
+                meter.clear()
                 messages.print(f"Warning: {plain(warning)}", style="yellow")
                 said.add(warning)
+            meter.follow([record])
             time.sleep(REFRESH_SECONDS)
     return record
 

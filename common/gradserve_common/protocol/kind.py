@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, get_args
 
-from gradserve_common.protocol.fields import Request
+from gradserve_common.protocol.fields import FreshNoise, LossRequest, Request
 from gradserve_common.protocol.returns import Returns
 from gradserve_common.protocol.roles import FieldForm, form_of
 
@@ -44,6 +44,23 @@ class Kind:
     def forms(self) -> dict[str, FieldForm]:
         """Of each field but `kind`."""
         return {name: form_of(field) for name, field in self.request.model_fields.items() if name != "kind"}
+
+    @property
+    def positional(self) -> list[str]:
+        """The arguments that the SDK's method takes by position."""
+        return list(self.batch_entries or [name for name in ("model", "data") if name in self.forms])
+
+    @property
+    def optional_entries(self) -> list[str]:
+        return list(self.batch_entries or ())[self.required_entries :]
+
+    @property
+    def needs_loss(self) -> bool:
+        return issubclass(self.request, LossRequest) and self.request.needs_loss
+
+    @property
+    def draws_fresh_noise(self) -> bool:
+        return issubclass(self.request, FreshNoise)
 
     @property
     def example_request(self) -> dict[str, Any]:

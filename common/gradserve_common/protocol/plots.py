@@ -50,7 +50,7 @@ class Panel(BaseModel):
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
         for series in self.series:
-            if any(it is not None and len(it) != len(series.y) for it in (series.x, self.names)):
+            if any(along is not None and len(along) != len(series.y) for along in (series.x, self.names)):
                 raise ValueError("x, y and names differ in length")
         return self
 

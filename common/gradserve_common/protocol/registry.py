@@ -2,7 +2,7 @@
 
 import operator
 import pkgutil
-from functools import reduce
+from functools import lru_cache, reduce
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter
 from gradserve_common.protocol import kinds
 from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.kind import Kind
+from gradserve_common.protocol.roles import FieldForm
 
 KINDS: dict[str, Kind] = {
     module.name: import_module(f"{kinds.__name__}.{module.name}").KIND
@@ -19,6 +20,13 @@ KINDS: dict[str, Kind] = {
 
 _ANY_REQUEST: Any = reduce(operator.or_, (kind.request for kind in KINDS.values()))
 JOB_REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[_ANY_REQUEST, Field(discriminator="kind")])
+
+
+@lru_cache(maxsize=256)
+def forms_of(kind: str) -> dict[str, FieldForm]:
+    """Of the kind's fields, and of any other kind's, so that a misplaced one reaches the service, which refuses it."""
+    forms = {name: form for other in KINDS.values() for name, form in other.forms.items()}
+    return forms | KINDS[kind].forms if kind in KINDS else forms
 
 
 def job_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:

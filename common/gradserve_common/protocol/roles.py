@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -28,6 +29,9 @@ class Role(Enum):
 class FieldForm:
     role: Role
     is_list: bool
+    is_flag: bool
+    is_text: bool
+    choices: tuple[str, ...]  # the names that it takes, if any
 
 
 _BY_TYPE = {Function: Role.FUNCTION, Shards: Role.SHARDS, File: Role.TENSORS}  # a subclass before its base
@@ -38,7 +42,14 @@ def form_of(field: FieldInfo) -> FieldForm:
     classes = [part for part in parts if isinstance(part, type)]
     marked = [part for part in parts if isinstance(part, Role)]
     typed = [role for base, role in _BY_TYPE.items() if any(issubclass(cls, base) for cls in classes)]
-    return FieldForm([*marked, *typed, Role.PLAIN][0], is_list=list in classes)
+    choices = tuple(part for part in parts if isinstance(part, str))
+    return FieldForm(
+        role=[*marked, *typed, Role.PLAIN][0],
+        is_list=list in classes,
+        is_flag=set(classes) - {NoneType, Annotated, Union, UnionType} == {bool},
+        is_text=(str in classes or bool(choices)) and dict not in classes,
+        choices=choices,
+    )
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

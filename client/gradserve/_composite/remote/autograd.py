@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from gradserve._composite.remote.call import Call
+from gradserve._composite.remote.call import RemoteCall
 from gradserve.errors import NotDifferentiable
 
 Parts = tuple[Tensor | None, ...]
 
 
-def run(call: Call) -> Any:
+def run(call: RemoteCall) -> Any:
     return call.output(_apply(RemoteOutput, call, *call.variables))
 
 
 class RemoteOutput(Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *variables: Tensor) -> Parts:
+    def forward(ctx: Any, call: RemoteCall, *variables: Tensor) -> Parts:
         outputs, differentiable = call.forward()
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(it for it, flag in zip(outputs, differentiable, strict=True) if not flag))
+        ctx.mark_non_differentiable(*(part for part, flag in zip(outputs, differentiable, strict=True) if not flag))
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(*variables)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Parts:
-        given = {number: it for number, it in enumerate(cotangents) if it is not None}
+        given = {number: part for number, part in enumerate(cotangents) if part is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         if not torch.is_grad_enabled():  # the service has the values as they were, whatever has changed here since
@@ -43,22 +43,22 @@ class RemoteGradient(Function):
     """Of the point: the variables, then the cotangents of the outputs with these numbers."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, numbers: list[int], *point: Tensor) -> Parts:
+    def forward(ctx: Any, call: RemoteCall, numbers: list[int], *point: Tensor) -> Parts:
         ctx.call, ctx.numbers = call, numbers
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*point)
         gradient = call.gradient(dict(zip(numbers, point[-len(numbers) :], strict=True)))
-        ctx.reached = [it is not None for it in gradient] + [True] * len(numbers)
+        ctx.reached = [part is not None for part in gradient] + [True] * len(numbers)
         return tuple(gradient)
 
     @staticmethod
     def backward(ctx: Any, *vector: Tensor | None) -> Parts:
-        if all(it is None for it in vector):
+        if all(part is None for part in vector):
             return (None,) * len(ctx.needs_input_grad)
         point, count = ctx.saved_tensors, len(ctx.numbers)
         multiply = partial(ctx.call.hessian_product, dict(zip(ctx.numbers, point[-count:], strict=True)))
         product = _apply(RemoteProduct, multiply, _apply(ThirdOrder, *point), *vector, *[None] * count)
-        return None, None, *(it if reached else None for it, reached in zip(product, ctx.reached, strict=True))
+        return None, None, *(part if reached else None for part, reached in zip(product, ctx.reached, strict=True))
 
 
 class RemoteProduct(Function):
@@ -75,7 +75,7 @@ class RemoteProduct(Function):
     def backward(ctx: Any, *vector: Tensor) -> Parts:
         product = _apply(RemoteProduct, ctx.multiply, ctx.point, *vector)
         needed = zip(product, ctx.needs_input_grad[2:], strict=True)
-        return None, torch.zeros_like(ctx.point), *(it if is_needed else None for it, is_needed in needed)
+        return None, torch.zeros_like(ctx.point), *(part if is_needed else None for part, is_needed in needed)
 
 
 class ThirdOrder(Function):

@@ -4,7 +4,7 @@ With z the variables (parameters and inputs) and c the output's cotangents, let 
 pass is the gradient of S by z, and the backward of that is a product with the Hessian of S by (z, c).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from gradserve._composite.remote.state import State, release_buffers
 from gradserve._composite.series import Run, Series
-from gradserve._request.request import Order
+from gradserve._request.arguments import make_request
+from gradserve._request.request import JobRequest
 from gradserve._results.apply import write_buffers
 from gradserve._results.base import Result
 from gradserve.errors import NotDifferentiable, RequestError
@@ -26,7 +27,7 @@ Cotangents = Mapping[int, Tensor]  # by the number of the output
 DRIFT = 0.01  # of an output's typical entry, between the forward pass and its repetition
 
 
-class Call:
+class RemoteCall:
     def __init__(
         self,
         run: Run,
@@ -34,7 +35,7 @@ class Call:
         method: str | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        fields: Mapping[str, Any],
+        request_for: Callable[..., JobRequest],
     ) -> None:
         """With no `method`, the model itself is called."""
         self._model, self._inputs = model, dict[Tensor, Tensor]()  # each input, by the leaf that is sent for it
@@ -43,34 +44,43 @@ class Call:
         sent = ModelCall(model, args, kwargs) if method is None else MethodCall(model, method, args, kwargs)
         held = [*self._inputs.values(), *model.parameters(), *model.buffers()]
         self._device = held[0].device if held else torch.device("cpu")
-        if any(it.dtype in (torch.float64, torch.complex128) for it in held):
+        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in held):
             sent.widest.data = sent.widest.double()
         if torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(self._device.type):
             sent.autocast = torch.get_autocast_dtype(self._device.type)
         self._state = State(model, method)
         sent.holders = IfSent(self._state.holders)
         sent.add_variables(leaf for leaf in self._inputs if leaf.requires_grad)
-        order = Order("forward", {"model": sent, **fields})
+        request = request_for(model=sent)
         # Such as a tensor in a plain attribute, or a layer in a global: only packing finds them.
         known = set(sent.parameters())
-        if unlisted := [it for it in order.model_tensors if it.requires_grad and it.is_leaf and it not in known]:
+        if unlisted := [
+            tensor
+            for tensor in request.model_tensors
+            if tensor.requires_grad and tensor.is_leaf and tensor not in known
+        ]:
             sent.add_variables(unlisted)
-            order = Order("forward", {"model": sent, **fields})
-        self._jobs = Series(run, order)
+            request = request_for(model=sent)
+        self._jobs = Series(run, request)
         variables = sent.variables()
-        self._names, self.variables = list(variables), [self._inputs.get(it, it) for it in variables.values()]
+        self._names, self.variables = (
+            list(variables),
+            [self._inputs.get(tensor, tensor) for tensor in variables.values()],
+        )
 
     def forward(self) -> tuple[list[Tensor], list[bool]]:
         """The output's tensors, and whether each depends on a variable. The model's buffers move on."""
-        result = self._jobs.run("forward", data={"input": {NO_COTANGENTS: torch.empty(0, device="cpu")}})
+        result = self._jobs.run(make_request("forward", data={"input": {NO_COTANGENTS: torch.empty(0, device="cpu")}}))
         self._returned = returned = Returned.read(result.output)
-        buffers = {name.removeprefix("model."): it for name, it in result.buffers.items() if name.startswith("model.")}
+        buffers = {
+            name.removeprefix("model."): tensor for name, tensor in result.buffers.items() if name.startswith("model.")
+        }
         release_buffers(self._model)
         write_buffers(self._model, buffers, self._device)
         for name, values in returned.changed_parameters.items():
             parameter = self._model.get_parameter(name)
             (parameter.data if name in returned.unseen_by_autograd else parameter.detach()).copy_(values)
-        return [it.to(self._device, copy=True) for it in returned.tensors], returned.requires_grad
+        return [tensor.to(self._device, copy=True) for tensor in returned.tensors], returned.requires_grad
 
     def output(self, tensors: Sequence[Tensor]) -> Any:
         """The output; and the model's state moves on, with these same tensors."""
@@ -87,20 +97,20 @@ class Call:
         """By each variable; None for one that these outputs do not depend on."""
         result = self._differentiate("grad", cotangents)
         kept, changes = read_state(result.buffers.get("inputs.state"))
-        self._state.apply(changes, [it.to(self._device, copy=True) for it in kept], self._device)
+        self._state.apply(changes, [tensor.to(self._device, copy=True) for tensor in kept], self._device)
         parts = zip(self._names, self.variables, result.buffers["inputs.reached"].tolist(), strict=True)
         return [result.grad[name].to(variable, copy=True) if reached else None for name, variable, reached in parts]
 
     def hessian_product(self, cotangents: Cotangents, vector: Sequence[Tensor | None]) -> list[Tensor]:
         """The vector and the product have a part for each variable, then one for each cotangent."""
         point, count = [*self.variables, *cotangents.values()], len(self.variables)
-        parts = [torch.zeros_like(at) if it is None else it for it, at in zip(vector, point, strict=True)]
+        parts = [torch.zeros_like(at) if part is None else part for part, at in zip(vector, point, strict=True)]
         fields = {"vector": dict(zip(self._names, parts, strict=False))}
-        if any(it is not None for it in vector[count:]):
+        if any(part is not None for part in vector[count:]):
             fields["input_vector"] = _flat(dict(zip(cotangents, parts[count:], strict=True)))
         result = self._differentiate("hvp", cotangents, wrt="both", **fields)
         products = [*(result.hvp[name] for name in self._names), *(result.input_hvp[str(at)] for at in cotangents)]
-        return [it.reshape(at.shape).to(at, copy=True) for it, at in zip(products, point, strict=True)]
+        return [part.reshape(at.shape).to(at, copy=True) for part, at in zip(products, point, strict=True)]
 
     def _leaf_for(self, tensor: Tensor) -> Tensor:
         leaf = tensor.detach()
@@ -110,13 +120,16 @@ class Call:
         return leaf
 
     def _differentiate(self, kind: str, cotangents: Cotangents, **fields: Any) -> Result:
-        result = self._jobs.run(kind, data={"input": _flat(cotangents)}, loss="model", reduction="sum", **fields)
+        data = {"input": _flat(cotangents)}
+        result = self._jobs.run(make_request(kind, data=data, loss="model", reduction="sum", **fields))
         self._check_repeated(result, cotangents)
         return result
 
     def _check_repeated(self, result: Result, cotangents: Cotangents) -> None:
         """The job ran the forward pass again. If that gave another output, the derivative is of another function."""
-        pairs = [(self._returned.tensors[number], it.detach().to_dense().cpu()) for number, it in cotangents.items()]
+        pairs = [
+            (self._returned.tensors[number], tensor.detach().to_dense().cpu()) for number, tensor in cotangents.items()
+        ]
         expected, slack = pairing(pairs).item(), 0.0
         for output, cotangent in pairs:
             bound = _norm(output.where(output.isfinite(), 0)) * _norm(cotangent)
@@ -131,7 +144,7 @@ class Call:
 
 
 def _flat(cotangents: Cotangents) -> dict[str, Tensor]:
-    return {str(number): it.detach().to_dense().flatten() for number, it in cotangents.items()}
+    return {str(number): tensor.detach().to_dense().flatten() for number, tensor in cotangents.items()}
 
 
 def _norm(tensor: Tensor) -> float:

@@ -2,15 +2,16 @@
 
 import copy
 import operator
-from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
 
 from gradserve._composite.remote import autograd
-from gradserve._composite.remote.call import Call
+from gradserve._composite.remote.call import RemoteCall
 from gradserve._composite.series import Run
+from gradserve._request.arguments import make_request
 from gradserve.errors import RequestError
 from gradserve_common.wire.torch_internals import ProxyModule
 
@@ -20,7 +21,7 @@ FIELDS = ("device", "dtype", "env", "isolation", "limits", "mode", "seed", "tags
 class Remote(ProxyModule):
     """Runs `model` on a worker. It has the model's own parameters, buffers and layers, under the same names."""
 
-    def __init__(self, run: Run, model: nn.Module, fields: Mapping[str, Any]) -> None:
+    def __init__(self, run: Run, model: nn.Module, /, **fields: Any) -> None:
         if not isinstance(model, nn.Module):
             raise RequestError(
                 f"model: remote needs an nn.Module, whose parameters are here to be trained, not {model!r:.100}. "
@@ -32,7 +33,7 @@ class Remote(ProxyModule):
                 "Compute the loss from its output, and choose parameters with requires_grad_."
             )
         super().__init__(model._model if isinstance(model, Remote) else model)
-        self._run, self._fields = run, {name: it for name, it in fields.items() if it is not None}
+        self._run, self._fields = run, {name: value for name, value in fields.items() if value is not None}
         seed = self._fields.pop("seed", None)
         if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
             raise RequestError(f"seed: expected a whole number from 0 to 2**63 - 1, not {seed!r}.")
@@ -55,7 +56,8 @@ class Remote(ProxyModule):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         seed = int(torch.randint(2**63 - 1, (), generator=self._seeds, device="cpu"))
-        return autograd.run(Call(self._run, self._model, method, args, kwargs, self._fields | {"seed": seed}))
+        request_for = partial(make_request, "forward", seed=seed, **self._fields)
+        return autograd.run(RemoteCall(self._run, self._model, method, args, kwargs, request_for))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """In a file or in another job it is the model itself, which has the same names and gives the same output."""

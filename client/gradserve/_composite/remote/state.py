@@ -51,13 +51,15 @@ class State:
     def _found_again(self) -> list[Any]:
         model = self._model()
         present = {id(holder): holder for holder in (holders_in(model, self._method) if model is not None else ())}
-        return [present.get(it) for it in self._ids]
+        return [present.get(holder_id) for holder_id in self._ids]
 
 
 def release_buffers(model: nn.Module) -> None:
     """A buffer with a graph is an earlier call's result, which a loss may still use. Write to a copy."""
     for table in map(buffer_table, model.modules()):
-        table.update({name: it.detach().clone() for name, it in table.items() if it is not None and it.grad_fn})
+        table.update(
+            {name: buffer.detach().clone() for name, buffer in table.items() if buffer is not None and buffer.grad_fn}
+        )
 
 
 class OnTheWorker:

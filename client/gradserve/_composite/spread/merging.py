@@ -26,7 +26,9 @@ class Merger:
         self._spread, self._records = spread, records
         weights = [record.values["loss_weight"] for record in records]
         self._weight = None if None in weights else sum(weights)
-        self._factors = {it.id: it.values["loss_weight"] / self._weight if self._weight else 1.0 for it in records}
+        self._factors = {
+            record.id: record.values["loss_weight"] / self._weight if self._weight else 1.0 for record in records
+        }
         self._sums: dict[str, Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._samples: list[Tree] = []
@@ -44,7 +46,7 @@ class Merger:
                 else:
                     self._sums[name], self._dtypes[name] = _widened(term).mul_(factor), term.dtype
         parts, layout = flatten(result.tensors.get(f"input_{kind}"))
-        self._inputs.append(rebuild({name: it.mul_(factor) for name, it in parts.items()}, layout))
+        self._inputs.append(rebuild({name: part.mul_(factor) for name, part in parts.items()}, layout))
         self._last = result
 
     def result(self) -> Result:
@@ -76,11 +78,15 @@ class Merger:
         for listed in {"parameters", "loss_parameters"} & {name for record in records for name in record.values}:
             values[listed] = list(dict.fromkeys(name for record in records for name in record.values.get(listed, ())))
         values["reports"] = reduce(worse, (record.values["reports"] for record in records))
-        said = {text: code for it in records for text, code in zip(it.warnings, it.warning_codes, strict=True)}
+        said = {
+            text: code for record in records for text, code in zip(record.warnings, record.warning_codes, strict=True)
+        }
         if any("unreached_parameters" in record.values for record in records):
             # What one job's batches do not reach, another's may.
             each = [record.values.get("unreached_parameters", ()) for record in records]
-            names = values["unreached_parameters"] = [name for name in each[0] if all(name in it for it in each)]
+            names = values["unreached_parameters"] = [
+                name for name in each[0] if all(name in unreached for unreached in each)
+            ]
             said = {text: code for text, code in said.items() if code != "unreached"}
             if names:
                 shown = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from gradserve._composite.spread.merging import Merger
 from gradserve._composite.spread.shares import Share, Spread, changes_buffers
 from gradserve._request.batches import Sent
+from gradserve._request.request import JobRequest
 from gradserve._results.base import Result
-from gradserve._transport import flows as flows
+from gradserve._transport import flows, transfers
 from gradserve._transport.api import Api, Flow
 from gradserve._transport.progress import job_meter
 from gradserve.errors import InvalidData, JobError, RequestError
 from gradserve_common.protocol.records import JobReply
 
 
-def run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
+def run(api: Api, common: JobRequest, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
     try:
-        return (yield from _run(api, spread, batches))
+        return (yield from _run(api, common, spread, batches))
     except RequestError as refusal:
         if not flows.is_lost(refusal):
             raise
-    return (yield from _run(api, spread, batches))
+    return (yield from _run(api, common, spread, batches))
 
 
-def _run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
-    shares, has_uploaded = spread.shares(batches, spread.jobs), False
+def _run(api: Api, common: JobRequest, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
+    shares, has_uploaded = spread.shares(common, batches, spread.jobs), False
     while True:
         ids: list[str] = []
         try:
@@ -32,12 +33,12 @@ def _run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
         except JobError as error:
             if error.code == "blob_missing" and not has_uploaded:  # the storage lost a file, and so perhaps others
                 for share in shares:
-                    yield from flows.upload(api, share.order.payloads.values(), share.order.retention)
+                    yield from transfers.upload(api, share.request.payloads.values(), share.request.retention)
                 has_uploaded = True
                 continue
             # A share whose labels are all ignored has no mean, though the whole may. Longer shares take it in.
             if isinstance(error, InvalidData) and error.details.get("loss_weight") == 0 and len(shares) > 1:
-                shares = spread.shares(batches, len(shares) // 2)
+                shares = spread.shares(common, batches, len(shares) // 2)
                 continue
             _place(error, shares[ids.index(str(error.job_id))])
             raise
@@ -47,7 +48,7 @@ def _run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
     for record in records:
         yield from flows.release(api, record.id)
     result = merger.result()
-    if any(it.progress.done != len(share.batches) for it, share in zip(records[:-1], shares, strict=False)):
+    if any(record.progress.done != len(share.batches) for record, share in zip(records[:-1], shares, strict=False)):
         result.warnings.append("A file holds several batches, so random draws differ from those of a single job.")
         result.warning_codes.append("other_draws")
     api.warnings.pass_on(result.record)
@@ -56,7 +57,7 @@ def _run(api: Api, spread: Spread, batches: Sequence[Sent]) -> Flow[Result]:
 
 def _run_shares(api: Api, shares: Sequence[Share], ids: list[str]) -> Flow[list[JobReply]]:
     for share in shares:
-        ids.append((yield from flows.submit(api, share.order, volatile=True)).id)
+        ids.append((yield from flows.submit(api, share.request, volatile=True)).id)
     records = yield from _wait_for_all(api, ids)
     if changed := [name for record in records for name in record.values.get("changed_buffers", ())]:
         raise changes_buffers(list(dict.fromkeys(changed)))

@@ -1,7 +1,7 @@
 """Shares a job's batches, and its input vector, among several jobs."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from numbers import Real
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradserve._request.arguments import make_request
 from gradserve._request.batches import Sent
 from gradserve._request.inputs import Uploaded
 from gradserve._request.payloads import Payload
-from gradserve._request.request import Order
+from gradserve._request.request import JobRequest
 from gradserve.errors import RequestError
+from gradserve_common.protocol.registry import KINDS
 from gradserve_common.protocol.tensorfile import TensorFileError
 from gradserve_common.wire import tensors
 from gradserve_common.wire.torch_internals import AnyRunningNorm
@@ -25,43 +27,32 @@ MOST_JOBS = 1000
 
 @dataclass(frozen=True)
 class Share:
-    order: Order
+    request: JobRequest
     batches: range
 
 
+@dataclass(frozen=True)
 class Spread:
     """Damping is added after the merge, since the shares' weights are not known before it."""
 
-    def __init__(self, kind: str, fields: Mapping[str, Any]) -> None:
-        fields = dict(fields)
-        self.kind, self.jobs, self.per_sample = kind, fields.pop("spread"), fields.get("per_sample") is True
-        if kind not in ("grad", "hvp"):
-            raise RequestError(f"spread applies to grad and hvp, whose results add up over batches, not to {kind}.")
-        if not isinstance(self.jobs, int) or isinstance(self.jobs, bool) or not 1 <= self.jobs <= MOST_JOBS:
-            raise RequestError(
-                f"spread: expected a number of jobs, 1 or more and at most {MOST_JOBS:,}, not {self.jobs!r}."
-            )
-        if kind == "grad" and (names := _running_statistics(fields.get("model"), fields.get("mode"))):
-            raise changes_buffers(names)
-        self._first_batch = fields.pop("first_batch", None) or 0
-        if not isinstance(self._first_batch, int):
-            raise RequestError(f"first_batch: expected a whole number, not {self._first_batch!r}.")
-        self.input_vector = _at_hand(fields.pop("input_vector", None), "input_vector")
-        self.damping, self.vector = 0.0, None
-        if kind == "hvp" and isinstance(fields.get("damping"), Real) and fields["damping"]:
-            self.damping = float(fields.pop("damping"))
-            fields["vector"] = self.vector = _at_hand(fields.get("vector"), "with damping, the vector")
-        self.common = Order(kind, fields)
+    kind: str
+    jobs: int
+    per_sample: bool
+    first_batch: int
+    input_vector: Tree
+    damping: float
+    vector: Tree  # only with damping
 
-    def shares(self, batches: Sequence[Sent], jobs: int) -> list[Share]:
+    def shares(self, common: JobRequest, batches: Sequence[Sent], jobs: int) -> list[Share]:
         count = len(batches)
         jobs = min(jobs, count)
         runs = [range(*ends) for ends in pairwise(count * job // jobs for job in range(jobs + 1))]
-        first = batches[0] if jobs > 1 else None
-        return [
-            Share(self.common.as_share(batches[run.start : run.stop], rows, self._first_batch + run.start, first), run)
-            for run, rows in zip(runs, self._input_vectors(batches, runs), strict=True)
-        ]
+        shares = []
+        for run, rows in zip(runs, self._input_vectors(batches, runs), strict=True):
+            own = make_request(self.kind, first_batch=self.first_batch + run.start, input_vector=rows)
+            request = common.with_data(batches[run.start : run.stop], share_of=batches[0] if jobs > 1 else None)
+            shares.append(Share(request.joined(own), run))
+        return shares
 
     def _input_vectors(self, batches: Sequence[Sent], runs: list[range]) -> Iterator[Tree]:
         """The worker checks each against its batches, so that a wrong count of rows cannot pass."""
@@ -81,6 +72,28 @@ class Spread:
         for run in runs:
             start, rows = starts[run.start], starts[run.stop] - starts[run.start]
             yield rebuild({name: part.narrow(axis, start, rows) for name, part in parts.items()}, layout)
+
+
+def spread_request(
+    kind: str, /, *, spread: object, first_batch: object = None, input_vector: Any = None, **others: Any
+) -> tuple[JobRequest, Spread]:
+    """From the arguments of a call: what its shares have in common, and how to make and merge them."""
+    if kind not in KINDS or not KINDS[kind].adds_over_batches:
+        adding = " and ".join(name for name, definition in KINDS.items() if definition.adds_over_batches)
+        raise RequestError(f"spread applies to {adding}, whose results add up over batches, not to {kind}.")
+    if not isinstance(spread, int) or isinstance(spread, bool) or not 1 <= spread <= MOST_JOBS:
+        raise RequestError(f"spread: expected a number of jobs, 1 or more and at most {MOST_JOBS:,}, not {spread!r}.")
+    if KINDS[kind].draws_fresh_noise and (names := _running_statistics(others.get("model"), others.get("mode"))):
+        raise changes_buffers(names)
+    first_batch = first_batch or 0
+    if not isinstance(first_batch, int):
+        raise RequestError(f"first_batch: expected a whole number, not {first_batch!r}.")
+    input_vector, damping, vector = _at_hand(input_vector, "input_vector"), 0.0, None
+    if "damping" in KINDS[kind].forms and isinstance(others.get("damping"), Real) and others["damping"]:
+        damping = float(others.pop("damping"))
+        others["vector"] = vector = _at_hand(others.get("vector"), "with damping, the vector")
+    per_sample = others.get("per_sample") is True
+    return make_request(kind, **others), Spread(kind, spread, per_sample, first_batch, input_vector, damping, vector)
 
 
 def changes_buffers(names: list[str]) -> RequestError:
@@ -115,7 +128,7 @@ def _at_hand(value: Any, what: str) -> Tree:
 
 def _input_shape(batch: Payload) -> torch.Size:
     found: list[Tensor] = list(flatten(_read(batch, "with an input_vector, each batch"))[0].values())
-    return next((it.shape for it in found if it.is_floating_point() and it.ndim), torch.Size([0]))
+    return next((tensor.shape for tensor in found if tensor.is_floating_point() and tensor.ndim), torch.Size([0]))
 
 
 def _read(payload: Payload, what: str) -> Tree:

@@ -93,7 +93,12 @@ def test_cutting_keeps_each_tensor_once(sizes):
     tensors = {f"t{index}": torch.empty(size, dtype=torch.uint8) for index, size in enumerate(sizes)}
     found = []
     for key, content in cut(tensors):
-        assert key is not None or 0 <= sum(tensor.nbytes for tensor in content.values()) <= GROUP_BYTES
+        if key is None:
+            group = [tensor.nbytes for tensor in content.values()]
+            assert max(group) < ALONE_FROM_BYTES
+            assert sum(group) <= GROUP_BYTES
+        else:
+            assert content.nbytes >= ALONE_FROM_BYTES
         found += [(key, content)] if key else content.items()
     assert sorted(name for name, _ in found) == sorted(tensors)
     assert all(tensor is tensors[name] for name, tensor in found)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradserve
-from gradserve._request.request import Order
+from gradserve._request.arguments import make_request
 from gradserve_common.protocol.environment import is_sandboxes_own
 from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_worker.supervisor.machine.environment import PASSED_ON
@@ -126,7 +126,7 @@ def test_a_variable_travels_only_if_it_is_listed_and_is_never_missed(client, mon
     result = client.forward(model, X, env=["TEMPERATURE"])
     torch.testing.assert_close(result.output, model(X))
     assert result.record.env == ["TEMPERATURE"]
-    body = Order("forward", {"model": model, "data": X, "env": ["TEMPERATURE"]}).body(())[1]
+    body = make_request("forward", model=model, data=X, env=["TEMPERATURE"]).body(())[1]
     assert b"hunter2" not in body
     assert b"SECRET" not in body
 

@@ -40,7 +40,7 @@ def cli(*arguments, exits=0):
 def test_help_imports_no_torch():
     imports = subprocess.run([sys.executable, "-Ximporttime", *PROGRAM[1:], "--help"], capture_output=True, text=True)
     assert "serve" in imports.stdout
-    assert not {"torch", "httpx"} & {line.split()[-1] for line in imports.stderr.splitlines()}
+    assert not {"torch", "httpx", "pydantic"} & {line.split()[-1] for line in imports.stderr.splitlines()}
 
 
 def test_run_takes_a_folder_in_natural_order_and_the_job_can_be_found_again():
@@ -51,6 +51,13 @@ def test_run_takes_a_folder_in_natural_order_and_the_job_can_be_found_again():
     assert "grad/w" in cli("show", record["id"])
     assert cli("logs", record["id"]) == "forward ran\n" * 3
     assert "already succeeded" in cli("cancel", record["id"])
+
+
+def test_each_field_is_an_option_of_its_own_type(client):
+    options = ["--per-sample", "--seed", "7", "--tags", "1", "--tag", "two", "--limits", '{"run_s": 60}', "--json"]
+    record = json.loads(cli(*RUN, "data", *options))
+    assert (record["seed"], record["tags"], record["tensors"]["grad/w"]["shape"][0]) == (7, ["1", "two"], 3)
+    assert "k: there is no such field in a grad job" in cli(*RUN, "data", "-k", "2", exits=2)
 
 
 def test_a_result_saved_under_the_name_of_another_format_is_pointed_out(client, tmp_path, capsys):

@@ -9,7 +9,7 @@ from IPython.lib.pretty import pretty
 from torch import nn
 
 import gradserve
-from gradserve._results.base import RESULT_TYPES
+from gradserve._results import RESULT_TYPES
 from gradserve.cli.display import show_record
 from gradserve_common.protocol.records import JobRecord
 
