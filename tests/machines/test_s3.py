@@ -404,7 +404,7 @@ def test_damage_in_the_bucket_heals_at_once_however_many_blobs_it_hit(machines, 
 def test_a_bad_certificate_says_so(machines):
     async def ask():
         async with Database(machines.untrusting_url) as database:
-            await database.run("blob_bytes", "ann")
+            await database.run("cache_tenants")
 
     with pytest.raises(DatabaseDown, match=r"certificate is not trusted: .*ssl_ca_certs"):
         run(ask())

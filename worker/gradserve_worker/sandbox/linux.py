@@ -94,6 +94,7 @@ def dump_stack_at_any_end(faults: int) -> None:
     faulthandler.enable(faults)
     # SIGUSR1 is the supervisor's way to stop a job. Chaining to the default action ends the process.
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGTRAP):
+        signal.signal(number, signal.SIG_DFL)  # as under nohup, the worker may have been told to ignore it
         faulthandler.register(number, faults, chain=True)
     # C's `exit` runs no Python, so have it call `raise(SIGUSR2)`.
     faulthandler.register(signal.SIGUSR2, faults)

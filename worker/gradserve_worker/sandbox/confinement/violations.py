@@ -67,7 +67,8 @@ def _attempt(error: BaseException, scratch: Path) -> tuple[str, str] | None:
         return "file", f"change the mode or times of {error.filename}"
     if not isinstance(error, OSError | RuntimeError | ImportError) or _is_from_raise(error):
         return None
-    stack = _stack(error)
+    # The job called `kill`, whatever our wrapper of it did.
+    stack = [entry for entry in _stack(error) if entry.tb_frame.f_code.co_name != "send_and_deliver"]
     if not stack:
         return None
     call = _called(stack[-1])
