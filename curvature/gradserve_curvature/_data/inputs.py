@@ -1,10 +1,13 @@
 """Derivatives by the input: each batch has its own rows of one tensor that joins the batches on axis 0."""
 
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 
 from gradserve_curvature._data.batches import Batch
 from gradserve_curvature._errors import DataError, listed
+from gradserve_curvature._tensors.state import State
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import Tree, describe, leaves, map_leaves, shaped_like
 
@@ -24,27 +27,38 @@ def track_input(batch: Batch) -> dict[str, Tensor]:
     return tracked
 
 
-class JoinedInputs:
+@dataclass(eq=False)
+class JoinedInputs(State):
     """Collects each batch's derivative by its input. A tensor with no axes counts as one row, among several batches."""
 
-    def __init__(self) -> None:
-        self._stack: tuple[int, ...] = ()
-        self._nesting: Tree = None
-        self._shapes: dict[str, torch.Size] = {}
-        self._pieces: dict[str, list[tuple[Tensor, float]]] = {}
-        self._dtypes: dict[str, torch.dtype] = {}
-        self.reached: set[str] = set()
+    nesting: Tree = None
+    shapes: dict[str, torch.Size] = field(default_factory=dict)  # of a sample
+    pieces: dict[str, list[tuple[Tensor, float]]] = field(default_factory=dict)  # rows, and their scale
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    reached: set[str] = field(default_factory=set)
 
     def expect(self, batch: Batch, tracked: dict[str, Tensor]) -> None:
-        shapes = {path: tensor.shape[1:] for path, tensor in tracked.items()}
-        if not self._shapes:
-            self._nesting, self._shapes = shaped_like(batch.input, tracked), shapes
-        elif shapes != self._shapes:
+        self._check_shapes({path: tensor.shape[1:] for path, tensor in tracked.items()})
+        if self.nesting is None:
+            self.nesting = shaped_like(batch.input, dict.fromkeys(tracked, torch.empty(0)))
+
+    def merge(self, later: "JoinedInputs") -> None:
+        if later.shapes:
+            self._check_shapes(later.shapes)
+            self.nesting = later.nesting
+        for path, pieces in later.pieces.items():
+            self.pieces.setdefault(path, []).extend(pieces)
+        self.dtypes |= later.dtypes
+        self.reached |= later.reached
+
+    def _check_shapes(self, shapes: dict[str, torch.Size]) -> None:
+        if self.shapes and shapes != self.shapes:
             raise DataError(
                 f"Derivatives by the input join the batches on axis 0, but a sample has shape {_shown(shapes)} here "
-                f"and {_shown(self._shapes)} in the first batch.",
+                f"and {_shown(self.shapes)} in the first batch.",
                 "Pad the inputs to one shape, or send these batches separately.",
             )
+        self.shapes = shapes
 
     def add(
         self,
@@ -55,33 +69,30 @@ class JoinedInputs:
         repeated: frozenset[str],
     ) -> None:
         """The `repeated` inputs are those of the last call again, so their terms add up in the same rows."""
-        self._stack = () if stack is None else (stack,)
+        axes = () if stack is None else (stack,)
         for (path, tensor), term in zip(tracked.items(), terms, strict=True):
             if term is not None:
                 self.reached.add(path)
-            term = tensor.new_zeros((*self._stack, *tensor.shape)) if term is None else term
+            term = tensor.new_zeros((*axes, *tensor.shape)) if term is None else term
             # Off the device, whose memory then does not grow with the data.
-            pieces = self._pieces.setdefault(path, [])
-            self._dtypes[path] = term.dtype
+            pieces = self.pieces.setdefault(path, [])
+            self.dtypes[path] = term.dtype
             if path in repeated:
                 total, factor = pieces.pop()
                 pieces.append((widened(total) * factor + widened(term.cpu()) * scale, 1.0))
             else:
                 pieces.append((term.cpu(), scale))
 
-    def divided_by(self, divisor: float) -> dict[str, Tensor]:
-        axis, joined = len(self._stack), {}
-        for path, pieces in self._pieces.items():
+    def divided_by(self, divisor: float, stack: int | None) -> dict[str, Tensor]:
+        axis, joined = 0 if stack is None else 1, {}
+        for path, pieces in self.pieces.items():
             for at, (piece, scale) in enumerate(pieces):
-                pieces[at] = (widened(piece) * (scale / divisor)).to(self._dtypes[path]), 1.0
+                pieces[at] = (widened(piece) * (scale / divisor)).to(self.dtypes[path]), divisor
             rows = [piece for piece, _ in pieces]
             joined[path] = (
                 rows[0] if len(rows) == 1 else (torch.cat if rows[0].ndim > axis else torch.stack)(rows, axis)
             )
         return joined
-
-    def nested(self, values: dict[str, Tensor]) -> Tree:
-        return shaped_like(self._nesting, values)
 
 
 class InputVector:
@@ -109,12 +120,12 @@ class InputVector:
         for path, tensor in tracked.items():
             part, start = self.parts[path], self._used[path]
             self._used[path] += len(tensor)
-            rows = (
-                part[(slice(None),) * self._axis + (slice(start, self._used[path]),)]
-                if part.ndim > self._axis
-                else part
-            )
-            if rows.shape != (*[self.stack][: self._axis], *tensor.shape):
+            if self.stack is None:
+                rows, expected = part[start : self._used[path]] if part.ndim else part, tuple(tensor.shape)
+            else:
+                rows = part[:, start : self._used[path]] if part.ndim > 1 else part
+                expected = (self.stack, *tensor.shape)
+            if rows.shape != expected:
                 raise self._misfit(path, f"(at least {self._used[path]}, {', '.join(map(str, tensor.shape[1:]))})")
             if path in recurring:
                 self._used[path] = start

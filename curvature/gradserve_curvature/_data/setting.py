@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._data.batches import BatchReader
+from gradserve_curvature._tensors.randomness import reseed
 from gradserve_curvature._tensors.trees import Tree
 
 
@@ -24,6 +25,10 @@ class Setting:
     device: torch.device | None
     dtype: torch.dtype | None
     autocast: torch.dtype | None
+
+    def reseed(self, index: int) -> None:
+        """Start the random numbers of the batch at `index`."""
+        reseed(self.device, self.seed, self.first_batch + index)
 
 
 def placement(

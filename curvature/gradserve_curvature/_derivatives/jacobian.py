@@ -47,14 +47,14 @@ class _SampleJacobians:
         self._model, self._audit = of.model, FunctionAudit()
         self.reach = Reach()
 
-    def __call__(self, step: Step, index: int) -> BatchOutput:
+    def __call__(self, step: Step) -> BatchOutput:
         outputs, inputs = _by_sample(float_outputs(step.output), step.inputs)
         ys, xs = list(outputs.values()), list(inputs.values())
         step, u = replace(step, variables=xs), noise_like(ys)
         vjp = repeatable_vjp(step.loss, ys, xs, self._model)
         pulled = vjp(u)
         names = list(labelled("input", inputs))
-        check_finite("The Jacobian", names, pulled, index)
+        check_finite("The Jacobian", names, pulled, step.index)
         self.reach.note(names, pulled)
 
         eps = max(torch.finfo(it.dtype).eps for it in (*ys, *xs))
@@ -70,7 +70,7 @@ class _SampleJacobians:
         for (output, y), rows in zip(outputs.items(), matrices.split(_widths(ys), 1), strict=True):
             columns = zip(inputs.items(), rows.split(_widths(xs), 2), strict=True)
             blocks[output] = {path: it.reshape((*y.shape, *x.shape[1:])).to(x.dtype) for (path, x), it in columns}
-            check_finite("The Jacobian", names, list(blocks[output].values()), index)
+            check_finite("The Jacobian", names, list(blocks[output].values()), step.index)
         nested = map_leaves(
             lambda path, _: shaped_like(step.batch.input, blocks[path]), shaped_like(step.output, outputs)
         )

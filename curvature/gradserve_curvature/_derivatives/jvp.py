@@ -42,12 +42,12 @@ def jvp(
     vectors, audit, reach = Vectors(of, vector, input_vector), FunctionAudit(), Reach()
     first = len(of.parameters) if vector is None else 0  # of the variables that move
 
-    def rule(step: Step, index: int) -> BatchOutput:
+    def rule(step: Step) -> BatchOutput:
         outputs, by_inputs = float_outputs(step.output), vectors.input_directions(step)
         ys, moving = list(outputs.values()), replace(step, variables=step.variables[first:])
         times = Transpose(ys, moving, of.model, audit, tol)
         tangents = vectors.multiply(lambda v: times(v[first:]), ys, by_inputs)
-        check_finite(TITLE, labelled("output", outputs), tangents, index)
+        check_finite(TITLE, labelled("output", outputs), tangents, step.index)
         reach.note([*of.parameters, *labelled("input", step.inputs)][first:], times.pulled)
         stack = () if vectors.stack is None else (vectors.stack,)
         by_path = {

@@ -5,16 +5,17 @@ densities of large matrices".
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.precision import in_enough_precision
-from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count
+from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, finished
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, orthonormalise
+from gradserve_curvature._tensors.state import State
 
 _GRID_POINTS = 1024
 _KERNEL_WIDTH = 0.005  # of the range of the nodes
@@ -76,14 +77,9 @@ def _density(
         vectors=probes * (remembered + 3),  # the latest, its copy in the stack, and its product
         host_bytes=probes * (_BYTES_OF_A_RUN + 16 * columns),
     )
-    runs = [_Lanczos(probe, remembered) for probe in Draws(op, seed).signs(probes)]
-    for _ in range(most_steps):
-        if not (going := [run for run in runs if not run.has_ended]):
-            break
-        for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
-            run.step(image)
+    runs = finished(DensityState.start(Draws(op, seed).signs(probes), most_steps, remembered), products).runs
     # The tridiagonal matrix, its eigenvectors, and LAPACK's room for two more.
-    taken = max(run.steps for run in runs)
+    taken = max(len(run.alphas) for run in runs)
     if taken > _MOST_PADDED_STEPS:
         make_room(op, f"density with steps={steps:,}", "Lower steps", vectors=0, host_bytes=4 * 8 * taken**2)
     nodes, weights = (torch.stack(it) for it in zip(*(run.quadrature(columns) for run in runs), strict=True))
@@ -91,35 +87,55 @@ def _density(
     return DensityResult(grid, smoothed, nodes, weights, products.done)
 
 
-class _Lanczos:
-    """One probe's tridiagonal matrix. Each vector is made orthogonal to the `remembered` before it."""
+@dataclass(eq=False)
+class ProbeRun(State):
+    """One probe's tridiagonal matrix. Each vector is made orthogonal to those before it that `ring` has room for."""
 
-    def __init__(self, signs: Tensor, remembered: int) -> None:
-        self.latest, self.has_ended = signs / math.sqrt(len(signs)), False
-        self._ring = signs.new_empty(remembered, len(signs))
-        self._alphas: list[float] = []
-        self._betas: list[float] = []
-        self._matrix_norm = 0.0
+    latest: Tensor
+    ring: Tensor
+    alphas: list[float] = field(default_factory=list)
+    betas: list[float] = field(default_factory=list)
+    matrix_norm: float = 0.0
+    has_ended: bool = False
 
-    @property
-    def steps(self) -> int:
-        return len(self._alphas)
-
-    def step(self, image: Tensor) -> None:
-        done = len(self._alphas)
-        at = done % len(self._ring)
-        self._ring[at] = self.latest
-        components, beta = orthonormalise(self._ring[: done + 1], image)
-        self._alphas.append(float(components[at]))
-        self._betas.append(beta)
-        self._matrix_norm = max(self._matrix_norm, abs(self._alphas[-1]), beta)
-        self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * self._matrix_norm
+    def take(self, image: Tensor) -> None:
+        done = len(self.alphas)
+        at = done % len(self.ring)
+        self.ring[at] = self.latest
+        components, beta = orthonormalise(self.ring[: done + 1], image)
+        self.alphas.append(float(components[at]))
+        self.betas.append(beta)
+        self.matrix_norm = max(self.matrix_norm, abs(self.alphas[-1]), beta)
+        self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * self.matrix_norm
 
     def quadrature(self, columns: int) -> tuple[Tensor, Tensor]:
-        alphas, betas = (torch.tensor(it, dtype=torch.float64) for it in (self._alphas, self._betas[:-1]))
+        alphas, betas = (torch.tensor(it, dtype=torch.float64) for it in (self.alphas, self.betas[:-1]))
         nodes, vectors = torch.linalg.eigh(alphas.diag() + betas.diag(1) + betas.diag(-1))
         unused = columns - len(nodes)
         return torch.cat([nodes, nodes[-1].expand(unused)]), torch.cat([vectors[0] ** 2, nodes.new_zeros(unused)])
+
+
+@dataclass(eq=False)
+class DensityState(State):
+    """The probes step together, so that they share each pass over the data."""
+
+    runs: list[ProbeRun]
+    steps_left: int
+
+    @classmethod
+    def start(cls, signs: Tensor, steps: int, remembered: int) -> "DensityState":
+        size = signs.shape[1]
+        return cls([ProbeRun(probe / math.sqrt(size), probe.new_empty(remembered, size)) for probe in signs], steps)
+
+    @property
+    def is_done(self) -> bool:
+        return not self.steps_left or all(run.has_ended for run in self.runs)
+
+    def step(self, products: Products) -> None:
+        going = [run for run in self.runs if not run.has_ended]
+        for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
+            run.take(image)
+        self.steps_left -= 1
 
 
 def _smoothed(nodes: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Extreme eigenpairs by Lanczos (1950), fully reorthogonalised, with thick restarts and a search for what it missed."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,8 +13,8 @@ from gradserve_curvature._estimators.convergence import (
     raise_or_warn,
     stopped_by_rounding,
 )
-from gradserve_curvature._estimators.krylov import KrylovBasis, RitzPairs
-from gradserve_curvature._estimators.missed import Search, search_beyond
+from gradserve_curvature._estimators.krylov import KrylovBasis
+from gradserve_curvature._estimators.lanczos import EigenState, Lanczos
 from gradserve_curvature._estimators.precision import (
     ROUNDING_IN_EPS,
     asked_for_half,
@@ -25,7 +24,7 @@ from gradserve_curvature._estimators.precision import (
 from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
 from gradserve_curvature._estimators.real_form import for_both_parts, real_form
 from gradserve_curvature._estimators.room import make_room
-from gradserve_curvature._estimators.vectors import Draws, norm
+from gradserve_curvature._estimators.vectors import norm
 from gradserve_curvature._tensors.dtypes import dtype_name
 from gradserve_curvature._tensors.trees import Tree
 
@@ -77,15 +76,17 @@ def eigen(
         goal = tol / 2 if half else tol  # the rest is for rounding
         capacity = _capacity(real, k, memory_budget)
         make_room(real, f"eigen with k={k:,}", "Lower k", vectors=capacity + (k if eigenvectors else 0))
-        lanczos = _Lanczos(products, scaling, k, _SIDES[which], goal, capacity, seed)
-        is_complete = lanczos.run(None if start is None else _unit_start(real, start))
+        state = EigenState(KrylovBasis.empty(real, capacity), None if start is None else _unit_start(real, start))
+        lanczos = Lanczos(state, products, scaling, k, _SIDES[which], goal, seed)
+        while not lanczos.is_done:
+            lanczos.step()
         wanted, known = lanczos.ritz.taken(slice(k)), lanczos.basis.known
         residuals = lanczos.residuals(wanted)
         vectors = wanted.coordinates.to(known) @ known if eigenvectors or half else known[:0]
         if half:  # the recurrence knows nothing of such rounding
             products.go_on_with(real_form(for_measuring(matrix)), k)
             residuals = lanczos.measured(vectors, wanted.values)
-        if not is_complete:
+        if state.phase != "complete":
             raise_or_warn(_shortfall(residuals, tol, products.done), on_unconverged)
         elif half and (worst := float(residuals.max())) > tol:
             raise_or_warn(stopped_by_rounding("eigen", worst, tol, products.done, half), on_unconverged)
@@ -93,101 +94,6 @@ def eigen(
         return EigenResult(wanted.values.clone(), named, residuals, products.done)
 
     return in_enough_precision(op, compute, tol)
-
-
-class _Lanczos:
-    def __init__(
-        self,
-        products: Products,
-        scaling: Tensor | None,
-        k: int,
-        sides: tuple[int, ...],
-        tol: float,
-        capacity: int,
-        seed: int,
-    ) -> None:
-        self._products, self._scaling, self._k, self._sides, self._tol = products, scaling, k, sides, tol
-        self._op, self._capacity, self._draws = products.op, capacity, Draws(products.op, seed)
-        self._matrix_norm = 0.0
-        self.basis = KrylovBasis(self._op, self._multiply, capacity)
-        self.ritz = self.basis.ritz_pairs()
-
-    def run(self, start: Tensor | None) -> bool:
-        """Whether the wanted pairs converged, and proved to be the most extreme, before the products ran out."""
-        lead = start
-        while self._converge(lead):
-            nothing_missed, lead = self._search()
-            if lead is None or not self._products.left:
-                return nothing_missed
-        return False
-
-    def residuals(self, pairs: RitzPairs) -> Tensor:
-        # The recurrence's residual goes on falling where the true one has met rounding.
-        rounding = torch.finfo(self._op.dtype).eps * self._matrix_norm
-        lengths: Tensor = pairs.couplings.norm(dim=1).clamp(min=rounding)
-        return lengths / self._scales(pairs.values)
-
-    def measured(self, vectors: Tensor, values: Tensor) -> Tensor:
-        """The residuals of these pairs, by products of their own."""
-        pairs = zip(vectors, values.tolist(), strict=True)
-        lengths = values.new_tensor([norm(self._multiply(v).sub_(v, alpha=value)) for v, value in pairs])
-        return lengths / self._scales(values)
-
-    def _converge(self, lead: Tensor | None) -> bool:
-        while self._products.left:
-            if not self.basis.has_room_for(1 if lead is None else 2):
-                self._restart()
-            if lead is not None:
-                self.basis.take_in(lead)
-            elif len(unconverged := self._unconverged()):
-                self.basis.advance(unconverged[0])
-            else:  # at the start, or in an invariant subspace of fewer than k dimensions
-                self.basis.take_in(self._draws.normal())
-            lead = None
-            self._update_ritz_pairs()
-            if len(self.ritz.values) >= self._k and not len(self._unconverged()):
-                return True
-        return False
-
-    def _search(self) -> Search:
-        if len(self.basis.known) == self._op.size:
-            return Search(nothing_missed=True)
-        last = self.ritz.values[self._k - 1]
-        tau = float(self._extremeness(last) + self._tol * self._scales(last))
-        for side in self._sides:
-            z = self._draws.normal()
-            search = search_beyond(tau, side, self.basis, self.ritz, self._multiply, z, self._products.left)
-            if not search.nothing_missed:
-                break
-        return search
-
-    def _restart(self) -> None:
-        # Half of the spare rows keep the next best pairs, which is what makes a restart lose little.
-        spare = self._capacity - self._k - len(self.basis.frontier) - 3
-        self.basis.restart(self.ritz.taken(slice(self._k + max(0, spare // 2))))
-        self._update_ritz_pairs()
-
-    def _update_ritz_pairs(self) -> None:
-        ritz = self.basis.ritz_pairs()
-        self.ritz = ritz.taken(self._extremeness(ritz.values).argsort(descending=True, stable=True))
-        self._matrix_norm = max(self._matrix_norm, float(ritz.values.abs().max()))
-
-    def _unconverged(self) -> Tensor:
-        """The residuals, as directions in the frontier, of the wanted pairs that are not yet good enough."""
-        wanted = self.ritz.taken(slice(self._k))
-        return wanted.couplings[self.residuals(wanted) > self._tol]
-
-    def _extremeness(self, values: Tensor) -> Tensor:
-        return values.abs() if len(self._sides) == 2 else self._sides[0] * values
-
-    def _scales(self, values: Tensor) -> Tensor:
-        rounding = ROUNDING_IN_EPS * torch.finfo(self._op.dtype).eps * self._matrix_norm
-        return values.abs().clamp(min=max(rounding, sys.float_info.min) / self._tol)
-
-    def _multiply(self, vector: Tensor) -> Tensor:
-        if self._scaling is None:
-            return self._products(vector[None])[0]
-        return self._products((self._scaling * vector)[None])[0].mul_(self._scaling)
 
 
 def _check_options(op: SymmetricOperator, k: int, which: str, tol: float, max_products: int) -> None:

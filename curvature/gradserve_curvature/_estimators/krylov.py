@@ -5,6 +5,7 @@ Several directions, one product at a time: Ruhe (1979), "Implementation aspects 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from gradserve_curvature._estimators.products import SymmetricOperator
 from gradserve_curvature._estimators.vectors import inner, orthonormalise, recombine
+from gradserve_curvature._tensors.state import State
+
+Multiply = Callable[[Tensor], Tensor]
 
 
 class RitzPairs(NamedTuple):
@@ -25,47 +29,51 @@ class RitzPairs(NamedTuple):
         return RitzPairs(self.values[which], self.coordinates[which], self.couplings[which])
 
 
-class KrylovBasis:
+@dataclass(eq=False)
+class KrylovBasis(State):
     """Orthonormal rows V, whose products are known, and after them the frontier F, where those products lead.
 
     M·Vᵀ = Vᵀ·T + Fᵀ·C. In plain Lanczos T is tridiagonal and F is one row.
     """
 
-    def __init__(self, op: SymmetricOperator, multiply: Callable[[Tensor], Tensor], capacity: int) -> None:
-        self._multiply = multiply
-        self._rows = torch.empty(capacity, op.size, dtype=op.dtype, device=op.device)
-        self._t_over_c = torch.zeros(0, 0, dtype=torch.float64)
+    rows: Tensor
+    t_over_c: Tensor
+
+    @classmethod
+    def empty(cls, op: SymmetricOperator, capacity: int) -> "KrylovBasis":
+        rows = torch.empty(capacity, op.size, dtype=op.dtype, device=op.device)
+        return cls(rows, torch.zeros(0, 0, dtype=torch.float64))
 
     @property
     def known(self) -> Tensor:
-        return self._rows[: self._t_over_c.shape[1]]
+        return self.rows[: self.t_over_c.shape[1]]
 
     @property
     def frontier(self) -> Tensor:
-        return self._rows[len(self.known) : len(self._t_over_c)]
+        return self.rows[len(self.known) : len(self.t_over_c)]
 
     def has_room_for(self, count: int) -> bool:
-        capacity, size = self._rows.shape
-        return min(size, len(self._t_over_c) + count) <= capacity
+        capacity, size = self.rows.shape
+        return min(size, len(self.t_over_c) + count) <= capacity
 
     def ritz_pairs(self) -> RitzPairs:
-        t, c = self._t_over_c.tensor_split([len(self.known)])
+        t, c = self.t_over_c.tensor_split([len(self.known)])
         values, vectors = torch.linalg.eigh((t + t.T) / 2)
         return RitzPairs(values, vectors.T, (c @ vectors).T)
 
-    def advance(self, direction: Tensor) -> None:
+    def advance(self, direction: Tensor, multiply: Multiply) -> None:
         """Multiply Fᵀ·direction, which moves from the frontier into V."""
         known = len(self.known)
         if len(direction) > 1:
             self._turn_frontier(torch.linalg.qr(direction[:, None], mode="complete").Q.T)
-        column = self._append(self._multiply(self._rows[known]))
-        self._t_over_c = torch.cat([self._t_over_c, column[:, None]], 1)
+        column = self._append(multiply(self.rows[known]))
+        self.t_over_c = torch.cat([self.t_over_c, column[:, None]], 1)
 
-    def take_in(self, vector: Tensor) -> None:
+    def take_in(self, vector: Tensor, multiply: Multiply) -> None:
         """Multiply the part of `vector` that lies outside V. This needs room for two rows."""
         direction = self._append(vector)[len(self.known) :]
         if len(direction):
-            self.advance(direction)
+            self.advance(direction, multiply)
 
     def restart(self, kept: RitzPairs) -> None:
         """Shrink V to these Ritz vectors, and the frontier to the span of their residuals."""
@@ -74,23 +82,23 @@ class KrylovBasis:
             span, c = torch.linalg.qr(c)
         else:
             span = torch.eye(len(c), dtype=torch.float64)
-        recombine(self._rows[: len(self._t_over_c)], torch.block_diag(kept.coordinates, span.T))
-        self._t_over_c = torch.cat([kept.values.diag(), c])
+        recombine(self.rows[: len(self.t_over_c)], torch.block_diag(kept.coordinates, span.T))
+        self.t_over_c = torch.cat([kept.values.diag(), c])
 
     def along_frontier(self, vector: Tensor) -> Tensor:
         return inner(self.frontier, vector[None])[:, 0]
 
     def _append(self, vector: Tensor) -> Tensor:
         """Add what is new in `vector` to the frontier, and return its coordinates in V and F."""
-        used = len(self._t_over_c)
-        coordinates, length = orthonormalise(self._rows[:used], vector)
+        used = len(self.t_over_c)
+        coordinates, length = orthonormalise(self.rows[:used], vector)
         if not length:
             return coordinates
-        self._rows[used] = vector
-        self._t_over_c = torch.cat([self._t_over_c, self._t_over_c.new_zeros(1, len(self.known))])
+        self.rows[used] = vector
+        self.t_over_c = torch.cat([self.t_over_c, self.t_over_c.new_zeros(1, len(self.known))])
         return torch.cat([coordinates, coordinates.new_tensor([length])])
 
     def _turn_frontier(self, rotation: Tensor) -> None:
         recombine(self.frontier, rotation)
-        c = self._t_over_c[len(self.known) :]
+        c = self.t_over_c[len(self.known) :]
         c.copy_(rotation @ c)

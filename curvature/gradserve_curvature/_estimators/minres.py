@@ -4,112 +4,158 @@ Paige and Saunders (1975), "Solution of sparse indefinite systems of linear equa
 """
 
 import math
-from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import Products
 from gradserve_curvature._estimators.vectors import dot, norm
-
-_T = TypeVar("_T")
-_Iteration = Generator[Tensor, Tensor, _T]  # yields a vector and is sent its product, so that several can share a pass
+from gradserve_curvature._tensors.state import State
 
 
-class Outcome(NamedTuple):
+@dataclass(eq=False)
+class Recurrence(State):
+    """Minimises φ = ‖r − Mx‖ over a growing Krylov space, until φ meets the goal or drowns in rounding."""
+
+    v: Tensor
+    v_before: Tensor
+    d: Tensor
+    d_before: Tensor
     x: Tensor
-    residual: float
-    stalled: bool
+    least_squares: Tensor
+    """The iterate nearest to a least-squares solution. Past that, a singular M makes x diverge."""
+    phi: float
+    goal: float
+    matrix_norm: float
+    least_slope: float = math.inf
+    beta: float = 0.0
+    cos: float = -1.0
+    sin: float = 0.0
+    delta_bar: float = 0.0
+    epsilon: float = 0.0
+
+    def take(self, product: Tensor) -> bool:
+        """One step, given M·v. Whether another can help."""
+        w = product.sub_(self.v_before, alpha=self.beta)
+        alpha = dot(self.v, w)
+        beta_next = norm(w.sub_(self.v, alpha=alpha))
+        self.matrix_norm = max(self.matrix_norm, math.hypot(self.beta, alpha, beta_next))
+        rounding = torch.finfo(w.dtype).eps * self.matrix_norm
+
+        # The next column (ε, δ, γ) of R in the QR factors of Lanczos's tridiagonal matrix.
+        cos, sin = self.cos, self.sin
+        delta, gamma_bar = cos * self.delta_bar + sin * alpha, sin * self.delta_bar - cos * alpha
+        epsilon_next, self.delta_bar = sin * beta_next, -cos * beta_next
+        slope = math.hypot(gamma_bar, self.delta_bar)  # ‖M(r − Mx)‖/φ
+        if slope < self.least_slope:
+            self.least_slope = slope
+            self.least_squares.copy_(self.x)
+        if slope <= 10 * rounding:  # what remains is in the null space
+            return False
+        gamma = math.hypot(gamma_bar, beta_next)
+        self.cos, self.sin = gamma_bar / gamma, beta_next / gamma
+        d = self.d_before.mul_(-self.epsilon).sub_(self.d, alpha=delta).add_(self.v).div_(gamma)
+        self.d, self.d_before = d, self.d
+        if 10 * rounding * abs(self.cos) * norm(d) > 1:  # the step's own rounding would rival what it removes
+            return False
+        self.x.add_(d, alpha=self.cos * self.phi)
+        self.phi *= self.sin
+        if self.phi <= max(self.goal, rounding * norm(self.x)):
+            return False
+        self.v, self.v_before, self.beta, self.epsilon = w.div_(beta_next), self.v, beta_next, epsilon_next
+        return True
+
+
+@dataclass(eq=False)
+class Minres(State):
+    """Mx = b. The recurrence's residual drifts from the true one, so measure that, and solve again for what remains."""
+
+    b: Tensor
+    b_norm: float
+    tol: float
+    products_left: int
+    x: Tensor
+    r: Tensor
+    r_norm: float
     history: list[float]
-    rounding: float
-    """ε‖M‖‖x‖/‖b‖: about the least residual that a product can show."""
-    is_solvable: bool
+    recurrence: Recurrence | None = None
+    candidates: list[Tensor] = field(default_factory=list)  # for x, from the last recurrence, yet to be measured
+    progress_mark: float = 0.0  # what their residual must beat
+    matrix_norm: float = 0.0
+    stalled: bool = False
+    is_solvable: bool = False
     """The last recurrence met its goal, as it cannot where the matrix is singular."""
 
+    @classmethod
+    def start(cls, b: Tensor, tol: float, max_products: int) -> "Minres":
+        b_norm = norm(b)
+        solve = cls(b, b_norm, tol, max_products, torch.zeros_like(b), b, b_norm, [1.0 if b_norm else 0.0])
+        solve._recur_if_needed()
+        return solve
 
-class Minres:
-    def __init__(self, max_products: int) -> None:
-        self._left = max_products
-        self._matrix_norm = 0.0
-        self._history: list[float] = []
-        self._met_goal = False
+    @property
+    def asked(self) -> Tensor | None:
+        """The vector whose product is wanted next, if any is."""
+        return next(iter(self.candidates), None) if self.recurrence is None else self.recurrence.v
 
-    def solve(self, b: Tensor, tol: float) -> _Iteration[Outcome]:
-        """The recurrence's residual drifts from the true one, so measure that, and solve again for what remains."""
-        x, r = torch.zeros_like(b), b
-        b_norm = r_norm = norm(b)
-        stalled = False
-        self._history.append(1.0 if b_norm else 0.0)
-        while r_norm > tol * b_norm and self._left > 1 and not stalled:
-            # Aiming a little lower leaves room for the drift.
-            corrections = yield from self._corrections(r, r_norm, min(0.9 * tol * b_norm, r_norm / 2), b_norm)
-            x_before, progress_mark = x, 0.9 * r_norm
-            for correction in corrections:
-                candidate = correction.add_(x_before)
-                remainder = b - (yield candidate)
-                self._left -= 1
-                if (remainder_norm := norm(remainder)) < r_norm:
-                    x, r, r_norm = candidate, remainder, remainder_norm
-                self._history.append(r_norm / b_norm)
-                if r_norm <= max(progress_mark / 2, tol * b_norm) or not self._left:
-                    break
-            stalled = r_norm > progress_mark and self._left > 1
-        rounding = torch.finfo(b.dtype).eps * self._matrix_norm * norm(x)
-        return Outcome(x, r_norm / (b_norm or 1.0), stalled, self._history, rounding / (b_norm or 1.0), self._met_goal)
+    @property
+    def residual(self) -> float:
+        return self.r_norm / (self.b_norm or 1.0)
 
-    def _corrections(self, r: Tensor, r_norm: float, goal: float, b_norm: float) -> _Iteration[tuple[Tensor, Tensor]]:
-        """Minimise φ = ‖r − Mx‖ over a growing Krylov space, until φ meets the goal or drowns in rounding.
+    @property
+    def rounding(self) -> float:
+        """ε‖M‖‖x‖/‖b‖: about the least residual that a product can show."""
+        return torch.finfo(self.b.dtype).eps * self.matrix_norm * norm(self.x) / (self.b_norm or 1.0)
 
-        Gives the last iterate, and the nearest to a least-squares solution: past that, a singular M makes x diverge.
-        """
-        eps = torch.finfo(r.dtype).eps
-        x, least_squares, v_before, d, d_before = (torch.zeros_like(r) for _ in range(5))
-        v, phi, least_slope = r / r_norm, r_norm, math.inf
-        beta, cos, sin, delta_bar, epsilon = 0.0, -1.0, 0.0, 0.0, 0.0
-        while self._left > 1:
-            w = (yield v).sub_(v_before, alpha=beta)
-            self._left -= 1
-            self._history.append(phi / b_norm)  # until this product gives a step
-            alpha = dot(v, w)
-            beta_next = norm(w.sub_(v, alpha=alpha))
-            self._matrix_norm = max(self._matrix_norm, math.hypot(beta, alpha, beta_next))
-            rounding = eps * self._matrix_norm
+    def take(self, product: Tensor) -> None:
+        self.products_left -= 1
+        if self.recurrence is None:
+            self._measure(self.candidates.pop(0), product)
+        else:
+            self._recur(self.recurrence, product)
 
-            # The next column (ε, δ, γ) of R in the QR factors of Lanczos's tridiagonal matrix.
-            delta, gamma_bar = cos * delta_bar + sin * alpha, sin * delta_bar - cos * alpha
-            epsilon_next, delta_bar = sin * beta_next, -cos * beta_next
-            slope = math.hypot(gamma_bar, delta_bar)  # ‖M(r − Mx)‖/φ
-            if slope < least_slope:
-                least_slope = slope
-                least_squares.copy_(x)
-            if slope <= 10 * rounding:  # what remains is in the null space
-                break
-            gamma = math.hypot(gamma_bar, beta_next)
-            cos, sin = gamma_bar / gamma, beta_next / gamma
-            d, d_before = d_before.mul_(-epsilon).sub_(d, alpha=delta).add_(v).div_(gamma), d
-            if 10 * rounding * abs(cos) * norm(d) > 1:  # the step's own rounding would rival what it removes
-                break
-            x.add_(d, alpha=cos * phi)
-            phi *= sin
-            self._history[-1] = phi / b_norm
-            if phi <= max(goal, rounding * norm(x)):
-                break
-            v, v_before, beta, epsilon = w.div_(beta_next), v, beta_next, epsilon_next
-        self._met_goal = phi <= goal
-        return x, least_squares
+    def _recur_if_needed(self) -> None:
+        enough = self.tol * self.b_norm
+        if self.r_norm > enough and self.products_left > 1 and not self.stalled:
+            goal = min(0.9 * enough, self.r_norm / 2)  # aiming a little lower leaves room for the drift
+            v_before, d, d_before, x, least_squares = (torch.zeros_like(self.r) for _ in range(5))
+            v = self.r / self.r_norm
+            self.recurrence = Recurrence(
+                v, v_before, d, d_before, x, least_squares, self.r_norm, goal, self.matrix_norm
+            )
+
+    def _recur(self, recurrence: Recurrence, product: Tensor) -> None:
+        goes_on = recurrence.take(product)
+        self.history.append(recurrence.phi / self.b_norm)
+        if not goes_on or self.products_left <= 1:
+            self.matrix_norm, self.is_solvable = recurrence.matrix_norm, recurrence.phi <= recurrence.goal
+            self.candidates = [recurrence.x.add_(self.x), recurrence.least_squares.add_(self.x)]
+            self.recurrence, self.progress_mark = None, 0.9 * self.r_norm
+
+    def _measure(self, candidate: Tensor, product: Tensor) -> None:
+        remainder = self.b - product
+        if (remainder_norm := norm(remainder)) < self.r_norm:
+            self.x, self.r, self.r_norm = candidate, remainder, remainder_norm
+        self.history.append(self.residual)
+        is_good = self.r_norm <= max(self.progress_mark / 2, self.tol * self.b_norm)
+        if is_good or not self.products_left or not self.candidates:
+            self.candidates = []
+            self.stalled = self.r_norm > self.progress_mark and self.products_left > 1
+            self._recur_if_needed()
 
 
-def in_lockstep(iterations: list[_Iteration[Outcome]], products: Products) -> list[Outcome]:
-    outcomes: dict[int, Outcome] = {}
-    answers: dict[int, Tensor | None] = dict.fromkeys(range(len(iterations)))
-    while True:
-        asked: dict[int, Tensor] = {}
-        for at, answer in answers.items():
-            try:
-                asked[at] = next(iterations[at]) if answer is None else iterations[at].send(answer)
-            except StopIteration as finished:
-                outcomes[at] = finished.value
-        if not asked:
-            return [outcomes[at] for at in range(len(iterations))]
-        answers = dict(zip(asked, products(torch.stack(list(asked.values()))), strict=True))
+@dataclass(eq=False)
+class SolveState(State):
+    """Several solves step together, so that they share each pass over the data."""
+
+    solves: list[Minres]
+
+    @property
+    def is_done(self) -> bool:
+        return all(solve.asked is None for solve in self.solves)
+
+    def step(self, products: Products) -> None:
+        asked = {solve: solve.asked for solve in self.solves if solve.asked is not None}
+        for solve, product in zip(asked, products(torch.stack(list(asked.values()))), strict=True):
+            solve.take(product)

@@ -1,7 +1,7 @@
 """What an estimator needs of a matrix, and the count of its products."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -55,9 +55,9 @@ class Products:
         """For `more` products of the same matrix in another precision, which come on top of the most."""
         self.op, self.most = op, max(self.most, self.done + more)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        """The products, in a new tensor that the caller may overwrite."""
-        images = torch.empty_like(rows)
+    def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """The products, in `out` or a new tensor, which the caller may overwrite."""
+        images = torch.empty_like(rows) if out is None else out
         for first in range(0, len(rows), self.rows_in_a_pass):
             taken = slice(first, first + self.rows_in_a_pass)
             images[taken] = self.op.apply(rows[taken]).detach()
@@ -71,6 +71,24 @@ class Products:
             if self._progress is not None:
                 self._progress(self.done, self.most)
         return images
+
+
+class Iteration(Protocol):
+    """A solver's state. It can be saved between any two steps."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def step(self, products: Products, /) -> None: ...
+
+
+_Iteration = TypeVar("_Iteration", bound=Iteration)
+
+
+def finished(iteration: _Iteration, products: Products) -> _Iteration:
+    while not iteration.is_done:
+        iteration.step(products)
+    return iteration
 
 
 def flatten_finite(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:

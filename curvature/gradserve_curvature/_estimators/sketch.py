@@ -3,14 +3,16 @@
 Epperly, Tropp and Webber (2024), "XTrace: making the most of every sample in stochastic trace estimation".
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradserve_curvature._estimators.products import Products, SymmetricOperator, check_count
+from gradserve_curvature._estimators.products import Products, SymmetricOperator, check_count, finished
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import orthonormalise
+from gradserve_curvature._tensors.state import State
 
 
 class Sketch(NamedTuple):
@@ -37,26 +39,74 @@ def planned_products(op: SymmetricOperator, estimator: str, max_products: int) -
     return 2 * probes
 
 
+@dataclass(eq=False)
+class SketchState(State):
+    """First `q` fills with ΩM, which is then factored in place. Then `z` fills with Q·M."""
+
+    probes: Tensor
+    q: Tensor
+    r: Tensor | None = None
+    z: Tensor | None = None
+    filled: int = 0
+
+    @classmethod
+    def start(cls, probes: Tensor) -> "SketchState":
+        return cls(probes, torch.empty_like(probes))
+
+    @property
+    def is_done(self) -> bool:
+        return self.z is not None and self.filled == len(self.z)
+
+    def step(self, products: Products) -> None:
+        rows, images = (self.probes, self.q) if self.z is None else (self.q, self.z)
+        taken = slice(self.filled, self.filled + products.rows_in_a_pass)
+        self.filled += len(products(rows[taken], out=images[taken]))
+        if self.z is None and self.filled == len(rows):
+            self.q, self.r = _factored(self.q)
+            self.z, self.filled = torch.empty_like(self.q), 0
+
+    def sketch(self) -> Sketch:
+        assert self.z is not None and self.r is not None
+        return Sketch(self.q, self.z, self.r, _lost_directions(self.r))
+
+
+@dataclass(eq=False)
+class ColumnsState(State):
+    """The exact diagonal, from one product for each column."""
+
+    diagonal: Tensor
+    filled: int = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.filled == len(self.diagonal)
+
+    def step(self, products: Products) -> None:
+        first, size = self.filled, len(self.diagonal)
+        units = self.diagonal.new_zeros(min(products.rows_in_a_pass, size - first), size)
+        units.diagonal(first).fill_(1)
+        self.diagonal[first : first + len(units)] = products(units).diagonal(first)
+        self.filled += len(units)
+
+
 def sketch(products: Products, probes: Tensor) -> Sketch:
-    q, rank = products(probes), 0
-    r = torch.zeros(len(probes), len(probes), dtype=torch.float64)
-    for i in range(len(probes)):
-        r[i, :rank], length = orthonormalise(q[:rank], q[i])
-        if length:
-            q[rank], r[i, rank] = q[i], length
-            rank += 1
-    q, r = q[:rank], r[:, :rank]
-    return Sketch(q, products(q), r, _lost_directions(r))
+    return finished(SketchState.start(probes), products).sketch()
 
 
 def exact_diagonal(products: Products) -> Tensor:
     op = products.op
-    diagonal = torch.empty(op.size, dtype=op.dtype, device=op.device)
-    for first in range(0, op.size, products.rows_in_a_pass):
-        units = diagonal.new_zeros(min(products.rows_in_a_pass, op.size - first), op.size)
-        units.diagonal(first).fill_(1)
-        diagonal[first : first + len(units)] = products(units).diagonal(first)
-    return diagonal
+    return finished(ColumnsState(torch.empty(op.size, dtype=op.dtype, device=op.device)), products).diagonal
+
+
+def _factored(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Q and R, where R·Q is what `q` held."""
+    r, rank = torch.zeros(len(q), len(q), dtype=torch.float64), 0
+    for i in range(len(q)):
+        r[i, :rank], length = orthonormalise(q[:rank], q[i])
+        if length:
+            q[rank], r[i, rank] = q[i], length
+            rank += 1
+    return q[:rank], r[:, :rank]
 
 
 def _lost_directions(r: Tensor) -> Tensor:

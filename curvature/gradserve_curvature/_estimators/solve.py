@@ -14,9 +14,16 @@ from gradserve_curvature._estimators.convergence import (
     raise_or_warn,
     stopped_by_rounding,
 )
-from gradserve_curvature._estimators.minres import Minres, Outcome, in_lockstep
+from gradserve_curvature._estimators.minres import Minres, SolveState
 from gradserve_curvature._estimators.precision import asked_for_half, can_widen, for_measuring, in_enough_precision
-from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
+from gradserve_curvature._estimators.products import (
+    Products,
+    Progress,
+    SymmetricOperator,
+    check_count,
+    finished,
+    flatten_finite,
+)
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import norm
@@ -73,7 +80,7 @@ def solve_as_it_is(
     make_room(op, asked, fewer, vectors=_VECTORS_OF_MINRES * len(rows))
     products = Products(op, max_products * len(rows), progress)
     goal = tol / 2 if half else tol  # the rest is for rounding
-    outcomes = in_lockstep([Minres(max_products).solve(b, goal) for b in rows], products)
+    outcomes = finished(SolveState([Minres.start(b, goal, max_products) for b in rows]), products).solves
     if any(it.stalled and it.residual > tol for it in outcomes) and can_widen(matrix):
         raise TooCoarse(torch.float64)  # only that can tell a singular matrix from an ill-conditioned one
     x, residuals = torch.stack([it.x for it in outcomes]), [it.residual for it in outcomes]
@@ -98,7 +105,7 @@ def _in_the_form_of(vector: Tree, x: Tensor, op: SymmetricOperator, matrix: Symm
 
 
 def _shortfall(
-    subject: str, outcome: Outcome, residual: float, tol: float, products: Products, half: torch.dtype | None
+    subject: str, outcome: Minres, residual: float, tol: float, products: Products, half: torch.dtype | None
 ) -> ConvergenceError:
     dtype = products.op.dtype
     if half and (outcome.stalled or outcome.residual <= tol):

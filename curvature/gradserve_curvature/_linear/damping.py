@@ -12,9 +12,14 @@ from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import leaves, map_leaves
 
 
+def plus_damping(product: Tensor, vector: Tensor, damping: float) -> Tensor:
+    wide = widened(product)
+    return torch.add(wide, vector.to(wide), alpha=damping)
+
+
 def damped(result: Derivative, rule: Vectors, damping: float) -> Derivative:
     def damp(product: Tensor, vector: Tensor) -> Tensor:
-        return torch.add(widened(product), vector.to(product.device), alpha=damping).to(product.dtype)
+        return plus_damping(product, vector, damping).to(product.dtype)
 
     if rule.vector is not None:
         pairs = zip(result.params.items(), rule.vector, strict=True)

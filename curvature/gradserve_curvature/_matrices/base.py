@@ -12,21 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import DataError, ModelError
-from gradserve_curvature._estimators.precision import Widenable, in_enough_precision
-from gradserve_curvature._estimators.real_form import real_form
-from gradserve_curvature._linear.damping import damped
+from gradserve_curvature._estimators.precision import Widenable
+from gradserve_curvature._linear.damping import damped, plus_damping
 from gradserve_curvature._linear.product import LinearMap, Product
 from gradserve_curvature._linear.rounding import RoundingWatch
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._loss.own import LossFunction
 from gradserve_curvature._matrices.kept import KeepingSweep, KeptGraphs
+from gradserve_curvature._matrices.scipy_form import as_linear_operator
 from gradserve_curvature._matrices.snapshot import weights_of
 from gradserve_curvature._rules import second_order_rules
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.pieces import ProvenCuts, sweep
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.widening import Widening
-from gradserve_curvature._tensors.dtypes import dtype_name, is_narrower
+from gradserve_curvature._tensors.dtypes import is_narrower
 from gradserve_curvature._tensors.finite import have_a_finite_sum
 from gradserve_curvature._tensors.parameters import split_flat, split_vector
 from gradserve_curvature._tensors.trees import Tree
@@ -157,10 +157,7 @@ class Curvature(Widenable):
     def flatten(self, vector: Tree) -> Tensor:
         """A mapping, a list in order or a flat tensor, with shape (size,), or (k, size) for a stack of k."""
         self._require_only_parameters()
-        parts, stack = split_vector(vector, self.parameters, self.dtype)
-        axes, device = () if stack is None else (stack,), self.device
-        pairs = zip(parts, self.parameters.values(), strict=True)
-        return torch.cat([part.reshape(*axes, it.numel()).to(device) for part, it in pairs], -1)
+        return self._joined(*split_vector(vector, self.parameters, self.dtype))
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """The last axis, cut up by parameter name."""
@@ -171,8 +168,8 @@ class Curvature(Widenable):
         """The product with each row, from (k, size) to (k, size)."""
         self._require_only_parameters()
         with self._own_weights():
-            product = self._multiply_kept(rows) if self._can_skip_the_data() else None
-            product = self.flatten(self._sweep(rows, None, None).params) if product is None else product
+            kept = self._from_kept(rows, joined=True)
+            product = self.flatten(self._from_data(rows, None, None).params) if kept is None else kept[0]
         self._rounding.check(product.dtype.to_real(), can_start_again=self.can_read_again)
         return product
 
@@ -199,21 +196,12 @@ class Curvature(Widenable):
                 "Give vector for the parameters, input_vector for the input, and either or both with wrt='both'.",
             )
         with self._own_weights():
-            return self._product(vector, input_vector, progress)
-
-    def _product(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
-        if self._can_skip_the_data() and progress is None:
-            parts, stack = split_vector(vector, self.parameters)
-            params = self._multiply_kept_parts(parts) if stack is None and not self.damping else None
-            if params is None and (product := self._multiply_kept(self.flatten(vector))) is not None:
-                params = list(self.unflatten(product).values())
-            if params is not None:
-                named = {
-                    name: part.to(it).contiguous()
-                    for (name, it), part in zip(self.parameters.items(), params, strict=True)
-                }
-                return Derivative(self.loss or 0.0, self.loss_weight, named)
-        return self._sweep(vector, input_vector, progress)
+            kept = self._from_kept(vector) if progress is None else None
+            if kept is None:
+                return self._from_data(vector, input_vector, progress)
+        parts = zip(self.parameters.items(), kept, strict=True)
+        params = {name: part.to(parameter).contiguous() for (name, parameter), part in parts}
+        return Derivative(self.loss or 0.0, self.loss_weight, params)
 
     def release(self) -> None:
         """Free the kept graphs now. The next product builds them again."""
@@ -226,15 +214,8 @@ class Curvature(Widenable):
 
         Its products are computed in float32 at least, unless the matrix was given a `dtype`.
         """
-        from scipy.sparse.linalg import LinearOperator
-
-        def times(columns: Any) -> Any:
-            rows = torch.tensor(columns.reshape(size, -1).T.copy())
-            return in_enough_precision(self, lambda matrix: real_form(matrix).apply(rows)).cpu().numpy().T
-
         self._require_only_parameters()
-        size, dtype = real_form(self).size, dtype_name(self.dtype.to_real())
-        return LinearOperator((size, size), times, rmatvec=times, matmat=times, rmatmat=times, dtype=dtype)
+        return as_linear_operator(self)
 
     def _own_weights(self) -> AbstractContextManager[None]:
         return nullcontext() if self._widening is None else self._with_copies(self._widening)
@@ -253,47 +234,41 @@ class Curvature(Widenable):
         present = dict(self.of.model.named_parameters())
         return {name: present.get(name, it) for name, it in self.parameters.items()}
 
-    def _can_skip_the_data(self) -> bool:
-        """Every product starts here, so that none uses a stale graph."""
+    def _from_kept(self, vector: Tree, *, joined: bool = False) -> list[Tensor] | None:
+        """The product from kept graphs alone, for each parameter or `joined` into one flat tensor.
+
+        None if the data is needed, or if anything is amiss, which a pass over the data then explains.
+        """
         if self._kept is None:
-            return False
+            return None
         with self._widening or nullcontext():  # as when the snapshot was taken, or it would see other tensors
             self._kept.release_if_stale()
-        return self._kept.is_self_contained
-
-    def _multiply_kept_parts(self, vector: list[Tensor]) -> list[Tensor] | None:
-        """As `_multiply_kept`, for one vector, with no copy to or from the flat form."""
-        assert self._kept is not None
-        terms = self._kept.multiply(vector, self.loss_weight or 1.0)
-        parts = [torch.zeros_like(it) if term is None else term for term, it in zip(terms, vector, strict=True)]
-        if not have_a_finite_sum(parts):
+        if not self._kept.is_self_contained:
             return None
-        self.products += 1
-        return parts
-
-    def _multiply_kept(self, rows: Tensor) -> Tensor | None:
-        """The short way. None if anything is amiss, which a sweep then explains."""
-        if self._kept is None or rows.layout is not torch.strided or not (rows.is_floating_point() and rows.numel()):
+        parts, stack = split_vector(vector, self.parameters)
+        if stack == 0:
             return None
-        rows, parameters = rows.detach(), self.parameters.values()
-        product = torch.empty(rows.shape, dtype=self.dtype, device=self.device)
-        for row, out in zip(torch.atleast_2d(rows), torch.atleast_2d(product), strict=True):
-            if row.ndim > 1:
-                return None
-            vector = [part.to(it) for part, it in zip(split_flat(row, self.parameters), parameters, strict=True)]
-            terms = self._kept.multiply(vector, self.loss_weight or 1.0)
-            for part, term in zip(split_flat(out, self.parameters), terms, strict=True):
-                part.zero_() if term is None else part.copy_(term)
+        products = self._kept.multiply(parts, stack, self.loss_weight or 1.0)
+        if joined:
+            parts, products = [vector.detach()], [self._joined(products, stack).to(self.dtype)]
         if self.damping:
-            product.add_(rows.to(product), alpha=self.damping)
-        if not have_a_finite_sum([product]):
+            products = [plus_damping(*pair, self.damping) for pair in zip(products, parts, strict=True)]
+        if not have_a_finite_sum(products):
             return None
-        self.products += len(rows) if rows.ndim == 2 else 1
-        return product
+        self.products += stack or 1
+        return products
 
-    def _sweep(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+    def _joined(self, parts: list[Tensor], stack: int | None) -> Tensor:
+        axes, device = () if stack is None else (stack,), self.device
+        pairs = zip(parts, self.parameters.values(), strict=True)
+        return torch.cat([part.reshape(*axes, parameter.numel()).to(device) for part, parameter in pairs], -1)
+
+    def _from_data(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+        present = self._present()
+        if any(present[name] is not parameter for name, parameter in self.parameters.items()):
+            self.of = self.of.variant(parameters=present)
+            self._kept = self._kept and KeptGraphs(self.of, self._memory_budget, self.device)
         of, kept, rules = self.of, self._kept, second_order_rules if self.tuned else None
-        of.parameters.update(self._present())
         if self._widening is not None:
             rules = self._widening.within(rules)
         self._wide = None

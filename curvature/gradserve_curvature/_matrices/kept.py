@@ -1,6 +1,6 @@
 """The first batches' linearisations, kept between products while a budget of memory allows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from gradserve_curvature._sweep.step import Around
 from gradserve_curvature._sweep.sweep import Sweep, track_parameters
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.free_memory import free_memory
-from gradserve_curvature._tensors.randomness import generator_rewind, reseed
+from gradserve_curvature._tensors.randomness import generator_rewind
 from gradserve_curvature._tensors.sums import WeightedSums
 from gradserve_curvature._tensors.trees import Tree
 
@@ -97,15 +97,22 @@ class KeptGraphs:
         del self.batches[index:]
         self._room = 0
 
-    def multiply(self, vector: Sequence[Tensor], divisor: float) -> list[Tensor | None]:
-        """The product with one vector, if `is_self_contained`."""
-        sums = WeightedSums(len(vector))
+    def multiply(self, parts: list[Tensor], stack: int | None, divisor: float) -> list[Tensor]:
+        """The product with a vector, or with each of a stack of them, if `is_self_contained`."""
         with ExitStack() as undo:
             track_parameters(undo, self._of)
             use_exact_kernels(undo, (), self._of.device, order=1)
-            for batch in self.batches:
-                sums.add(batch.matrix(vector), batch.scale)
-            return sums.divided_by(divisor)
+            if stack is None:
+                return self._times(parts, divisor)
+            products = [self._times([part[row] for part in parts], divisor) for row in range(stack)]
+        return [column[0][None] if stack == 1 else torch.stack(column) for column in zip(*products, strict=True)]
+
+    def _times(self, vector: list[Tensor], divisor: float) -> list[Tensor]:
+        sums = WeightedSums()
+        for batch in self.batches:
+            sums.add(batch.matrix(vector), batch.scale)
+        totals = zip(sums.divided_by(divisor, len(vector)), vector, strict=True)
+        return [torch.zeros_like(part) if total is None else total for total, part in totals]
 
 
 class KeepingSweep(Sweep):
@@ -123,50 +130,46 @@ class KeepingSweep(Sweep):
             result = super().run(progress)
             if self._scratch_buffers.weights_were_written:  # the graphs refer to weights that have been put back
                 self._kept.drop_from(0)
-            self._kept.is_complete = len(self._kept.batches) == self._done
+            self._kept.is_complete = len(self._kept.batches) == self.totals.batches
         return result
 
     def _batches(self) -> Iterator[Tree]:
         return iter([None] * len(self._kept.batches)) if self._kept.is_complete else super()._batches()
 
-    def _add(self, sent: Tree) -> None:
+    def _add(self, sent: Tree, index: int) -> None:
         kept = self._kept
-        if self._done < len(kept.batches) and not kept.is_complete:
-            # Had a loader dealt its samples anew, old batches beside new ones would count some twice.
-            is_same = fingerprint(sent) == kept.batches[self._done].fingerprint
-            if not is_same:
-                kept.drop_from(self._done)
-        self.ran_last_batch = self._done >= len(kept.batches)
+        # Had a loader dealt its samples anew, old batches beside new ones would count some twice.
+        if index < len(kept.batches) and not kept.is_complete and fingerprint(sent) != kept.batches[index].fingerprint:
+            kept.drop_from(index)
+        self.ran_last_batch = index >= len(kept.batches)
         if not self.ran_last_batch:
-            self._add_kept(kept.batches[self._done])
+            self._add_kept(kept.batches[index], index)
         elif kept.has_room:
-            self._add_and_offer(sent)
+            self._add_and_offer(sent, index)
         else:
-            super()._add(sent)
+            super()._add(sent, index)
 
-    def _add_kept(self, batch: KeptBatch) -> None:
+    def _add_kept(self, batch: KeptBatch, index: int) -> None:
         if not batch.is_self_contained:  # a checkpoint, for one, runs its layers again
             self._scratch_buffers.reset()
-            reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)
-        self._add_product(batch.matrix, batch.scale, batch.loss, batch.weight)
+            self._of.reseed(index)
+        self.totals.add(self._terms(batch.matrix, index), batch.scale, batch.loss, batch.weight)
         if batch.rewind is not None:
             batch.rewind()
 
-    def _add_and_offer(self, sent: Tree) -> None:
+    def _add_and_offer(self, sent: Tree, index: int) -> None:
         of = self._of
-        if self._done:
+        if index:
             self._scratch_buffers.reset()
-        step, loss, weight = self._step(sent, *self._start(sent))
+        step, loss, weight = self._step(sent, index, *self._start(sent, index))
         matrix = self._product.linearise(replace(step, retain_graph=True))
-        self._add_product(matrix, step.scale, loss, weight)
+        self.totals.add(self._terms(matrix, index), step.scale, loss, weight)
         # After a product, in which a graph may have cached more. The scratch buffers are the graph's alone.
         held = footprint(matrix, [of, self, self._owner, *of.model.parameters()])
         rewind = None if isinstance(of.batches, list | tuple) else generator_rewind(of.device)
         self._kept.offer(KeptBatch(matrix, step.scale, loss, weight, *held, fingerprint(sent), rewind))
 
-    def _add_product(self, matrix: LinearMap, scale: float, loss: float, weight: float) -> None:
+    def _terms(self, matrix: LinearMap, index: int) -> list[Tensor | None]:
         terms = self._product.multiply(matrix, list(self._of.parameters.values()))
-        check_finite(self._rule.title, self._of.parameters, terms, self._done)
-        self._sums.add(terms, scale)
-        self._loss += loss
-        self._weight += weight
+        check_finite(self._rule.title, self._of.parameters, terms, index)
+        return terms

@@ -18,7 +18,6 @@ from gradserve_curvature._sweep.step import Around, Step
 from gradserve_curvature._sweep.sweep import batches_of, prepare_pass
 from gradserve_curvature._tensors.finite import explain, is_finite_or_masked
 from gradserve_curvature._tensors.parameters import select
-from gradserve_curvature._tensors.randomness import reseed
 from gradserve_curvature._tensors.trees import Tree, describe, labelled, leaves, map_leaves
 
 Buffers = dict[str, Tensor] | None  # in train mode, as a training loop over the batches would leave them
@@ -74,7 +73,7 @@ class DataOutput(Setting):
 
 def forward(of: DataOutput, on_batch: OnBatch) -> Buffers:
     """One pass over the data, which gives `on_batch` each batch's output. The model is left as it was."""
-    return OutputSweep(of, order=1).run(lambda step, _: BatchOutput(step.output), on_batch)
+    return OutputSweep(of, order=1).run(lambda step: BatchOutput(step.output), on_batch)
 
 
 class OutputSweep:
@@ -87,14 +86,14 @@ class OutputSweep:
         self._tracks_input = by_input or of.track_input
         self._reader, self._modules = of.reader, list(of.model.modules())
 
-    def run(self, rule: Callable[[Step, int], BatchOutput], on_batch: OnBatch) -> Buffers:
-        """`rule` is given each batch's step, whose `loss` only leads to the graphs of all outputs, and its number."""
+    def run(self, rule: Callable[[Step], BatchOutput], on_batch: OnBatch) -> Buffers:
+        """`rule` is given each batch's step, whose `loss` only leads to the graphs of all outputs."""
         with ExitStack() as undo:
             prepare_pass(undo, self._of, ScratchBuffers(self._modules), self._modules, self._order)
             index = None
             for index, sent in enumerate(batches_of(self._of)):
                 try:
-                    on_batch(_detached(rule(self._step(sent, index), index)))
+                    on_batch(_detached(rule(self._step(sent, index))))
                 except DataError as error:
                     error.in_batch(index)
                     raise
@@ -123,11 +122,11 @@ class OutputSweep:
             raise explain(f"Batch {index} gives NaN or +inf in {listed(faulty)}", index, given, self._of.model, rerun)
         tracked = [it for it in parts.values() if it.requires_grad]
         root = sum((it.flatten()[:0].sum().real.cpu() for it in tracked), torch.zeros((), device="cpu"))
-        return Step(root, [*self._of.parameters.values(), *inputs.values()], inputs, rerun, 1.0, batch, output)
+        return Step(index, root, [*self._of.parameters.values(), *inputs.values()], inputs, rerun, 1.0, batch, output)
 
     def _start(self, sent: Tree, index: int) -> tuple[Batch, dict[str, Tensor]]:
         batch = self._reader.read(sent, None)
-        reseed(self._of.device, self._of.seed, self._of.first_batch + index)
+        self._of.reseed(index)
         inputs = track_input(batch) if self._tracks_input else {}
         return batch, inputs if self._by_input else {}
 

@@ -23,7 +23,6 @@ from gradserve_curvature._sweep.full_size import refuse_if_size_matters
 from gradserve_curvature._sweep.step import Around, Rule, Step
 from gradserve_curvature._sweep.sweep import Sweep
 from gradserve_curvature._tensors.forks import with_tensors
-from gradserve_curvature._tensors.randomness import reseed
 from gradserve_curvature._tensors.trees import Tree, leaves
 
 # By the batch's number: its shapes, and the cut that its trials allowed.
@@ -42,40 +41,40 @@ class PiecewiseSweep(Sweep):
         super().__init__(of, rule, around_forward)
         self._proven = proven
 
-    def _add(self, sent: Tree) -> None:
-        if self._rule.order > 1 and self._done:
+    def _add(self, sent: Tree, index: int) -> None:
+        if self._rule.order > 1 and index:
             self._scratch_buffers.reset()
         if count_samples(sent) < 2:
-            self._add_pieces(sent, None)
+            self._add_pieces(sent, index, None)
             return
         refuse_known_layers(self._of.model)
         with no_traces(self._of.model):
             shapes = [(path, tensor.shape) for path, tensor in leaves(sent)]
-            known_shapes, cut = self._proven.get(self._done, (None, None))
+            known_shapes, cut = self._proven.get(index, (None, None))
             if known_shapes == shapes:
-                self._add_pieces(sent, cut)
+                self._add_pieces(sent, index, cut)
             else:
-                self._proven[self._done] = shapes, self._prove_and_add(sent)
+                self._proven[index] = shapes, self._prove_and_add(sent, index)
 
-    def _prove_and_add(self, sent: Tree) -> Cut | None:
+    def _prove_and_add(self, sent: Tree, index: int) -> Cut | None:
         of, count = self._of, self._of.pieces.count
         self._refuse_own_loss(sent)
         dtypes = [it.dtype for it in of.model.parameters()]
         tolerance = Tolerance.of([of.dtype, of.autocast, *dtypes] if of.dtype else [it.dtype for _, it in leaves(sent)])
         with no_traces(of.model):
-            cut = find_cut(sent, count, partial(self._try, sent), tolerance)
+            cut = find_cut(sent, count, partial(self._try, sent, index), tolerance)
         if cut is None:
-            self._add_pieces(sent, None)
+            self._add_pieces(sent, index, None)
             return None
         piece = cut.pieces(count)[-1]
         run_piece, run_whole = (partial(self._run_model, it) for it in (cut.take(sent, piece), sent))
         refuse_if_size_matters(of.model, run_piece, run_whole, cut.samples / len(piece))
         if isinstance(self._batch_loss, FunctionLoss):
-            self._prove_on_joined_outputs(self._batch_loss, sent, cut, tolerance)
+            self._prove_on_joined_outputs(self._batch_loss, sent, index, cut, tolerance)
         # The trial saw only a few samples. A second cut tries them all, at about the real size, for a forward pass.
-        dealt = [self._loss_of(cut.take(sent, chosen)) for chosen in cut.dealt(count + 1)]
-        if not tolerance.same_loss(self._add_pieces(sent, cut), dealt):
-            raise UnsplittableError(f"the loss of batch {self._done} depends on which samples share a piece")
+        dealt = [self._loss_of(cut.take(sent, chosen), index) for chosen in cut.dealt(count + 1)]
+        if not tolerance.same_loss(self._add_pieces(sent, index, cut), dealt):
+            raise UnsplittableError(f"the loss of batch {index} depends on which samples share a piece")
         return cut
 
     def _refuse_own_loss(self, sent: Tree) -> None:
@@ -96,13 +95,15 @@ class PiecewiseSweep(Sweep):
         with loss.reader.running():
             loss.reader.model(*args, **kwargs)
 
-    def _prove_on_joined_outputs(self, loss: FunctionLoss, sent: Tree, cut: Cut, tolerance: Tolerance) -> None:
+    def _prove_on_joined_outputs(
+        self, loss: FunctionLoss, sent: Tree, index: int, cut: Cut, tolerance: Tolerance
+    ) -> None:
         """A loss may mix samples only in a large batch, as one of the 2,048 hardest does. So it gets the whole."""
         pieces = cut.pieces(self._of.pieces.count)
         apart = []
         for chosen in pieces:
-            with self._drawing_nothing():
-                batch = self._start(cut.take(sent, chosen))[0]
+            with self._drawing_nothing(index):
+                batch = self._start(cut.take(sent, chosen), index)[0]
                 output = with_tensors(lambda it: it.detach().requires_grad_(it.requires_grad), loss.output_of(batch))
             apart.append(loss.on_rows(output, batch.target, len(chosen)))
         joined = apart[0]
@@ -118,8 +119,8 @@ class PiecewiseSweep(Sweep):
         if not adds_up:
             raise UnsplittableError("the loss of a batch's outputs together is not the sum of its pieces' losses")
 
-    def _step(self, sent: Tree, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
-        step, loss, weight = super()._step(sent, batch, inputs)
+    def _step(self, sent: Tree, index: int, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
+        step, loss, weight = super()._step(sent, index, batch, inputs)
         if isinstance(self._batch_loss, ModelLoss):
             terms = reductions_in(step.loss, length_of(batch))
             is_plain = all(term.count == weight or (term.is_sum and term.is_certain) for term in terms)
@@ -127,26 +128,28 @@ class PiecewiseSweep(Sweep):
                 raise UnsplittableError("the model's own loss is not just that of each of its labels")
         return step, loss, weight
 
-    def _add_pieces(self, sent: Tree, cut: Cut | None) -> list[tuple[float, float]]:
+    def _add_pieces(self, sent: Tree, index: int, cut: Cut | None) -> list[tuple[float, float]]:
         if cut is None:
-            return [self._add_piece(sent, None, is_first=True, is_last=True)]
+            return [self._add_piece(sent, index, None, is_first=True, is_last=True)]
         losses = []
         for chosen in cut.pieces(self._of.pieces.count):
-            with self._drawing_nothing():
+            with self._drawing_nothing(index):
                 piece = cut.take(sent, chosen)
                 losses.append(
-                    self._add_piece(piece, cut, is_first=not chosen.start, is_last=chosen.stop == cut.samples)
+                    self._add_piece(piece, index, cut, is_first=not chosen.start, is_last=chosen.stop == cut.samples)
                 )
         return losses
 
-    def _add_piece(self, piece: Tree, cut: Cut | None, *, is_first: bool, is_last: bool) -> tuple[float, float]:
+    def _add_piece(
+        self, piece: Tree, index: int, cut: Cut | None, *, is_first: bool, is_last: bool
+    ) -> tuple[float, float]:
         pieces = self._of.pieces
-        batch, inputs = self._start(piece)
+        batch, inputs = self._start(piece, index)
         whole = frozenset[str]() if cut is None else cut.whole_inputs(batch)
         if inputs:
-            self._inputs.expect(batch, inputs)
+            self.totals.inputs.expect(batch, inputs)
         with self._first_output() as outputs:
-            step, loss, weight = self._step(piece, batch, inputs)
+            step, loss, weight = self._step(piece, index, batch, inputs)
         terms = self._derivatives(step if is_last else replace(step, recurring=whole))
         self._accumulate(step, terms, loss, weight, frozenset() if is_first else whole)
         if pieces.on_output is not None and outputs:
@@ -155,13 +158,13 @@ class PiecewiseSweep(Sweep):
             pieces.after_each()
         return loss, weight
 
-    def _try(self, sent: Tree, cut: Cut, chosen: range) -> Share:
+    def _try(self, sent: Tree, index: int, cut: Cut, chosen: range) -> Share:
         piece = cut.take(sent, chosen)
-        with self._drawing_nothing():
-            batch, inputs = self._start(piece)
+        with self._drawing_nothing(index):
+            batch, inputs = self._start(piece, index)
             whole = cut.whole_inputs(batch)
             with self._first_output() as outputs:
-                step, loss, weight = self._step(piece, batch, inputs)
+                step, loss, weight = self._step(piece, index, batch, inputs)
             terms = self._derivatives(replace(step, is_trial=True))
         count = len(self._of.parameters)
         by_input = dict(zip(inputs, terms[count:], strict=True))
@@ -175,15 +178,15 @@ class PiecewiseSweep(Sweep):
             axis=0 if self._rule.stack is None else 1,
         )
 
-    def _loss_of(self, piece: Tree) -> tuple[float, float]:
+    def _loss_of(self, piece: Tree, index: int) -> tuple[float, float]:
         # With a graph, since without one torch's transformers take a path that gives other values at padding.
-        with self._drawing_nothing():
-            term = self._batch_loss(self._start(piece)[0])
+        with self._drawing_nothing(index):
+            term = self._batch_loss(self._start(piece, index)[0])
         return term.scale * term.value.item(), term.weight
 
     @contextmanager
-    def _drawing_nothing(self) -> Iterator[None]:
-        reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)  # as `_start` will
+    def _drawing_nothing(self, index: int) -> Iterator[None]:
+        self._of.reseed(index)  # as `_start` will
         with no_draws(self._of.device):
             yield
 

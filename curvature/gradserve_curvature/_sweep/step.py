@@ -18,6 +18,7 @@ Around = Callable[[], AbstractContextManager[object]]
 class Step:
     """One batch's loss, with its graph."""
 
+    index: int  # of the batch in the data, which seeds its random numbers
     loss: Tensor
     variables: list[Tensor]  # the chosen parameters, then `inputs`
     inputs: dict[str, Tensor]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from gradserve_curvature._autograd.graphs import refuse_if_underivable
 from gradserve_curvature._autograd.kernels import use_exact_kernels
 from gradserve_curvature._data.batches import Batch
-from gradserve_curvature._data.inputs import JoinedInputs, track_input
+from gradserve_curvature._data.inputs import track_input
 from gradserve_curvature._data.setting import Setting
-from gradserve_curvature._errors import DataError, listed, warn
+from gradserve_curvature._errors import DataError
 from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.step import Around, Rule, Step
+from gradserve_curvature._sweep.totals import Totals
 from gradserve_curvature._tensors.finite import check_finite, explain_loss
 from gradserve_curvature._tensors.randomness import generators_kept, keep_loader_generators, reseed
-from gradserve_curvature._tensors.sums import WeightedSums
-from gradserve_curvature._tensors.trees import Tree, map_leaves
+from gradserve_curvature._tensors.trees import Tree, labelled, map_leaves
 
 
 class Sweep:
@@ -34,78 +34,74 @@ class Sweep:
         self._of, self._rule, self._batch_loss = of, rule, of.batch_loss()
         self._modules = list(of.model.modules())
         self._scratch_buffers = ScratchBuffers(self._modules)
-        self._sums = WeightedSums(len(of.parameters))
-        self._inputs = JoinedInputs()
-        self._loss = self._weight = 0.0
-        self._done = 0
         self._audit = FunctionAudit()
+        self.totals = Totals()
 
     def run(self, progress: Progress | None) -> Derivative:
-        with ExitStack() as undo:
-            self._prepare(undo)
-            for sent in self._batches():
-                try:
-                    self._add(sent)
-                except DataError as error:
-                    error.in_batch(self._done)
-                    raise
-                self._done += 1
-                if progress is not None:
-                    progress(self._done)
-            trains = self._rule.order == 1 and any(module.training for module in self._modules)
-            return self._result({name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None)
+        buffers = self.add_batches(progress)
+        return self.totals.result(self._of, self._rule.title, buffers)
 
-    def _prepare(self, undo: ExitStack) -> None:
-        prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
+    def add_batches(self, progress: Progress | None) -> dict[str, Tensor] | None:
+        """Add each batch to `totals`. Gives the buffers, if the pass moved them as training would."""
+        totals = self.totals
+        with ExitStack() as undo:
+            prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
+            for index, sent in enumerate(self._batches()):
+                try:
+                    self._add(sent, index)
+                except DataError as error:
+                    error.in_batch(index)
+                    raise
+                totals.batches += 1
+                totals.is_mean, totals.stack = self._batch_loss.is_mean, self._rule.stack
+                if progress is not None:
+                    progress(index + 1)
+            trains = self._rule.order == 1 and any(module.training for module in self._modules)
+            return {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else None
 
     def _batches(self) -> Iterator[Tree]:
         return batches_of(self._of)
 
-    def _add(self, sent: Tree) -> None:
-        if self._rule.order > 1 and self._done:
+    def _add(self, sent: Tree, index: int) -> None:
+        if self._rule.order > 1 and index:
             self._scratch_buffers.reset()
-        batch, inputs = self._start(sent)
+        batch, inputs = self._start(sent, index)
         if inputs:
-            self._inputs.expect(batch, inputs)
-        step, loss, weight = self._step(sent, batch, inputs)
+            self.totals.inputs.expect(batch, inputs)
+        step, loss, weight = self._step(sent, index, batch, inputs)
         self._accumulate(step, self._derivatives(step), loss, weight)
 
-    def _start(self, sent: Tree) -> tuple[Batch, dict[str, Tensor]]:
+    def _start(self, sent: Tree, index: int) -> tuple[Batch, dict[str, Tensor]]:
         batch = self._batch_loss.read(sent)
-        reseed(self._of.device, self._of.seed, self._of.first_batch + self._done)
+        self._of.reseed(index)
         return batch, {} if self._of.wrt == "params" else track_input(batch)
 
-    def _step(self, sent: Tree, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
+    def _step(self, sent: Tree, index: int, batch: Batch, inputs: dict[str, Tensor]) -> tuple[Step, float, float]:
         """The forward pass, and what it adds to the sum of the losses and to that of their weights."""
         of = self._of
 
         def rerun() -> object:
             with ScratchBuffers(self._modules):
-                return of.batch_loss()(self._start(sent)[0])
+                return of.batch_loss()(self._start(sent, index)[0])
 
         take_inner_derivatives()  # those of the last batch's backward pass
-        if self._around_forward is None:
+        with nullcontext() if self._around_forward is None else self._around_forward():
             term = self._batch_loss(batch)
-        else:
-            with self._around_forward():
-                term = self._batch_loss(batch)
         value = term.value.item()
         if not math.isfinite(value):
-            raise explain_loss(value, self._done, sent, of.model, rerun)
-        variables, output = (
-            [*of.parameters.values(), *inputs.values()],
-            term.output if self._rule.reads_output else None,
-        )
-        step = Step(term.value, variables, inputs, rerun, term.scale, batch, output, moved=partial(self._moved, sent))
+            raise explain_loss(value, index, sent, of.model, rerun)
+        variables, moved = [*of.parameters.values(), *inputs.values()], partial(self._moved, sent, index)
+        output = term.output if self._rule.reads_output else None
+        step = Step(index, term.value, variables, inputs, rerun, term.scale, batch, output, moved=moved)
         if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
             self._audit.check_inner(step)
         return step, term.scale * value, term.weight
 
     @contextmanager
-    def _moved(self, sent: Tree, shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    def _moved(self, sent: Tree, index: int, shifts: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
         of = self._of
         with ScratchBuffers(self._modules), ExitStack() as back:
-            batch, inputs = self._start(sent)
+            batch, inputs = self._start(sent, index)
             _move_input(batch, inputs, shifts[len(of.parameters) :])
             for parameter, shift in zip(of.parameters.values(), shifts, strict=False):
                 back.callback(setattr, parameter, "data", parameter.data)
@@ -114,47 +110,15 @@ class Sweep:
 
     def _derivatives(self, step: Step) -> list[Tensor | None]:
         terms = self._rule(step)
-        check_finite(self._rule.title, [*self._of.parameters, *map(_input_name, step.inputs)], terms, self._done)
+        check_finite(self._rule.title, [*self._of.parameters, *labelled("input", step.inputs)], terms, step.index)
         return terms
 
     def _accumulate(
         self, step: Step, terms: list[Tensor | None], loss: float, weight: float, repeated: frozenset[str] = frozenset()
     ) -> None:
         count = len(self._of.parameters)
-        self._sums.add(terms[:count], step.scale)
-        self._inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
-        self._loss += loss
-        self._weight += weight
-
-    def _result(self, buffers: dict[str, Tensor] | None) -> Derivative:
-        if not self._done:
-            raise DataError(
-                "The data has no batches.", "Give a list or a DataLoader: a generator is spent after one pass."
-            )
-        weight = self._weight if self._batch_loss.is_mean else None
-        if weight == 0:
-            raise DataError(
-                "The loss is a mean over nothing: every batch is empty, has only ignored labels, or weighs 0.",
-                "Check the targets against ignore_index, the class weights and batch_weight.",
-                loss_weight=0,
-            )
-        divisor, stack = weight or 1.0, () if self._rule.stack is None else (self._rule.stack,)
-        params, unreached = {}, []
-        for (name, parameter), total in zip(self._of.parameters.items(), self._sums.divided_by(divisor), strict=True):
-            if total is None and name in self._of.optional:
-                continue
-            if total is None:
-                unreached.append(name)
-                total = parameter.new_zeros((*stack, *parameter.shape))
-            params[name] = total.to(parameter.dtype).contiguous()
-        inputs = self._inputs.divided_by(divisor)
-        if self._done > 1 or self._of.pieces.count > 1:  # a sum of finite terms may overflow
-            check_finite(self._rule.title, [*params, *map(_input_name, inputs)], [*params.values(), *inputs.values()])
-        unreached += [_input_name(path) for path in inputs if path not in self._inputs.reached]
-        if unreached:
-            warn("unreached", f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.")
-        loss, nested = self._loss / divisor, self._inputs.nested(inputs)
-        return Derivative(loss, weight, params, nested, buffers, self._rule.stack, unreached)
+        self.totals.add(terms[:count], step.scale, loss, weight)
+        self.totals.inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
 
 
 def prepare_pass(undo: ExitStack, of: Setting, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:
@@ -195,7 +159,3 @@ def _refuse_if_underivable(_: object, error: BaseException | None, __: object) -
     """The user's own code may be the one that asks torch for a derivative that it lacks."""
     if isinstance(error, RuntimeError):
         refuse_if_underivable(error)
-
-
-def _input_name(path: str) -> str:
-    return f"input/{path}" if path else "input"

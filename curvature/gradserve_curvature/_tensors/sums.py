@@ -1,11 +1,13 @@
 """Weighted sums over batches, in at least single precision."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradserve_curvature._tensors.state import State
 from gradserve_curvature._torch_internals import is_zeros_shorthand
 
 
@@ -25,34 +27,43 @@ def read_together(scalars: Sequence[Tensor]) -> list[Any]:
     return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
 
 
-class WeightedSums:
-    """Σᵢ scaleᵢ·termᵢ for several tensors at once, where None stands for zeros.
+@dataclass(eq=False)
+class WeightedSums(State):
+    """Σᵢ scaleᵢ·termᵢ = unit·sums, for several tensors at once, where None stands for zeros.
 
-    Scales count relative to the first, so that a single batch costs no arithmetic and no copy.
+    The unit is the first scale, so that a single batch costs no arithmetic and no copy.
     """
 
-    def __init__(self, count: int) -> None:
-        self._sums: list[Tensor | None] = [None] * count
-        self._owned = [False] * count  # autograd may return one tensor twice, or one of the caller's
-        self._unit = 0.0
+    sums: dict[int, Tensor] = field(default_factory=dict)  # by position
+    unit: float = 0.0
+    owned: set[int] = field(default_factory=set)  # autograd may return one tensor twice, or one of the caller's
 
     def add(self, terms: Sequence[Tensor | None], scale: float) -> None:
-        self._unit = self._unit or scale
-        factor = scale / self._unit
-        for at, (total, term) in enumerate(zip(self._sums, terms, strict=True)):
+        self._add(enumerate(terms), scale)
+
+    def merge(self, other: "WeightedSums") -> None:
+        if other.sums:
+            other.owned.clear()  # the two may now share tensors
+            self._add(other.sums.items(), other.unit)
+
+    def divided_by(self, divisor: float, count: int) -> list[Tensor | None]:
+        """The first `count` sums. It is done in place, by a change of unit."""
+        if (factor := self.unit / divisor) != 1:
+            for at, total in self.sums.items():
+                self.sums[at] = total.mul_(factor) if at in self.owned else widened(total) * factor
+        self.unit, self.owned = divisor, set()
+        return [self.sums.get(at) for at in range(count)]
+
+    def _add(self, terms: Iterable[tuple[int, Tensor | None]], scale: float) -> None:
+        self.unit = self.unit or scale
+        factor = scale / self.unit
+        for at, term in terms:
             if term is None:
                 continue
-            if total is None:
-                self._sums[at] = term if factor == 1 else widened(term) * factor
-            elif self._owned[at]:
-                total.add_(term, alpha=factor)
+            if at not in self.sums:
+                self.sums[at] = term if factor == 1 else widened(term) * factor
+            elif at in self.owned:
+                self.sums[at].add_(term, alpha=factor)
             else:
-                self._sums[at], self._owned[at] = torch.add(widened(total), term, alpha=factor), True
-
-    def divided_by(self, divisor: float) -> list[Tensor | None]:
-        factor = self._unit / divisor
-        if factor != 1:
-            for at, total in enumerate(self._sums):
-                if total is not None:
-                    self._sums[at] = total.mul_(factor) if self._owned[at] else widened(total) * factor
-        return self._sums
+                self.sums[at] = torch.add(widened(self.sums[at]), term, alpha=factor)
+                self.owned.add(at)
