@@ -15,7 +15,7 @@ FLOORS = "floors"
 CORE = [
     "tests/devices/test_kinds.py",
     "tests/sandbox/guards/test_guards.py",
-    "tests/curvature/test_rules.py",
+    "tests/curvature/rules/test_rules.py",
     "tests/sandbox/test_torch_internals.py",
 ]
 

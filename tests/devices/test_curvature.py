@@ -17,8 +17,8 @@ from gradserve_curvature._derivatives.per_sample import _BatchGradients
 from gradserve_curvature._rules import second_order_rules, table
 from gradserve_curvature._samples import layer_formulas as _per_sample_layers
 from gradserve_worker.sandbox.torch_internals import hidden_settings
+from tests.curvature.matrices.test_hessian import Attention, Recurrent, noisy
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
-from tests.curvature.test_hessian import Attention, Recurrent, noisy
 from tests.devices.fixtures import needs_cuda
 
 

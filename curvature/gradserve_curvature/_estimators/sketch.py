@@ -66,7 +66,8 @@ class SketchState(State):
             self.z, self.filled = torch.empty_like(self.q), 0
 
     def sketch(self) -> Sketch:
-        assert self.z is not None and self.r is not None
+        assert self.z is not None
+        assert self.r is not None
         return Sketch(self.q, self.z, self.r, _lost_directions(self.r))
 
 
