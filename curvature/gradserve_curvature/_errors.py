@@ -15,7 +15,20 @@ from typing import Any, ClassVar
 
 
 class CurvatureError(Exception):
-    """`message` says what happened and where, `hint` what to do, and `details` holds the figures as plain values."""
+    """Why there is no answer. `code` names the kind of reason.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> try:
+        ...     DataLoss(nn.Linear(3, 2), [], "mse", wrt="output")
+        ... except CurvatureError as error:
+        ...     print(error.hint)
+        Use 'params', 'input' or 'both'.
+    """
 
     code: ClassVar[str]
 
@@ -37,7 +50,20 @@ class CurvatureError(Exception):
 
 
 class DataError(CurvatureError, ValueError):
-    """A batch or a vector does not fit the model or the loss."""
+    """A batch or a vector does not fit the model or the loss.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> try:
+        ...     gradient(DataLoss(nn.Linear(3, 2), torch.ones(8, 3), "mse"))
+        ... except DataError as error:
+        ...     print(error.details)
+        {'expected': 'target', 'batch': 0}
+    """
 
     code = "invalid_data"
 
@@ -50,31 +76,98 @@ class DataError(CurvatureError, ValueError):
 
 
 class ModelError(CurvatureError, ValueError):
-    """The model, the loss and the options do not fit together."""
+    """The model, the loss and the options do not fit together.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> try:
+        ...     DataLoss(nn.Linear(3, 2), [], "mse", params="fc.*")
+        ... except ModelError as error:
+        ...     print(error.details)
+        {'pattern': 'fc.*'}
+    """
 
     code = "invalid_model"
 
 
 class ConvergenceError(CurvatureError, RuntimeError):
-    """An iteration stopped short. `details` holds the `residual` reached, `tol` and `products`."""
+    """An iteration stopped short. `details` holds the `residual` reached, `tol` and `products`.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> try:
+        ...     solve(matrix, torch.ones(8), max_products=2)
+        ... except ConvergenceError as error:
+        ...     print(error.details["products"])
+        2
+    """
 
     code = "not_converged"
 
 
 class NonFiniteError(CurvatureError, ArithmeticError):
-    """The loss or a derivative holds NaN or infinity."""
+    """The loss or a derivative holds NaN or infinity.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> try:
+        ...     matrix @ torch.full((8,), torch.nan)
+        ... except NonFiniteError as error:
+        ...     print(error.code)
+        non_finite
+    """
 
     code = "non_finite"
 
 
 class NotDifferentiableError(CurvatureError, RuntimeError):
-    """An operation lacks the derivative that was asked for."""
+    """An operation lacks the derivative that was asked for.
+
+    Args:
+        message: What happened, and where.
+        hint: What to do.
+        **details: The figures, as plain values.
+
+    Examples:
+        >>> def zeta(output, target):
+        ...     return torch.special.zeta(output.exp() + 2, 1).sum()
+        >>> try:
+        ...     gradient(DataLoss(nn.Linear(3, 2), torch.ones(8, 3), zeta))
+        ... except NotDifferentiableError as error:
+        ...     print(error.details["operation"])
+        zeta
+    """
 
     code = "not_differentiable"
 
 
 class UnsplittableError(CurvatureError, ValueError):
-    """Cutting a batch into pieces could change the answer. `reason` is a clause that says why."""
+    """Cutting a batch into pieces could change the answer.
+
+    Args:
+        reason: A clause that says why.
+
+    Examples:
+        >>> try:
+        ...     Fisher(nn.Linear(3, 2), [], "mse", pieces=2)
+        ... except UnsplittableError as error:
+        ...     print(error.reason)
+        the Fisher matrix draws its labels for a whole batch at a time
+    """
 
     code = "unsplittable"
 
@@ -84,7 +177,17 @@ class UnsplittableError(CurvatureError, ValueError):
 
 
 class CurvatureWarning(UserWarning):
-    """Something to know about an answer. `code` says what kind of thing."""
+    """Something to know about an answer.
+
+    Args:
+        message: What to know.
+        code: What kind of thing it is, such as "unreached".
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=CurvatureWarning):
+        ...     result = gradient(DataLoss(nn.Linear(3, 2), torch.ones(8, 3), "sum"))
+    """
 
     def __init__(self, message: str, code: str = "other") -> None:
         super().__init__(message)

@@ -22,6 +22,14 @@ from gradserve_curvature._tensors.trees import Tree
 
 @dataclass(frozen=True)
 class InfluenceResult:
+    """What `influence` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> result = influence(matrix, (torch.randn(1, 3), torch.randn(1, 2)))
+        >>> most_helpful = result.scores.topk(3).indices
+    """
+
     scores: Tensor
     """In the data set's order, on the CPU. Training more on a sample with a positive score helps the query."""
     residual: float
@@ -42,7 +50,20 @@ def influence(
 ) -> InfluenceResult:
     """∇ℓᵢ·(M + damping·I)⁻¹∇loss(query) for each sample i of the matrix's data, where ℓᵢ is that sample's own loss.
 
-    `query` is one batch. It takes one solve, whose options these are, and one more pass over the data.
+    It takes one solve, and one more pass over the data.
+
+    Args:
+        matrix: M + damping·I, over the training data.
+        query: One batch, whose loss is to be explained.
+        tol: The largest relative residual of the solve.
+        max_products: The most products to spend on a vector.
+        on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> influence(matrix, (torch.randn(1, 3), torch.randn(1, 2))).scores.shape
+        torch.Size([8])
     """
     if matrix.of.wrt != "params":
         raise ModelError(f"Influence acts through the parameters, but wrt is {matrix.of.wrt!r}.", "Use wrt='params'.")

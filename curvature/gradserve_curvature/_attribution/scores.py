@@ -31,7 +31,7 @@ class _Scores:
 
     def __init__(self, of: DataLoss, u: dict[str, Tensor], audit: FunctionAudit) -> None:
         self._of, self._audit = of, audit
-        self._u = [u[name].to(it) for name, it in of.parameters.items()]
+        self._u = [u[name].to(parameter) for name, parameter in of.parameters.items()]
         self.scores: list[Tensor] = []
 
     def __call__(self, step: Step) -> list[Tensor | None]:
@@ -51,4 +51,4 @@ class _Scores:
         if step.is_trial:  # a piece must give its samples the scores that they have in the whole batch
             return jacobian.vjp([losses.shares * scores.to(values)])
         self.scores.append(scores)
-        return [it.new_zeros(()).expand_as(it) for it in step.variables]
+        return [variable.new_zeros(()).expand_as(variable) for variable in step.variables]

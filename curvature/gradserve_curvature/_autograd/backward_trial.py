@@ -41,9 +41,14 @@ class _Trial:
     def __init__(self, function: Any, call: Call, dtype: torch.dtype | None) -> None:
         self.function, self.generator = function, torch.Generator().manual_seed(0)
         self.call = [
-            it.detach().to(dtype) if dtype and isinstance(it, Tensor) and it.is_floating_point() else it for it in call
+            argument.detach().to(dtype)
+            if dtype and isinstance(argument, Tensor) and argument.is_floating_point()
+            else argument
+            for argument in call
         ]
-        self.varied = [at for at, it in enumerate(call) if isinstance(it, Tensor) and it.requires_grad]
+        self.varied = [
+            at for at, argument in enumerate(call) if isinstance(argument, Tensor) and argument.requires_grad
+        ]
         self.cotangents: list[Tensor] = []
 
     def fault(self, only_linear: bool) -> str | None:
@@ -53,26 +58,29 @@ class _Trial:
         results = self._backward(x)
         for result in results:
             if result.any() and all(
-                it is None for it in differentiate([result.sum()], self.cotangents, retain_graph=True)
+                gradient is None for gradient in differentiate([result.sum()], self.cotangents, retain_graph=True)
             ):
                 return "its backward is marked once_differentiable, or leaves autograd, as .detach() and NumPy do"
         # If autograd sees all of a backward that is linear in g, then ∂B/∂g·g = B.
-        if _differ(_directional_derivative(results, self.cotangents, [it.detach() for it in self.cotangents]), results):
-            if not _differ([it / 2 for it in self._backward(x, scale=2)], results):
+        if _differ(
+            _directional_derivative(results, self.cotangents, [cotangent.detach() for cotangent in self.cotangents]),
+            results,
+        ):
+            if not _differ([gradient / 2 for gradient in self._backward(x, scale=2)], results):
                 return "part of its backward leaves autograd, as .detach() and NumPy do"
             if only_linear:
                 return "its backward is not linear in the incoming gradient"
         if only_linear:
             return None
         # Steps in proportion to each entry keep its sign, and so stay inside the domain of log or sqrt.
-        direction = [self._noise(it) * torch.where(it == 0, 1e-2, it.detach().abs()) for it in x]
+        direction = [self._noise(tensor) * torch.where(tensor == 0, 1e-2, tensor.detach().abs()) for tensor in x]
         seen = _directional_derivative(results, x, direction)
-        precision = max(torch.finfo(it.dtype).eps for it in x)
+        precision = max(torch.finfo(tensor.dtype).eps for tensor in x)
         h = max(1e-4, precision ** (1 / 3))
         at = {
             k: [
-                it.detach()
-                for it in self._backward(
+                gradient.detach()
+                for gradient in self._backward(
                     [(a.detach() + k * h * u).requires_grad_() for a, u in zip(x, direction, strict=True)]
                 )
             ]
@@ -94,15 +102,17 @@ class _Trial:
         return None
 
     def _backward(self, x: Sequence[Tensor], scale: int = 1) -> list[Tensor]:
-        arguments = [it.clone() if isinstance(it, Tensor) else it for it in self.call]  # it may work in place
+        arguments = [
+            argument.clone() if isinstance(argument, Tensor) else argument for argument in self.call
+        ]  # it may work in place
         for at, value in zip(self.varied, x, strict=True):
             arguments[at] = value.clone()
         device = x[0].device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # and draw the same numbers each time
-            outputs = [it for _, it in leaves(self.function.apply(*arguments)) if it.requires_grad]
-            self.cotangents = self.cotangents or [self._noise(it).requires_grad_() for it in outputs]
-            results = differentiate(outputs, x, [it * scale for it in self.cotangents], create_graph=True)
-        return [torch.zeros_like(a) if it is None else it for it, a in zip(results, x, strict=True)]
+            outputs = [output for _, output in leaves(self.function.apply(*arguments)) if output.requires_grad]
+            self.cotangents = self.cotangents or [self._noise(output).requires_grad_() for output in outputs]
+            results = differentiate(outputs, x, [cotangent * scale for cotangent in self.cotangents], create_graph=True)
+        return [torch.zeros_like(a) if gradient is None else gradient for gradient, a in zip(results, x, strict=True)]
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator).to(like.device, like.dtype)
@@ -118,7 +128,14 @@ def _differ(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 def _directional_derivative(y: Sequence[Tensor], x: Sequence[Tensor], direction: Sequence[Tensor]) -> list[Tensor]:
     """Ju as autograd sees it, by reverse mode twice: Jᵀw is linear in w, and the gradient of ⟨Jᵀw, u⟩ by w is Ju."""
-    w = [torch.zeros_like(it, requires_grad=True) for it in y]
+    w = [torch.zeros_like(tensor, requires_grad=True) for tensor in y]
     pulled = differentiate([sum((a * b).sum() for a, b in zip(y, w, strict=True))], x, create_graph=True)  # type: ignore[list-item]
-    products = [(it * u).sum() for it, u in zip(pulled, direction, strict=True) if it is not None and it.requires_grad]
-    return [torch.zeros_like(a) if it is None else it for it, a in zip(differentiate(products, w), y, strict=True)]
+    products = [
+        (gradient * u).sum()
+        for gradient, u in zip(pulled, direction, strict=True)
+        if gradient is not None and gradient.requires_grad
+    ]
+    return [
+        torch.zeros_like(a) if gradient is None else gradient
+        for gradient, a in zip(differentiate(products, w), y, strict=True)
+    ]

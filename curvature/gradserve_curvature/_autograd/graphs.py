@@ -81,7 +81,9 @@ def repeatable_vjp(
         return partial(pull_back, outputs, by, retain_graph=True)
 
     def through_reentrant_checkpoints(u: Sequence[Tensor | None]) -> list[Tensor | None]:
-        product = sum(((y * it).sum() for y, it in zip(outputs, u, strict=True) if it is not None), root)
+        product = sum(
+            ((y * cotangent).sum() for y, cotangent in zip(outputs, u, strict=True) if cotangent is not None), root
+        )
         return through_grad_fields(product, by, model.parameters(), retain_graph=True)
 
     return through_reentrant_checkpoints

@@ -115,7 +115,11 @@ class BatchReader:
     def named(self) -> dict[str, bool]:
         """The arguments that `forward` names, and whether each is required."""
         kinds = (_Kind.POSITIONAL_OR_KEYWORD, _Kind.KEYWORD_ONLY)
-        return {name: it.default is it.empty for name, it in self.signature.parameters.items() if it.kind in kinds}
+        return {
+            name: argument.default is argument.empty
+            for name, argument in self.signature.parameters.items()
+            if argument.kind in kinds
+        }
 
     def read(self, sent: Tree, target_dtype: torch.dtype | None) -> Batch:
         if isinstance(sent, Tensor):
@@ -129,8 +133,8 @@ class BatchReader:
                 "Group several inputs as ((a, b), target), or read the batch yourself with an objective.",
             )
         items = [
-            self._place_target(it, target_dtype) if at == 1 else self._place(it, self.dtype)
-            for at, it in enumerate(sent)
+            self._place_target(item, target_dtype) if at == 1 else self._place(item, self.dtype)
+            for at, item in enumerate(sent)
         ]
         placed = type(sent)(*items) if hasattr(sent, "_fields") else items if isinstance(sent, list) else tuple(items)
         return Batch(placed, items[0], 0, items[1], 1) if len(items) > 1 else Batch(placed, items[0], 0)
@@ -173,7 +177,7 @@ class BatchReader:
         return found[0] if len(found) == 1 else None
 
     def _place(self, tree: Tree, floats: torch.dtype | None) -> Tree:
-        return map_leaves(lambda _, it: self._copy(it, floats if it.is_floating_point() else None), tree)
+        return map_leaves(lambda _, tensor: self._copy(tensor, floats if tensor.is_floating_point() else None), tree)
 
     def _place_target(self, tree: Tree, floats: torch.dtype | None) -> Tree:
         """Torch's losses want their labels as int64."""

@@ -44,13 +44,13 @@ class Tolerance:
 
     @classmethod
     def of(cls, dtypes: Iterable[torch.dtype | None]) -> "Tolerance":
-        eps = max((torch.finfo(it).eps for it in dtypes if it and it.is_floating_point), default=2.0**-23)
+        eps = max((torch.finfo(dtype).eps for dtype in dtypes if dtype and dtype.is_floating_point), default=2.0**-23)
         return cls(2 * eps, 6 * eps, eps / 8) if eps > 1e-4 else cls(max(100 * eps, 1e-12), max(1000 * eps, 1e-10), eps)
 
     def same_loss(self, first: Sequence[tuple[float, float]], second: Sequence[tuple[float, float]]) -> bool:
         """Whether two lists of (loss, weight) have the same sums."""
-        (loss, weight), (other_loss, other_weight) = (map(sum, zip(*it, strict=True)) for it in (first, second))
-        size = max(sum(abs(it) for it, _ in terms) for terms in (first, second))
+        (loss, weight), (other_loss, other_weight) = (map(sum, zip(*share, strict=True)) for share in (first, second))
+        size = max(sum(abs(term) for term, _ in terms) for terms in (first, second))
         slack = self.loss * size + 4 * self.eps * weight  # a loss near 0 is a difference of numbers near 1
         return math.isclose(weight, other_weight, rel_tol=1e-9) and abs(loss - other_loss) <= slack
 
@@ -144,13 +144,15 @@ class _Residuals:
 
 
 def _parts(share: Share) -> Iterable[tuple[tuple[str, int], Tensor, float, int | None]]:
-    outputs = [it if it.is_floating_point() or it.is_complex() else it.double() for it in share.outputs]
+    outputs = [
+        output if output.is_floating_point() or output.is_complex() else output.double() for output in share.outputs
+    ]
     for kind, tensors, scale, axis in (
         ("summed", share.summed, share.scale, None),
         ("joined", share.joined, share.scale, share.axis),
         ("output", outputs, 1.0, 0),
     ):
-        yield from (((kind, at), it, scale, axis) for at, it in enumerate(tensors) if it is not None)
+        yield from (((kind, at), tensor, scale, axis) for at, tensor in enumerate(tensors) if tensor is not None)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -46,7 +46,15 @@ class Cut:
 
 
 def count_samples(sent: Tree) -> int:
-    """The likeliest number of samples in a batch."""
+    """The likeliest number of samples in a batch.
+
+    Args:
+        sent: A tensor, a mapping or `(input, target)`.
+
+    Examples:
+        >>> count_samples((torch.zeros(8, 3), torch.zeros(8)))
+        8
+    """
     return next(iter(_sample_counts(sent)), 1)
 
 
@@ -71,9 +79,11 @@ def _sample_counts(sent: Tree) -> list[int]:
     inputs: Tree = sent
     target: Tree = None
     if isinstance(sent, Mapping):
-        target = {key: it for key, it in sent.items() if str(key).lower() in TARGET_ALIASES}
-        inputs = {key: it for key, it in sent.items() if key not in target}
+        target = {key: item for key, item in sent.items() if str(key).lower() in TARGET_ALIASES}
+        inputs = {key: item for key, item in sent.items() if key not in target}
     elif isinstance(sent, tuple | list):
         inputs, target = sent[:1], sent[1:]
     counts, rows = Counter(size for size in lengths(inputs) if size), lengths(target)
-    return sorted(counts, key=lambda it: (any(size % it for size in rows), it == 1, it not in rows, -counts[it]))
+    return sorted(
+        counts, key=lambda count: (any(size % count for size in rows), count == 1, count not in rows, -counts[count])
+    )

@@ -15,7 +15,9 @@ from gradserve_curvature._tensors.trees import Tree, describe, leaves, map_leave
 def track_input(batch: Batch) -> dict[str, Tensor]:
     """The floating-point tensors of the input, by path. The model gets copies, which it may change in place."""
     tracked = {
-        path: it.requires_grad_() for path, it in leaves(batch.input) if it.is_floating_point() or it.is_complex()
+        path: tensor.requires_grad_()
+        for path, tensor in leaves(batch.input)
+        if tensor.is_floating_point() or tensor.is_complex()
     }
     if not tracked:
         raise DataError(
@@ -23,7 +25,7 @@ def track_input(batch: Batch) -> dict[str, Tensor]:
             "Use wrt='params', or send floating-point inputs, such as embeddings in place of token ids.",
             expected="floats",
         )
-    batch.input = map_leaves(lambda path, it: it.clone() if path in tracked else it, batch.input)
+    batch.input = map_leaves(lambda path, tensor: tensor.clone() if path in tracked else tensor, batch.input)
     return tracked
 
 

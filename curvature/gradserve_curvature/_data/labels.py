@@ -20,8 +20,12 @@ def scored_labels(model: nn.Module, batch: Batch) -> int | None:
         shifts = shifts_labels(model)
         if shifts is None:
             # Labels that merely repeat the input leave nothing to learn unless they are shifted.
-            inputs = [it for _, it in leaves(batch.input) if it.shape == labels.shape and not it.is_floating_point()]
-            shifts = any(bool(((it == labels) | ~scored).all()) for it in inputs)
+            inputs = [
+                tensor
+                for _, tensor in leaves(batch.input)
+                if tensor.shape == labels.shape and not tensor.is_floating_point()
+            ]
+            shifts = any(bool(((tensor == labels) | ~scored).all()) for tensor in inputs)
         scored = scored[:, 1:] if shifts else scored
     return int(scored.sum())
 

@@ -32,7 +32,11 @@ def by_sample(tensor: Tensor, count: int, role: str) -> Tensor:
 
 def samples_of(tree: Tree, count: int) -> Iterator[Tree]:
     """Each sample's rows, as a batch of one. A tensor that has no such rows goes whole to every sample."""
-    rows = {path: it.split(len(it) // count) for path, it in leaves(tree) if _has_rows(it, count) and len(it)}
+    rows = {
+        path: tensor.split(len(tensor) // count)
+        for path, tensor in leaves(tree)
+        if _has_rows(tensor, count) and len(tensor)
+    }
     if not rows and tree is not None:
         raise ModelError(
             f"The batch has {count} samples, but the loss reads something with no tensor that has rows for each.",
@@ -41,7 +45,7 @@ def samples_of(tree: Tree, count: int) -> Iterator[Tree]:
         )
 
     def take(sample: int) -> Tree:
-        return _rebuilt(tree, map_leaves(lambda path, it: rows[path][sample] if path in rows else it, tree))
+        return _rebuilt(tree, map_leaves(lambda path, tensor: rows[path][sample] if path in rows else tensor, tree))
 
     return map(take, range(count))
 

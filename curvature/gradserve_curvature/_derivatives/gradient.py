@@ -17,10 +17,18 @@ Attach = Callable[[Tensor], Tensor]
 
 
 def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach | None = None) -> Derivative:
-    """One pass over the data. The model's parameters, buffers and `.grad` are left as they were.
+    """The gradient, from one pass over the data. The model's parameters, buffers and `.grad` are left as they were.
 
-    `attach` is given each batch's share of the loss, and returns what to differentiate. Hooks then see, and replace,
-    the gradient of the whole loss. A mean's shares are known only after a forward pass, which this adds.
+    Args:
+        of: The loss, and what to differentiate with respect to.
+        progress: Is told after each batch how many are done.
+        attach: Is given each batch's share of the loss, and returns what to differentiate. Hooks then see, and replace,
+            the gradient of the whole loss. A mean's shares are known only after a forward pass, which this adds.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> gradient(DataLoss(model, batch, "mse")).params["weight"].shape
+        torch.Size([2, 3])
     """
     if attach is not None and of.pieces.count > 1:
         raise UnsplittableError("what is attached to the loss expects whole batches")
@@ -52,7 +60,7 @@ class _AttachedGradient(_Gradient):
     def __call__(self, step: Step) -> list[Tensor | None]:
         share = 1.0 if self._divisor is None else step.scale / self._divisor
         gradients = super().__call__(replace(step, loss=self._attach(step.loss * share)))
-        return [None if it is None else it / share for it in gradients]
+        return [None if term is None else term / share for term in gradients]
 
 
 class _Weighing:

@@ -30,6 +30,16 @@ def jacobian(of: DataOutput, on_batch: OnBatch) -> None:
     """One pass over the data, which gives `on_batch` each batch's Jacobians as its `derivative`.
 
     They are nested as the output and then as the input, and each has the shape (samples, *output, *input).
+
+    Args:
+        of: The model and the data.
+        on_batch: Is given a `BatchOutput` for each batch.
+
+    Examples:
+        >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
+        >>> jacobian(of, results.append)
+        >>> results[0].derivative.shape
+        torch.Size([8, 2, 3])
     """
     rule = _SampleJacobians(of)
     try:
@@ -57,7 +67,7 @@ class _SampleJacobians:
         check_finite("The Jacobian", names, pulled, step.index)
         self.reach.note(names, pulled)
 
-        eps = max(torch.finfo(it.dtype).eps for it in (*ys, *xs))
+        eps = max(torch.finfo(tensor.dtype).eps for tensor in (*ys, *xs))
         by_columns = self._by_columns(step, ys) if COLUMN_COST * _width(xs) < _width(ys) else None
         matrices = images_of_basis(vjp, ys, xs, step.loss) if by_columns is None else by_columns
         mismatch = _mismatch(matrices, joined_rows(u, ys, matrices.dtype), joined_rows(pulled, xs, matrices.dtype))
@@ -69,7 +79,7 @@ class _SampleJacobians:
         blocks: dict[str, dict[str, Tensor]] = {}
         for (output, y), rows in zip(outputs.items(), matrices.split(_widths(ys), 1), strict=True):
             columns = zip(inputs.items(), rows.split(_widths(xs), 2), strict=True)
-            blocks[output] = {path: it.reshape((*y.shape, *x.shape[1:])).to(x.dtype) for (path, x), it in columns}
+            blocks[output] = {path: block.reshape((*y.shape, *x.shape[1:])).to(x.dtype) for (path, x), block in columns}
             check_finite("The Jacobian", names, list(blocks[output].values()), step.index)
         nested = map_leaves(
             lambda path, _: shaped_like(step.batch.input, blocks[path]), shaped_like(step.output, outputs)
@@ -87,22 +97,24 @@ class _SampleJacobians:
 def _by_sample(outputs: dict[str, Tensor], inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Those with one row for each sample. The samples are counted by the first input that is as long as an output."""
     named = labelled("input", inputs) | labelled("output", outputs)
-    if complex_ones := [name for name, it in named.items() if it.is_complex()]:
+    if complex_ones := [name for name, tensor in named.items() if tensor.is_complex()]:
         raise NotDifferentiableError(
             f"A Jacobian is of real numbers, but {listed(complex_ones)} is complex.",
             "Pass the real and imaginary parts on an axis of their own, as torch.view_as_real does.",
         )
-    lengths = {it.shape[:1] for it in outputs.values() if it.ndim}
-    samples = next((it.shape[:1] for it in inputs.values() if it.shape[:1] in lengths), None)
+    lengths = {output.shape[:1] for output in outputs.values() if output.ndim}
+    samples = next((tensor.shape[:1] for tensor in inputs.values() if tensor.shape[:1] in lengths), None)
     if samples is None:
-        shapes = ", ".join(f"{name} is {tuple(it.shape)}" for name, it in named.items())
+        shapes = ", ".join(f"{name} is {tuple(tensor.shape)}" for name, tensor in named.items())
         raise ModelError(
             f"No output has one row for each sample of an input: {shapes}.",
             "Put the samples on axis 0 of the input and the output, as batch_first=True does.",
         )
-    if shared := [name for name, it in named.items() if it.shape[:1] != samples]:
+    if shared := [name for name, tensor in named.items() if tensor.shape[:1] != samples]:
         warn("left_out", f"Left {listed(shared)} out of the Jacobian: axis 0 is not that of the samples.")
-    outputs, inputs = ({path: it for path, it in part.items() if it.shape[:1] == samples} for part in (outputs, inputs))
+    outputs, inputs = (
+        {path: tensor for path, tensor in part.items() if tensor.shape[:1] == samples} for part in (outputs, inputs)
+    )
     return outputs, inputs
 
 
@@ -116,7 +128,7 @@ def _mismatch(matrices: Tensor, u: Tensor, pulled: Tensor) -> float:
 
 
 def _widths(tensors: Sequence[Tensor]) -> list[int]:
-    return [it.shape[1:].numel() for it in tensors]
+    return [tensor.shape[1:].numel() for tensor in tensors]
 
 
 def _width(tensors: Sequence[Tensor]) -> int:

@@ -32,8 +32,18 @@ def jvp(
 ) -> Buffers:
     """One pass over the data, which gives `on_batch` each batch's output and its derivative, nested alike.
 
-    `vector` moves the parameters and `input_vector` the input; both are given as for `Curvature.product`.
-    A product that disagrees with the backward pass by more than `tol`, relatively, is refused.
+    Args:
+        of: The model and the data.
+        on_batch: Is given a `BatchOutput` for each batch.
+        vector: The direction of the parameters: a mapping by name, a list in order or a flat tensor.
+        input_vector: The direction of the input, shaped like the batches' inputs joined on axis 0.
+        tol: A product that disagrees with the backward pass by more than this, relatively, is refused.
+
+    Examples:
+        >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
+        >>> buffers = jvp(of, results.append, input_vector=torch.ones(8, 3))
+        >>> results[0].derivative.shape
+        torch.Size([8, 2])
     """
     if vector is None and input_vector is None:
         raise DataError("No vector is given.", "Give vector for the parameters, input_vector for the input, or both.")

@@ -36,6 +36,15 @@ def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Deriv
     """∇ℓᵢ for every sample in order, on the CPU: `params` has a new first axis, and row i of `input` is of ℓᵢ.
 
     ℓᵢ is the loss of sample i's rows of its batch's output, so it has that batch's dropout masks and statistics.
+
+    Args:
+        of: The loss, and what to differentiate with respect to.
+        progress: Is told after each batch how many are done.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> per_sample_gradient(DataLoss(model, batch, "mse")).params["weight"].shape
+        torch.Size([8, 2, 3])
     """
     if of.pieces.count > 1 and isinstance(of.batch_loss(), OwnLoss):
         raise UnsplittableError("each sample's loss is your own, and is checked against that of its whole batch")
@@ -68,13 +77,18 @@ class _PerSample:
         count = len(losses.values)
         stacks = _BatchGradients(self._of, step, losses).gradients() if count else {}
         if not step.is_trial:
-            for name, it in self._of.parameters.items():
-                self.params[name].append(stacks[it].cpu() if it in stacks else _zeros(it, count, *it.shape))
-            for path, it in step.inputs.items():
-                rows = stacks[it].flatten(0, 1).cpu() if it in stacks else _zeros(it, *it.shape)
+            for name, parameter in self._of.parameters.items():
+                self.params[name].append(
+                    stacks[parameter].cpu() if parameter in stacks else _zeros(parameter, count, *parameter.shape)
+                )
+            for path, tensor in step.inputs.items():
+                rows = stacks[tensor].flatten(0, 1).cpu() if tensor in stacks else _zeros(tensor, *tensor.shape)
                 self.inputs.setdefault(path, []).append(rows)
         inputs = set(step.inputs.values())
-        return [_weighted(losses.shares, stacks[it], it in inputs) if it in stacks else None for it in step.variables]
+        return [
+            _weighted(losses.shares, stacks[variable], variable in inputs) if variable in stacks else None
+            for variable in step.variables
+        ]
 
 
 class _BatchGradients:
@@ -97,11 +111,11 @@ class _BatchGradients:
             truth = self._pull_back((c * values).sum(), variables)
         with layers.watching():
             plain = self._pull_back(values.sum(), variables)
-        guesses = layers.stacks(c) | {it: self._rows(plain[it]) for it in self._inputs if it in plain}
+        guesses = layers.stacks(c) | {tensor: self._rows(plain[tensor]) for tensor in self._inputs if tensor in plain}
         stacks = self._confirmed(guesses, c, truth)
-        if left := [it for it in truth if it not in stacks]:
+        if left := [variable for variable in truth if variable not in stacks]:
             stacks |= self._confirmed(self._run_alone(left), c, truth)
-        if left := [it for it in truth if it not in stacks]:
+        if left := [variable for variable in truth if variable not in stacks]:
             stacks |= self._one_by_one(values.unbind(), left)
         return stacks
 
@@ -149,7 +163,9 @@ class _BatchGradients:
             gradients = through_grad_fields(loss, variables, self._of.model.parameters(), retain_graph=True)
         else:
             gradients = differentiate([loss], variables, retain_graph=True)
-        return {it: gradient for it, gradient in zip(variables, gradients, strict=True) if gradient is not None}
+        return {
+            variable: gradient for variable, gradient in zip(variables, gradients, strict=True) if gradient is not None
+        }
 
 
 def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:

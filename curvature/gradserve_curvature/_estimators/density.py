@@ -27,6 +27,15 @@ _BYTES_OF_A_RUN = 1000  # Python's and torch's own objects
 
 @dataclass(frozen=True)
 class DensityResult:
+    """What `density` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> result = density(matrix)
+        >>> round(torch.trapezoid(result.density, result.grid).item(), 3)
+        1.0
+    """
+
     grid: Tensor
     density: Tensor
     """The quadrature under a Gaussian kernel, whose deviation is 0.5% of the range of the nodes. It integrates to 1."""
@@ -49,9 +58,22 @@ def density(
     seed: int = 0,
     progress: Progress | None = None,
 ) -> DensityResult:
-    """Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps.
+    """The density of the eigenvalues.
 
-    `memory_budget` is in bytes, for the vectors that are kept to reorthogonalise against. It is at most 512 MiB.
+    Each probe v gives a rule Σ weight·f(node) that equals vᵀf(M)v for polynomials of degree below 2·steps.
+
+    Args:
+        op: A `Hessian`, a `GGN` or a `Fisher`.
+        steps: The products for each probe. More resolve finer detail.
+        probes: How many random vectors to average over.
+        memory_budget: In bytes, for the vectors that are kept to reorthogonalise against. It is at most 512 MiB.
+        seed: Of the random vectors.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> density(matrix, steps=4, probes=2).nodes.shape
+        torch.Size([2, 4])
     """
     check_count("steps", steps)
     check_count("probes", probes)
@@ -82,7 +104,7 @@ def _density(
     taken = max(len(run.alphas) for run in runs)
     if taken > _MOST_PADDED_STEPS:
         make_room(op, f"density with steps={steps:,}", "Lower steps", vectors=0, host_bytes=4 * 8 * taken**2)
-    nodes, weights = (torch.stack(it) for it in zip(*(run.quadrature(columns) for run in runs), strict=True))
+    nodes, weights = (torch.stack(column) for column in zip(*(run.quadrature(columns) for run in runs), strict=True))
     grid, smoothed = _smoothed(nodes.flatten(), weights.flatten() / probes, torch.finfo(op.dtype).eps)
     return DensityResult(grid, smoothed, nodes, weights, products.done)
 
@@ -109,7 +131,7 @@ class ProbeRun(State):
         self.latest, self.has_ended = image, beta <= 8 * torch.finfo(image.dtype).eps * self.matrix_norm
 
     def quadrature(self, columns: int) -> tuple[Tensor, Tensor]:
-        alphas, betas = (torch.tensor(it, dtype=torch.float64) for it in (self.alphas, self.betas[:-1]))
+        alphas, betas = (torch.tensor(entries, dtype=torch.float64) for entries in (self.alphas, self.betas[:-1]))
         nodes, vectors = torch.linalg.eigh(alphas.diag() + betas.diag(1) + betas.diag(-1))
         unused = columns - len(nodes)
         return torch.cat([nodes, nodes[-1].expand(unused)]), torch.cat([vectors[0] ** 2, nodes.new_zeros(unused)])

@@ -17,6 +17,14 @@ from gradserve_curvature._estimators.vectors import Draws, column_blocks
 
 @dataclass(frozen=True)
 class DiagonalResult:
+    """What `diagonal` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> diagonal(matrix).diagonal["weight"].shape
+        torch.Size([2, 3])
+    """
+
     diagonal: dict[str, Tensor]
     """A complex entry holds that of the real part, and as its imaginary part that of the imaginary."""
     products: int
@@ -25,7 +33,19 @@ class DiagonalResult:
 def diagonal(
     op: SymmetricOperator, *, max_products: int = 100, seed: int = 0, progress: Progress | None = None
 ) -> DiagonalResult:
-    """An unbiased estimate, exact when `max_products` reaches the matrix's size or well exceeds twice its rank."""
+    """The diagonal: an unbiased estimate, exact when `max_products` reaches the size or well exceeds twice the rank.
+
+    Args:
+        op: A `Hessian`, a `GGN` or a `Fisher`.
+        max_products: How many products to spend.
+        seed: Of the random vectors.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> diagonal(matrix).diagonal["bias"]
+        tensor([1.1000, 1.1000])
+    """
     return in_enough_precision(op, lambda matrix: _diagonal(real_form(matrix), max_products, seed, progress))
 
 

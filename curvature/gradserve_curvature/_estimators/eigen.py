@@ -36,6 +36,14 @@ _DEFAULT_BASIS_BYTES = 2**28
 
 @dataclass(frozen=True)
 class EigenResult:
+    """What `eigen` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> eigen(matrix, k=2).eigenvalues.shape
+        torch.Size([2])
+    """
+
     eigenvalues: Tensor
     """Float64, the most extreme first."""
     eigenvectors: dict[str, Tensor] | None
@@ -64,7 +72,25 @@ def eigen(
 
     Each comes back as often as it occurs. Whatever the spectrum and `start`, an eigenvalue that lies beyond the last
     one returned by more than the tolerance escapes a search with probability below 1 in 1,000, over `seed`.
-    `memory_budget` is in bytes, for the basis; a few working vectors and the result come on top.
+
+    Args:
+        op: A `Hessian`, a `GGN` or a `Fisher`.
+        k: How many eigenvalues.
+        which: The "largest", the "smallest", or the largest in "magnitude".
+        preconditioner: The diagonal of P, shaped like the parameters.
+        start: A guess at an eigenvector.
+        eigenvectors: Whether to return them.
+        tol: The largest relative residual of a pair.
+        max_products: The most products to spend.
+        on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
+        memory_budget: In bytes, for the basis. A few working vectors and the result come on top.
+        seed: Of the random vectors.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> eigen(matrix, k=2).eigenvectors["weight"].shape
+        torch.Size([2, 2, 3])
     """
     check_stopping(tol, on_unconverged)
 

@@ -18,8 +18,8 @@ def real_form(op: SymmetricOperator) -> SymmetricOperator:
 class RealForm:
     def __init__(self, op: SymmetricOperator) -> None:
         self._op, self.dtype, self.device = op, op.dtype.to_real(), op.device
-        self.parameters = {name: _as_pairs(it.detach()) for name, it in op.parameters.items()}
-        self.size = sum(it.numel() for it in self.parameters.values())
+        self.parameters = {name: _as_pairs(parameter.detach()) for name, parameter in op.parameters.items()}
+        self.size = sum(parameter.numel() for parameter in self.parameters.values())
 
     def apply(self, rows: Tensor, /) -> Tensor:
         return self.flatten(self._op.apply(self._op.flatten(self.unflatten(rows))))
@@ -30,7 +30,7 @@ class RealForm:
         return torch.cat([_as_pairs(part).reshape(*flat.shape[:-1], like.numel()) for part, like in pairs], -1)
 
     def unflatten(self, flat: Tensor, /) -> dict[str, Tensor]:
-        parts = flat.split([it.numel() for it in self.parameters.values()], -1)
+        parts = flat.split([parameter.numel() for parameter in self.parameters.values()], -1)
         named = {}
         for (name, like), part in zip(self.parameters.items(), parts, strict=True):
             shaped = part.reshape((*flat.shape[:-1], *like.shape))
@@ -43,7 +43,9 @@ def for_both_parts(op: SymmetricOperator, scales: Tree) -> Tree:
     if not op.dtype.is_complex:
         return scales
     parts = op.unflatten(op.flatten(scales))
-    return {name: it * (1 + 1j) if it.is_complex() and not it.imag.any() else it for name, it in parts.items()}
+    return {
+        name: part * (1 + 1j) if part.is_complex() and not part.imag.any() else part for name, part in parts.items()
+    }
 
 
 def _as_pairs(tensor: Tensor) -> Tensor:

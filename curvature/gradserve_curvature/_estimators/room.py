@@ -17,11 +17,24 @@ _SURELY_FITS = 256 * _MIB
 
 @dataclass(frozen=True)
 class Workspace:
-    """The least memory that an estimator needs for its own vectors."""
+    """The least memory that an estimator needs for its own vectors.
+
+    Args:
+        bytes: How much.
+        asked: What decides it, as in "trace with max_products=500".
+        cure: What to change so that it needs less.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> told = []
+        >>> with watching_workspaces(told.append):
+        ...     result = eigen(matrix)
+        >>> told[0].asked
+        'eigen with k=1'
+    """
 
     bytes: int
     asked: str
-    """What decides it, as in "trace with max_products=500"."""
     cure: str
 
 
@@ -30,7 +43,19 @@ _watcher: ContextVar[Callable[[Workspace], None] | None] = ContextVar("workspace
 
 @contextmanager
 def watching_workspaces(watcher: Callable[[Workspace], None]) -> Iterator[None]:
-    """Within it, each estimator tells `watcher` what it is about to allocate. To refuse that, raise."""
+    """Within it, each estimator tells `watcher` what it is about to allocate. To refuse that, raise.
+
+    Args:
+        watcher: Is given each `Workspace`.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> told = []
+        >>> with watching_workspaces(told.append):
+        ...     result = eigen(matrix)
+        >>> told[0].asked
+        'eigen with k=1'
+    """
     token = _watcher.set(watcher)
     try:
         yield

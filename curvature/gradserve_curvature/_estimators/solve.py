@@ -35,6 +35,14 @@ _VECTORS_OF_MINRES = 9  # for each right-hand side, with itself and its product
 
 @dataclass(frozen=True)
 class SolveResult:
+    """What `solve` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> solve(matrix, torch.ones(8)).solution.shape
+        torch.Size([8])
+    """
+
     solution: Tree
     """In the form of the vector given."""
     residual: float
@@ -53,7 +61,21 @@ def solve(
     on_unconverged: OnUnconverged = "raise",
     progress: Progress | None = None,
 ) -> SolveResult:
-    """M⁻¹·vector. Stacked vectors share their passes over the data, and each may take `max_products`."""
+    """M⁻¹·vector. Stacked vectors share their passes over the data, and each may take `max_products`.
+
+    Args:
+        op: A `Hessian`, a `GGN` or a `Fisher`.
+        vector: A mapping by name, a list in order or a flat tensor. Several are stacked on a new first axis.
+        tol: The largest relative residual of the solve.
+        max_products: The most products to spend on a vector.
+        on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> solve(matrix, torch.ones(matrix.size)).residual <= 1e-4
+        True
+    """
     check_stopping(tol, on_unconverged)
     check_count("max_products", max_products)
     return in_enough_precision(
@@ -81,9 +103,9 @@ def solve_as_it_is(
     products = Products(op, max_products * len(rows), progress)
     goal = tol / 2 if half else tol  # the rest is for rounding
     outcomes = finished(SolveState([Minres.start(b, goal, max_products) for b in rows]), products).solves
-    if any(it.stalled and it.residual > tol for it in outcomes) and can_widen(matrix):
+    if any(outcome.stalled and outcome.residual > tol for outcome in outcomes) and can_widen(matrix):
         raise TooCoarse(torch.float64)  # only that can tell a singular matrix from an ill-conditioned one
-    x, residuals = torch.stack([it.x for it in outcomes]), [it.residual for it in outcomes]
+    x, residuals = torch.stack([outcome.x for outcome in outcomes]), [outcome.residual for outcome in outcomes]
     if half:  # such products share their rounding with the solution, and so flatter it
         products.go_on_with(real_form(for_measuring(matrix)), len(rows))
         residuals = [norm(b - image) / (norm(b) or 1.0) for b, image in zip(rows, products(x), strict=True)]
@@ -95,7 +117,7 @@ def solve_as_it_is(
         error = _shortfall(subject, outcomes[worst], residuals[worst], tol, products, half)
         raise_or_warn(error, on_unconverged)
     solution = _in_the_form_of(vector, x.reshape(flat.shape), op, matrix)
-    return SolveResult(solution, residuals[worst], products.done, [it.history for it in outcomes])
+    return SolveResult(solution, residuals[worst], products.done, [outcome.history for outcome in outcomes])
 
 
 def _in_the_form_of(vector: Tree, x: Tensor, op: SymmetricOperator, matrix: SymmetricOperator) -> Tree:

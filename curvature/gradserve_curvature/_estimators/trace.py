@@ -18,6 +18,14 @@ from gradserve_curvature._estimators.vectors import Draws, column_blocks, dot, i
 
 @dataclass(frozen=True)
 class TraceResult:
+    """What `trace` gives.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> list(trace(matrix).per_parameter)
+        ['weight', 'bias']
+    """
+
     trace: float
     std_error: float
     """Of `trace`; 0 where every column was computed, in float32 or wider."""
@@ -29,7 +37,19 @@ class TraceResult:
 def trace(
     op: SymmetricOperator, *, max_products: int = 100, seed: int = 0, progress: Progress | None = None
 ) -> TraceResult:
-    """An unbiased estimate, exact when `max_products` reaches the matrix's size or exceeds twice its rank."""
+    """The trace: an unbiased estimate, exact when `max_products` reaches the size or exceeds twice the rank.
+
+    Args:
+        op: A `Hessian`, a `GGN` or a `Fisher`.
+        max_products: How many products to spend.
+        seed: Of the random vectors.
+        progress: Is told the products done, and the most there can be.
+
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> trace(matrix).std_error
+        0.0
+    """
     return in_enough_precision(op, lambda matrix: _trace(matrix, max_products, seed, progress))
 
 
@@ -44,7 +64,7 @@ def _trace(matrix: SymmetricOperator, max_products: int, seed: int, progress: Pr
     if half := asked_for_half(matrix):  # the forward pass's rounding is in every product, and does not average out
         std_error = math.hypot(std_error, torch.finfo(half).eps * float(shares.abs().sum()))
     parts = shares.split([parameter.numel() for parameter in op.parameters.values()])
-    per_parameter = dict(zip(op.parameters, torch.stack([it.sum() for it in parts]).tolist(), strict=True))
+    per_parameter = dict(zip(op.parameters, torch.stack([part.sum() for part in parts]).tolist(), strict=True))
     return TraceResult(math.fsum(per_parameter.values()), std_error, per_parameter, products.done)
 
 
@@ -64,7 +84,7 @@ class _XTrace:
         self.mg = omega_z - self.x @ self.h  # Mgᵢ
         self.shs = _rowwise(self.s @ self.h, self.s)
         self.gmg = _rowwise(self.w, self.r) - _rowwise(self.x, omega_z + self.mg)
-        self.gg = h.new_tensor([dot(it, it) for it in omega]) - _rowwise(self.x, self.x)
+        self.gg = h.new_tensor([dot(probe, probe) for probe in omega]) - _rowwise(self.x, self.x)
         self.dimensions = omega.shape[1] - len(self.q) + _rowwise(self.s, self.s)
         self.nu = self.dimensions / self.gg
 
@@ -75,7 +95,9 @@ class _XTrace:
         mean_p = torch.eye(len(h), dtype=torch.float64) - mean_lost
         mean_pmp = h - mean_lost @ h - h @ mean_lost + s.T @ (self.shs[:, None] * s) / count
         outside = self.r - self._projected(self.mg)
-        mean_p, mean_pmp, outside, x, nu = (it.to(self.q.device) for it in (mean_p, mean_pmp, outside, self.x, self.nu))
+        mean_p, mean_pmp, outside, x, nu = (
+            small.to(self.q.device) for small in (mean_p, mean_pmp, outside, self.x, self.nu)
+        )
         shares = torch.empty_like(self.omega[0], dtype=torch.float64)
         for block in column_blocks(self.omega):
             q, z = self.q[:, block].double(), self.z[:, block].double()

@@ -72,7 +72,9 @@ def _attach(faulty: Mapping[Any, list[Fault]]) -> None:
     for node, faults in faulty.items():
         kept = _Kept(node)
         try:
-            fault = next((it for it in faults if it.only_if is None or it.only_if(**kept.read(it.only_if))), None)
+            fault = next(
+                (found for found in faults if found.only_if is None or found.only_if(**kept.read(found.only_if))), None
+            )
             if isinstance(fault, Formula):
                 node.metadata[_HOOK] = Mend(fault, kept.read(fault.function))
                 node.register_hook(node.metadata[_HOOK])

@@ -17,16 +17,18 @@ CHUNK_BYTES = 32 * 2**20  # for the gradients of the unit vectors that travel to
 
 def images_of_basis(times: LinearMap, sources: Sequence[Tensor], targets: Sequence[Tensor], root: Tensor) -> Tensor:
     """Shaped (samples, entries of `sources`, entries of `targets`), on the CPU. `times` runs `root`'s graph."""
-    samples, widths = len(sources[0]), [it.shape[1:].numel() for it in sources]
-    dtype = reduce(torch.promote_types, (it.dtype for it in (*sources, *targets)))
+    samples, widths = len(sources[0]), [source.shape[1:].numel() for source in sources]
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in (*sources, *targets)))
 
     def image(unit: Tensor) -> Tensor:
         parts = zip(unit.split(widths), sources, strict=True)
-        images = times([part.to(it).view(it.shape[1:]).expand(it.shape).contiguous() for part, it in parts])
+        images = times(
+            [part.to(tensor).view(tensor.shape[1:]).expand(tensor.shape).contiguous() for part, tensor in parts]
+        )
         return joined_rows(images, targets, dtype)
 
     size = sum(widths)
-    result = torch.empty(samples, size, sum(it.shape[1:].numel() for it in targets), dtype=dtype, device="cpu")
+    result = torch.empty(samples, size, sum(target.shape[1:].numel() for target in targets), dtype=dtype, device="cpu")
     # A backward that is written in Python may branch on its numbers, or leave torch.
     chunk = 1 if custom_nodes(root) else max(1, CHUNK_BYTES // _gradient_bytes(root))
     done = 0
@@ -49,13 +51,25 @@ def images_of_basis(times: LinearMap, sources: Sequence[Tensor], targets: Sequen
 
 def joined_rows(parts: Sequence[Tensor | None], like: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """Each sample's entries in one row, where None stands for zeros."""
-    filled = (torch.zeros_like(it) if part is None else part for part, it in zip(parts, like, strict=True))
-    return torch.cat([it.reshape(len(it), it.shape[1:].numel()).to(like[0].device, dtype) for it in filled], 1)
+    filled = (torch.zeros_like(tensor) if part is None else part for part, tensor in zip(parts, like, strict=True))
+    return torch.cat(
+        [column.reshape(len(column), column.shape[1:].numel()).to(like[0].device, dtype) for column in filled], 1
+    )
 
 
 def _gradient_bytes(root: Tensor) -> int:
     """Of all the gradients of one backward pass, which bounds those that are alive at once."""
     gradients = (
-        it for node in nodes_behind([root]) if not hasattr(node, "variable") for it in incoming_gradients(node)
+        incoming
+        for node in nodes_behind([root])
+        if not hasattr(node, "variable")
+        for incoming in incoming_gradients(node)
     )
-    return max(1, sum(math.prod(it.shape) * it.dtype.itemsize for it in gradients if not it.is_nested_tensor))
+    return max(
+        1,
+        sum(
+            math.prod(gradient.shape) * gradient.dtype.itemsize
+            for gradient in gradients
+            if not gradient.is_nested_tensor
+        ),
+    )

@@ -26,7 +26,7 @@ def damped(result: Derivative, rule: Vectors, damping: float) -> Derivative:
         result = replace(result, params={name: damp(product, part) for (name, product), part in pairs})
     if rule.input_vector is not None:
         parts = rule.input_vector.parts
-        result = replace(result, input=map_leaves(lambda path, it: damp(it, parts[path]), result.input))
+        result = replace(result, input=map_leaves(lambda path, product: damp(product, parts[path]), result.input))
     named = {**result.params, **dict(leaves(result.input, "input"))}
     check_finite("The damped product", named, list(named.values()))
     return result

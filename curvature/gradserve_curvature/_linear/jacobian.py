@@ -23,10 +23,10 @@ class Jacobian:
 
     def __init__(self, outputs: Sequence[Tensor], step: Step, audit: FunctionAudit, u: Sequence[Tensor] = ()) -> None:
         self._outputs, self._variables, self._retain_graph = list(outputs), step.variables, step.retain_graph
-        self._u = [it.detach().requires_grad_() for it in u or map(torch.ones_like, outputs)]
+        self._u = [cotangent.detach().requires_grad_() for cotangent in u or map(torch.ones_like, outputs)]
         with audit.watching(step, only_linear=True):
             self.pulled = pull_back(outputs, step.variables, self._u, create_graph=True)
-        self._reached = [it is not None for it in self.pulled]
+        self._reached = [gradient is not None for gradient in self.pulled]
 
     def jvp(self, vector: Parts) -> list[Tensor | None]:
         """Jv: from a tensor for each variable to one for each output."""
@@ -45,4 +45,7 @@ class Jacobian:
 def noise_like(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Normal numbers, the same every time, which leave the global generators alone."""
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(it.shape, generator=generator, device="cpu").to(it.device, it.dtype) for it in tensors]
+    return [
+        torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device, tensor.dtype)
+        for tensor in tensors
+    ]

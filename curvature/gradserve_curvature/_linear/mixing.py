@@ -18,14 +18,21 @@ def refuse_mixing(vjp: LinearMap, u: Sequence[Tensor], model: nn.Module, eps: fl
     for bit in range(max(0, len(numbers) - 1).bit_length()):
         for value in (0, 1):
             chosen = (numbers >> bit) % 2 == value
-            sizes = _sizes(vjp([it * chosen.to(it).view(-1, *[1] * (it.ndim - 1)) for it in u]), len(numbers))
+            sizes = _sizes(
+                vjp([cotangent * chosen.to(cotangent).view(-1, *[1] * (cotangent.ndim - 1)) for cotangent in u]),
+                len(numbers),
+            )
             leak, sample = sizes.masked_fill(chosen, 0).max(0)
             if leak > min(64 * eps, 1e-5) * own:  # what cancels, as a shared shift does in softmax, leaves rounding
                 raise _refusal(model, int(sample))
 
 
 def _sizes(gradients: Sequence[Tensor | None], samples: int) -> Tensor:
-    norms = (widened(it).reshape(samples, -1).norm(dim=1).cpu() for it in gradients if it is not None and it.numel())
+    norms = (
+        widened(gradient).reshape(samples, -1).norm(dim=1).cpu()
+        for gradient in gradients
+        if gradient is not None and gradient.numel()
+    )
     return sum(norms, torch.zeros(samples, device="cpu"))
 
 

@@ -39,8 +39,12 @@ class Vectors:
         directions = [*by_parameters, *by_inputs]
         if self.stack is None:
             return matrix(directions)
-        products = [matrix([None if it is None else it[k] for it in directions]) for k in range(self.stack)]
-        return [_stacked(column, it) for it, column in zip(variables, zip(*products, strict=True), strict=True)]
+        products = [
+            matrix([None if direction is None else direction[k] for direction in directions]) for k in range(self.stack)
+        ]
+        return [
+            _stacked(column, variable) for variable, column in zip(variables, zip(*products, strict=True), strict=True)
+        ]
 
     def input_directions(self, step: Step) -> Parts:
         if self._sent_input_vector is None:
@@ -55,7 +59,7 @@ class Vectors:
             self.stack = self.input_vector.stack
         if step.is_trial:  # any direction will do in which a sample has the same rows together and apart
             stack = () if self.stack is None else (self.stack,)
-            return [it.detach().cos().expand(*stack, *it.shape) for it in step.inputs.values()]
+            return [tensor.detach().cos().expand(*stack, *tensor.shape) for tensor in step.inputs.values()]
         return self.input_vector.take(step.inputs, step.recurring)
 
 
@@ -86,13 +90,16 @@ def check_vector(parts: dict[str, Tensor]) -> None:
 def zeros_if_reached(products: Parts, reached: Sequence[bool], variables: Sequence[Tensor]) -> list[Tensor | None]:
     """None in a product means that the loss does not reach the variable, and not that it is linear in it."""
     columns = zip(products, reached, variables, strict=True)
-    return [torch.zeros_like(variable) if it is None and is_reached else it for it, is_reached, variable in columns]
+    return [
+        torch.zeros_like(variable) if product is None and is_reached else product
+        for product, is_reached, variable in columns
+    ]
 
 
 def _stacked(column: Parts, variable: Tensor) -> Tensor | None:
-    if all(it is None for it in column):
+    if all(product is None for product in column):
         return None
-    products = [torch.zeros_like(variable) if it is None else it for it in column]
+    products = [torch.zeros_like(variable) if product is None else product for product in column]
     return products[0][None] if len(products) == 1 else torch.stack(products)
 
 

@@ -25,7 +25,7 @@ class Transpose:
     ) -> None:
         self._outputs, self._step, self._model, self._tolerance = outputs, step, model, tolerance
         self._u = noise_like(outputs)
-        self._eps = max((torch.finfo(it.dtype).eps for it in (*outputs, *step.variables)), default=0.0)
+        self._eps = max((torch.finfo(tensor.dtype).eps for tensor in (*outputs, *step.variables)), default=0.0)
         self._jacobian: Jacobian | None = None
         audit.check_inner(step)  # going by entries would not mend that
         try:
@@ -43,7 +43,9 @@ class Transpose:
         return self._checked([self._by_entries(at, vector) for at in range(len(self._outputs))], vector)
 
     def _go_by_entries(self, reason: NotDifferentiableError) -> None:
-        if sum(it.numel() for it in self._outputs) > MAX_ENTRIES or any(it.is_complex() for it in self._outputs):
+        if sum(output.numel() for output in self._outputs) > MAX_ENTRIES or any(
+            output.is_complex() for output in self._outputs
+        ):
             hint = f"{reason.hint} Or send batches whose outputs have at most {MAX_ENTRIES} real entries."
             message = f"A Jacobian-vector product differentiates the backward pass. {reason.message}"
             raise NotDifferentiableError(message, hint, **reason.details) from reason
@@ -58,7 +60,7 @@ class Transpose:
         for entry in range(len(tangent)):
             unit = torch.zeros_like(tangent)
             unit[entry] = 1
-            row = self._vjp([unit.view(output.shape) if it is output else None for it in self._outputs])
+            row = self._vjp([unit.view(output.shape) if other is output else None for other in self._outputs])
             tangent[entry] = _total(_terms(row, vector))
         return tangent.view(output.shape)
 
@@ -87,8 +89,8 @@ def _terms(a: Parts, b: Parts) -> list[Tensor]:
 
 
 def _total(terms: list[Tensor]) -> float:
-    return sum(float(it.sum()) for it in terms)
+    return sum(float(term.sum()) for term in terms)
 
 
 def _norm(tensors: Parts) -> float:
-    return math.hypot(*(float(torch.linalg.vector_norm(it.detach())) for it in tensors if it is not None))
+    return math.hypot(*(float(torch.linalg.vector_norm(tensor.detach())) for tensor in tensors if tensor is not None))

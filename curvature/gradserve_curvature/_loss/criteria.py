@@ -59,8 +59,8 @@ class Criterion:
     def __call__(self, output: Tensor, target: Tensor) -> tuple[Tensor, float]:
         """The loss and its weight. With a weight of 0 there is no mean, and the loss is the sum."""
         options = {
-            key: torch.as_tensor(it, dtype=output.dtype).to(output.device) if _is_weights(key, it) else it
-            for key, it in self.options.items()
+            key: torch.as_tensor(option, dtype=output.dtype).to(output.device) if _is_weights(key, option) else option
+            for key, option in self.options.items()
         }
         if self.function in _OVER_CLASSES:
             target, weight = self._count_classes(output, target, options)

@@ -29,7 +29,14 @@ Progress = Callable[[int], None]  # told after each batch how many are done
 
 @dataclass(frozen=True)
 class Derivative:
-    """What one pass over the data gives."""
+    """What one pass over the data gives.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> result = gradient(DataLoss(model, batch, "mse", wrt="both"))
+        >>> list(result.params), result.input.shape, result.loss_weight == 16
+        (['weight', 'bias'], torch.Size([8, 3]), True)
+    """
 
     loss: float
     loss_weight: float | None
@@ -48,12 +55,24 @@ class Derivative:
 
 @dataclass(frozen=True)
 class Pieces:
-    """How many pieces each batch is cut into, and who is told of them. Neither is called for a trial, or with 1."""
+    """How many pieces each batch is cut into, and who is told of them. Neither is called for a trial, or with 1.
+
+    Args:
+        count: How many pieces.
+        after_each: Is called after each piece.
+        on_output: Is given the model's output for each piece. These must then join on axis 0, which the trial checks.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> outputs = []
+        >>> result = gradient(DataLoss(model, batch, "mse", pieces=Pieces(2, on_output=outputs.append)))
+        >>> [len(output) for output in outputs]
+        [4, 4]
+    """
 
     count: int
     after_each: Callable[[], None] | None = None
     on_output: Callable[[Tree], None] | None = None
-    """Is given the model's output for each piece. These must then join on axis 0, which the trial checks too."""
 
 
 _WHOLE = Pieces(1)
@@ -89,7 +108,7 @@ class DataLoss(Setting):
             by their `loss_weight` for a loss of your own too.
         on_first_draw: Called if the model draws random numbers in its first batch, as dropout does.
 
-    Example:
+    Examples:
         >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
         >>> loss = DataLoss(model, batch, "mse")
         >>> list(loss.parameters), list(loss.replace(params="bias").parameters)
@@ -183,7 +202,7 @@ class DataLoss(Setting):
     def modules(self) -> list[nn.Module]:
         """The model, what wraps it, and the loss if that is a module."""
         found = (self.model, self.reader.model, self.loss, self.objective)
-        return list(dict.fromkeys(it for it in found if isinstance(it, nn.Module)))
+        return list(dict.fromkeys(candidate for candidate in found if isinstance(candidate, nn.Module)))
 
     @contextmanager
     def exact_kernels(self) -> Iterator[None]:
@@ -209,4 +228,4 @@ class DataLoss(Setting):
 
 
 def _on_copies(loss: LossFunction, output: Tree, target: Tree) -> Tensor:
-    return loss(forked(output)[0], map_leaves(lambda _, it: it.clone(), target))
+    return loss(forked(output)[0], map_leaves(lambda _, tensor: tensor.clone(), target))

@@ -76,7 +76,7 @@ class ModelLoss(OwnLoss):
         if batch.target is None or batch.target_key in kwargs:
             return args, kwargs
         free = [name for name in list(self.reader.named)[len(args) :] if name not in kwargs]
-        takes_any = any(it.kind is it.VAR_KEYWORD for it in self.reader.signature.parameters.values())
+        takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in self.reader.signature.parameters.values())
         names = [name for name in free if name == batch.target_key]
         names += [name for name in free if name.lower() in TARGET_ALIASES]
         names += [name for name in free if self.reader.named[name]]

@@ -159,7 +159,7 @@ class FunctionLoss(OwnLoss):
             try:
                 with self.leaving_no_trace():
                     loss = self.on_rows(self._output_in_hand, batch.target, now.length)
-                    tolerance = Tolerance.of([self.reader.autocast, *(it.dtype for it in loss.rows)])
+                    tolerance = Tolerance.of([self.reader.autocast, *(tensor.dtype for tensor in loss.rows)])
                     return weighing.by_trial(Trial(loss, weighing.witness, tolerance), now, batch.target)
             except UnknownWeight:
                 raise

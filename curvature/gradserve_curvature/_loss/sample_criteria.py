@@ -40,8 +40,8 @@ def _has_labels(criterion: Criterion, target: Tensor) -> bool:
 
 def _options(criterion: Criterion, like: Tensor) -> dict[str, Any]:
     return {
-        key: torch.as_tensor(it, dtype=like.dtype).detach().to(like.device)
-        if key in ("weight", "pos_weight") and it is not None
-        else it
-        for key, it in criterion.options.items()
+        key: torch.as_tensor(option, dtype=like.dtype).detach().to(like.device)
+        if key in ("weight", "pos_weight") and option is not None
+        else option
+        for key, option in criterion.options.items()
     }

@@ -53,7 +53,7 @@ class Run:
         """Nothing in it is scored: it is 0/0, or 0 over a count that the loss keeps from reaching 0."""
         if self.count is None or self.count > 1:
             return False
-        return self.count == 0 or not (self.value or any(bool(it.any()) for it in self.gradients))
+        return self.count == 0 or not (self.value or any(bool(gradient.any()) for gradient in self.gradients))
 
 
 class LossOnRows:
@@ -75,14 +75,14 @@ class LossOnRows:
         with_tensors(note, self._given)
 
     def __call__(self, rows: Rows) -> Run:
-        leaves = [it.detach().requires_grad_(varies) for it, varies in zip(rows, self._is_varied, strict=True)]
+        leaves = [tensor.detach().requires_grad_(varies) for tensor, varies in zip(rows, self._is_varied, strict=True)]
 
         def replaced(tensor: Tensor) -> Tensor:
             position = self._positions.get(id(tensor))
             return (tensor.detach() if position is None else leaves[position].flatten(0, 1)).clone()
 
         value = self._loss(*with_tensors(replaced, self._given))
-        varied = [it for it in leaves if it.requires_grad]
+        varied = [leaf for leaf in leaves if leaf.requires_grad]
         terms = reductions_in(value, len(rows[0]))
         gradients = torch.autograd.grad(value, varied, materialize_grads=True)
         return Run(len(rows[0]), value.item(), list(gradients), terms)
@@ -90,8 +90,8 @@ class LossOnRows:
     def moved(self, rows: Rows, start: int) -> Rows:
         """With other outputs for the samples from `start` on: their neighbours', which stay in the loss's domain."""
         return [
-            torch.cat([it[:start], (it[start:] + 3 * it.roll(start, 0)[start:]) / 4]) if varies else it
-            for it, varies in zip(rows, self._is_varied, strict=True)
+            torch.cat([tensor[:start], (tensor[start:] + 3 * tensor.roll(start, 0)[start:]) / 4]) if varies else tensor
+            for tensor, varies in zip(rows, self._is_varied, strict=True)
         ]
 
 
@@ -106,17 +106,19 @@ class Trial:
     ) -> None:
         self._loss, self._tolerance = loss, tolerance.derivative
         rows, samples = loss.rows, len(loss.rows[0])
-        if witness is None or [(it.shape[1:], it.dtype) for it in witness] != [(it.shape[1:], it.dtype) for it in rows]:
+        if witness is None or [(tensor.shape[1:], tensor.dtype) for tensor in witness] != [
+            (tensor.shape[1:], tensor.dtype) for tensor in rows
+        ]:
             witness = rows if samples == 1 else None
         self._rows = rows if witness is None else [torch.cat(pair) for pair in zip(witness, rows, strict=True)]
         self._own_parts = [size for size in parts or (samples // 2, samples - samples // 2) if size]
         sizes = self._own_parts if witness is None else [len(witness[0]), *self._own_parts]
         self._spans = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         self._whole = loss(self._rows)
-        self._parts = [loss([it[span] for it in self._rows]) for span in self._spans]
+        self._parts = [loss([tensor[span] for tensor in self._rows]) for span in self._spans]
 
     def witness(self) -> Rows:
-        return [it[:WITNESS_SAMPLES].clone() for it in self._loss.rows]
+        return [tensor[:WITNESS_SAMPLES].clone() for tensor in self._loss.rows]
 
     @property
     def is_empty(self) -> bool:
@@ -136,7 +138,9 @@ class Trial:
         if basis is Basis.SUM:
             return self._has_shares([1.0] * len(self._parts))
         weights = self._counts() if basis is Basis.COUNT else [float(part.length) for part in self._parts]
-        return weights is not None and sum(weights) > 0 and self._has_shares([it / sum(weights) for it in weights])
+        return (
+            weights is not None and sum(weights) > 0 and self._has_shares([weight / sum(weights) for weight in weights])
+        )
 
     def treats_samples_alone(self, *, is_padded: bool) -> bool:
         """Whether they meet only in what the loss divides by, for a loss that fits no basis."""
@@ -162,7 +166,9 @@ class Trial:
         as_read = [part.count or 0.0 for part in self._parts]
         without_empty = [0.0 if part.is_empty else count for part, count in zip(self._parts, as_read, strict=True)]
         adding_up = (
-            it for it in (as_read, without_empty) if math.isclose(sum(it), self._whole.count, rel_tol=self._tolerance)
+            reading
+            for reading in (as_read, without_empty)
+            if math.isclose(sum(reading), self._whole.count, rel_tol=self._tolerance)
         )
         return next(adding_up, None)
 
@@ -201,7 +207,7 @@ def leaving_no_trace(loss: object, device: torch.device | None) -> Iterator[None
         undo.enter_context(generators_kept(device))
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         undo.enter_context(ScratchBuffers(modules))
-        for attributes in (getattr(it, "__dict__", {}) for it in (owner, *modules)):
+        for attributes in (getattr(holder, "__dict__", {}) for holder in (owner, *modules)):
             undo.callback(attributes.update, dict(attributes))
         for cell in getattr(loss, "__closure__", None) or ():
             undo.callback(setattr, cell, "cell_contents", cell.cell_contents)

@@ -47,8 +47,8 @@ class Sighting:
     @classmethod
     def of(cls, batch: Batch, terms: list[Reduction]) -> "Sighting":
         tensors = list(leaves(batch.sent))
-        is_padded = any(term.is_weighted for term in terms) or any(_looks_padded(*it) for it in tensors)
-        return cls(length_of(batch), [tuple(it.shape[1:]) for _, it in tensors], is_padded, terms)
+        is_padded = any(term.is_weighted for term in terms) or any(_looks_padded(*leaf) for leaf in tensors)
+        return cls(length_of(batch), [tuple(tensor.shape[1:]) for _, tensor in tensors], is_padded, terms)
 
     @property
     def count(self) -> float | None:
@@ -96,7 +96,7 @@ class Weighing:
         if self.basis is Basis.SUM:
             raise UnknownWeight("the loss was a sum over the samples of the first batch, and here it is not")
         if not trial.fits(Basis.LENGTH):
-            if trial.treats_samples_alone(is_padded=any(_looks_padded(*it) for it in leaves(target))):
+            if trial.treats_samples_alone(is_padded=any(_looks_padded(*leaf) for leaf in leaves(target))):
                 raise UnknownWeight(
                     "the loss weighs its samples unequally, or adds terms that divide by different counts"
                 )

@@ -38,13 +38,21 @@ class Curvature(Widenable):
     It is the matrix at the model's present weights and mode, so it follows a model that goes on training.
 
     Args:
-        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the
-            first backward pass. By default a share of the device's free memory. Give 0 for a single product.
+        model: The model, or a ready `DataLoss` in place of `model`, `data` and `loss`.
+        data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
+        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        damping: What is added to the diagonal.
+        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the first
+            backward pass. By default a share of the device's free memory. Give 0 for a single product.
         tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
-        dtype: As for `DataLoss`. It also holds the estimators to that precision, where by default they take one that
-            can meet their `tol`.
+        **options: Any of `DataLoss`, such as `params`, `wrt` and `pieces`. `loss_params` is False unless given here. A
+            `dtype` also holds the estimators to that precision, where by default they take one that can meet their
+            `tol`.
 
-    The other options are those of `DataLoss`.
+    Examples:
+        >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+        >>> isinstance(matrix, Curvature), (matrix @ torch.ones(5, matrix.size)).shape
+        (True, torch.Size([5, 8]))
     """
 
     title: ClassVar[str] = "The matrix-vector product"  # for messages
@@ -92,17 +100,17 @@ class Curvature(Widenable):
 
     @property
     def size(self) -> int:
-        return sum(it.numel() for it in self.parameters.values())
+        return sum(parameter.numel() for parameter in self.parameters.values())
 
     @property
     def dtype(self) -> torch.dtype:
         """Of flat vectors: at least float32."""
-        return reduce(torch.promote_types, {it.dtype for it in self.parameters.values()}, torch.float32)
+        return reduce(torch.promote_types, {parameter.dtype for parameter in self.parameters.values()}, torch.float32)
 
     @property
     def device(self) -> torch.device:
         """Of flat vectors."""
-        return next((it.device for it in self.parameters.values()), self.of.device or torch.device("cpu"))
+        return next((parameter.device for parameter in self.parameters.values()), self.of.device or torch.device("cpu"))
 
     @property
     def kept_bytes(self) -> int:
@@ -127,7 +135,7 @@ class Curvature(Widenable):
             self._wide.damping, self._wide.on_batch = self.damping, self.on_batch
             return self._wide
         if not always and not any(
-            is_narrower(it.dtype, dtype) for it in (*weights_of(self.of), *self.parameters.values())
+            is_narrower(weight.dtype, dtype) for weight in (*weights_of(self.of), *self.parameters.values())
         ):
             return self
         self.release()  # the two share one budget
@@ -136,7 +144,7 @@ class Curvature(Widenable):
         wide._widening, wide._narrow = Widening(dtype, self.device, chosen), weakref.ref(self)
         wide._rounding, wide._proven = RoundingWatch(wide._widening), {}
         with wide._widening.weights(self.of.modules):
-            copies = {name: wide._widening.copy_of(it) for name, it in chosen.items()}
+            copies = {name: wide._widening.copy_of(parameter) for name, parameter in chosen.items()}
         wide.of = self.of.variant(parameters=copies, dtype=dtype, autocast=None)
         keeps = keeps_graphs and self._kept is not None
         wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
@@ -188,7 +196,18 @@ class Curvature(Widenable):
         return parts if isinstance(vector, Mapping) else list(parts.values())
 
     def product(self, vector: Tree = None, input_vector: Tree = None, progress: Progress | None = None) -> Derivative:
-        """The product and the loss, from one pass over the data. With `wrt="both"`, a part left out is zeros."""
+        """The product and the loss, from one pass over the data. With `wrt="both"`, a part left out is zeros.
+
+        Args:
+            vector: A mapping by name, a list in order or a flat tensor. Several are stacked on a new first axis.
+            input_vector: Shaped like the batches' inputs, joined on axis 0.
+            progress: Is told after each batch how many are done.
+
+        Examples:
+            >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
+            >>> list(matrix.product(torch.ones(8)).params)
+            ['weight', 'bias']
+        """
         given = {name for name, part in (("params", vector), ("input", input_vector)) if part is not None}
         if not given or (self.of.wrt != "both" and given != {self.of.wrt}):
             raise DataError(
@@ -232,7 +251,7 @@ class Curvature(Widenable):
     def _present(self) -> dict[str, Tensor]:
         """load_state_dict(assign=True), for one, replaces the parameters."""
         present = dict(self.of.model.named_parameters())
-        return {name: present.get(name, it) for name, it in self.parameters.items()}
+        return {name: present.get(name, parameter) for name, parameter in self.parameters.items()}
 
     def _from_kept(self, vector: Tree, *, joined: bool = False) -> list[Tensor] | None:
         """The product from kept graphs alone, for each parameter or `joined` into one flat tensor.

@@ -21,14 +21,23 @@ from gradserve_curvature._tensors.trees import Tree
 
 
 class Fisher(Curvature):
-    """A sum of one outer product for each sample, + damping·I. The other options are those of `Curvature`.
+    """A sum of one outer product for each sample, + damping·I.
 
     By default each sample's labels are drawn from the model's own prediction, by `seed`, and are the same in every
     product. The expectation over seeds is the GGN. The loss must be "cross_entropy", "nll", "mse" or "bce_with_logits".
 
     Args:
-        empirical: Use the true labels, and any loss: Σ wᵢ·∇ℓᵢ·∇ℓᵢᵀ / Σ wᵢ for a mean, in which sample i has the
-            weight wᵢ, and Σ ∇ℓᵢ·∇ℓᵢᵀ for a sum. This measures the gradients' spread, and is not an estimate of the GGN.
+        model: The model, or a ready `DataLoss` in place of `model`, `data` and `loss`.
+        data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
+        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        empirical: Use the true labels, and any loss: Σ wᵢ·∇ℓᵢ·∇ℓᵢᵀ / Σ wᵢ for a mean, in which sample i has the weight
+            wᵢ, and Σ ∇ℓᵢ·∇ℓᵢᵀ for a sum. This measures the gradients' spread, and is not an estimate of the GGN.
+        **options: `damping`, `memory_budget` and `tuned` as for `Curvature`, and any of `DataLoss`.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> (Fisher(model, batch, "mse", empirical=True) @ torch.ones(8)).shape
+        torch.Size([8])
     """
 
     title = "The Fisher-vector product"
@@ -67,7 +76,7 @@ class Fisher(Curvature):
         if not values.requires_grad:
             return lambda vector: [None] * len(vector)
         jacobian = Jacobian([values], replace(step, loss=values.sum()), self.audit)
-        return jacobian.around(lambda parts: [None if it is None else shares * it for it in parts])
+        return jacobian.around(lambda parts: [None if part is None else shares * part for part in parts])
 
     def _true_losses(self, step: Step) -> tuple[Tensor, Tensor]:
         losses = sample_losses(self.of, step)

@@ -20,9 +20,26 @@ _LINEAR_LOSSES = ("NllLossBackward", "NllLoss2DBackward")
 
 
 class GGN(Curvature):
-    """Jᵀ H J + damping·I, where J is the Jacobian of the model's output and H the Hessian of the loss by that output.
+    """Jᵀ H J + damping·I, where J is the Jacobian of the model's output and H the Hessian of the loss in that output.
 
-    It is positive semi-definite if the loss is convex in the output. The options are those of `Curvature`.
+    It is positive semi-definite if the loss is convex in the output.
+
+    Args:
+        model: The model, or a ready `DataLoss` in place of `model`, `data` and `loss`.
+        data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
+        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        damping: What is added to the diagonal.
+        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the first
+            backward pass. By default a share of the device's free memory. Give 0 for a single product.
+        tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
+        **options: Any of `DataLoss`, such as `params`, `wrt` and `pieces`. `loss_params` is False unless given here. A
+            `dtype` also holds the estimators to that precision, where by default they take one that can meet their
+            `tol`.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> GGN(DataLoss(model, batch, "mse", params="bias"), damping=0.5) @ torch.ones(2)
+        tensor([1.5000, 1.5000])
     """
 
     title = "The GGN-vector product"
@@ -37,7 +54,7 @@ class GGN(Curvature):
         return of.variant(forks_output=True)
 
     def linearise(self, step: Step) -> LinearMap:
-        outputs = [it for _, it in leaves(step.output) if it.requires_grad]
+        outputs = [tensor for _, tensor in leaves(step.output) if tensor.requires_grad]
         self._refuse_bypass(step.loss, outputs)
         if not outputs:
             return lambda vector: [None] * len(vector)
@@ -49,7 +66,7 @@ class GGN(Curvature):
         """Jᵀ H J would silently leave out a term that does not go through the output, such as weight decay."""
         nodes = nodes_behind([loss], short_of=outputs)
         read = {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, outputs))
-        if names := [name for name, it in self.parameters.items() if id(it) in read]:
+        if names := [name for name, parameter in self.parameters.items() if id(parameter) in read]:
             raise ModelError(
                 f"The loss depends on {listed(names)} other than through the model's output, so it has no GGN.",
                 "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",

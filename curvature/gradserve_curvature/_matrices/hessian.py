@@ -12,7 +12,25 @@ from gradserve_curvature._sweep.step import Step
 
 
 class Hessian(Curvature):
-    """∇²loss + damping·I. The options are those of `Curvature`."""
+    """∇²loss + damping·I.
+
+    Args:
+        model: The model, or a ready `DataLoss` in place of `model`, `data` and `loss`.
+        data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
+        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        damping: What is added to the diagonal.
+        memory_budget: How many bytes of graphs to keep between products, which then skip the forward pass and the first
+            backward pass. By default a share of the device's free memory. Give 0 for a single product.
+        tuned: Use faster second-order rules for the layers that have them. They change only the rounding.
+        **options: Any of `DataLoss`, such as `params`, `wrt` and `pieces`. `loss_params` is False unless given here. A
+            `dtype` also holds the estimators to that precision, where by default they take one that can meet their
+            `tol`.
+
+    Examples:
+        >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
+        >>> Hessian(model, batch, "mse", params="bias") @ {"bias": torch.ones(2)}
+        {'bias': tensor([1., 1.])}
+    """
 
     title = "The Hessian-vector product"
 
@@ -24,5 +42,5 @@ def hessian_by(variables: Sequence[Tensor], step: Step, audit: FunctionAudit, *,
     """Hv = ∇⟨∇loss, v⟩."""
     with audit.watching(step):
         gradients = differentiate([step.loss], variables, create_graph=True)
-    reached = [it is not None for it in gradients]
+    reached = [gradient is not None for gradient in gradients]
     return lambda v: zeros_if_reached(pull_back(gradients, variables, v, retain_graph=retain_graph), reached, variables)

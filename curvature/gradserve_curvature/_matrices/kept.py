@@ -51,7 +51,7 @@ class KeptGraphs:
 
     @property
     def bytes(self) -> int:
-        return self._snapshot_bytes + sum(it.bytes for it in self.batches) if self.batches else 0
+        return self._snapshot_bytes + sum(batch.bytes for batch in self.batches) if self.batches else 0
 
     @property
     def has_room(self) -> bool:
@@ -60,7 +60,7 @@ class KeptGraphs:
     @property
     def is_self_contained(self) -> bool:
         """Whether a product needs neither the data nor the model."""
-        return self.is_complete and all(it.is_self_contained for it in self.batches)
+        return self.is_complete and all(batch.is_self_contained for batch in self.batches)
 
     def release_if_stale(self) -> None:
         if self._snapshot is None or not self._snapshot.is_current():

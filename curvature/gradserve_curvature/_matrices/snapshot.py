@@ -22,13 +22,13 @@ class Snapshot:
 
     def __init__(self, of: DataLoss) -> None:
         self._of = of
-        self._words = [part for it in _storages(weights_of(of)).values() for part in _as_words(it)]
-        self._copies = [it.clone() for it in _joined(self._words)]
+        self._words = [part for storage in _storages(weights_of(of)).values() for part in _as_words(storage)]
+        self._copies = [words.clone() for words in _joined(self._words)]
         self._note_state()
 
     @staticmethod
     def bytes_for(of: DataLoss) -> int:
-        return sum(it.nbytes() for it in _storages(weights_of(of)).values())
+        return sum(storage.nbytes() for storage in _storages(weights_of(of)).values())
 
     def accept_changes(self) -> None:
         """Those that the forward passes made to the modules' attributes, such as counting their calls."""
@@ -43,14 +43,16 @@ class Snapshot:
         is_listed = isinstance(of.batches, list | tuple)
         apart = [of.arguments, *([] if is_listed or isinstance(of.batches, DataLoader | Dataset) else [of.batches])]
         self._state = Reachable([*_modules(of), *_hook_tables(of), vars(of)], apart)
-        batches = [it for _, it in leaves(of.batches)] if is_listed else []  # all, however many
-        self._tensors = list({id(it): it for it in (*self._state.tensors, *batches)}.values())
+        batches = [tensor for _, tensor in leaves(of.batches)] if is_listed else []  # all, however many
+        self._tensors = list({id(tensor): tensor for tensor in (*self._state.tensors, *batches)}.values())
         weights = _storages(weights_of(of))
-        others = [it for key, it in _storages(self._tensors).items() if key not in weights]
-        self._other_words = [part for it in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(it)]
-        self._other_copies = [it.clone() for it in _joined(self._other_words)]
-        self._arrays = _smallest(self._state.arrays, lambda it: it.nbytes)
-        self._scripted = [it for it in _modules(of) if isinstance(it, torch.jit.ScriptModule)]
+        others = [storage for key, storage in _storages(self._tensors).items() if key not in weights]
+        self._other_words = [
+            part for storage in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(storage)
+        ]
+        self._other_copies = [words.clone() for words in _joined(self._other_words)]
+        self._arrays = _smallest(self._state.arrays, lambda array: array.nbytes)
+        self._scripted = [module for module in _modules(of) if isinstance(module, torch.jit.ScriptModule)]
         self._outline = self._present_outline()
 
     def _state_holds(self) -> bool:
@@ -59,22 +61,27 @@ class Snapshot:
         return all(map(torch.equal, _joined(self._other_words), self._other_copies))
 
     def _present_outline(self) -> list[object]:
-        autocasts = [torch.is_autocast_enabled(it) and torch.get_autocast_dtype(it) for it in ("cpu", "cuda")]
+        autocasts = [
+            torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+            for device_type in ("cpu", "cuda")
+        ]
         marks = [*map(_address, self._tensors), *versions(self._tensors)]
         for module in self._scripted:  # whose state is not Python's
             marks += [module.training, *map(_address, (*module.parameters(False), *module.buffers(False)))]
-        return [torch.get_default_dtype(), *autocasts, *marks, *(it.tobytes() for it in self._arrays)]
+        return [torch.get_default_dtype(), *autocasts, *marks, *(array.tobytes() for array in self._arrays)]
 
 
 def weights_of(of: DataLoss) -> list[Tensor]:
     tensors = (
-        it for module in _modules(of) for it in (*parameter_table(module).values(), *buffer_table(module).values())
+        tensor
+        for module in _modules(of)
+        for tensor in (*parameter_table(module).values(), *buffer_table(module).values())
     )
-    return [it for it in tensors if it is not None and not nn.parameter.is_lazy(it)]
+    return [tensor for tensor in tensors if tensor is not None and not nn.parameter.is_lazy(tensor)]
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if nn.parameter.is_lazy(it) or it.is_inference() else version_of(it) for it in tensors]
+    return [0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
 def fingerprint(sent: Tree) -> str:
@@ -103,7 +110,7 @@ def _hook_tables(of: DataLoss) -> list[object]:
     registers: list[Callable[[Any], RemovableHandle]] = [
         nn.modules.module.register_module_forward_hook,
         nn.modules.module.register_module_forward_pre_hook,
-        *(it.register_hook for it in of.parameters.values() if it.requires_grad),
+        *(parameter.register_hook for parameter in of.parameters.values() if parameter.requires_grad),
     ]
     tables: list[object] = []
     for register in registers:
@@ -114,7 +121,7 @@ def _hook_tables(of: DataLoss) -> list[object]:
 
 def _smallest(items: list[Any], bytes_of: Callable[[Any], int]) -> list[Any]:
     room = _MOST_OTHER_BYTES
-    return [it for it in sorted(items, key=bytes_of) if (room := room - bytes_of(it)) >= 0]
+    return [item for item in sorted(items, key=bytes_of) if (room := room - bytes_of(item)) >= 0]
 
 
 def _address(tensor: Tensor) -> object:
@@ -125,9 +132,13 @@ def _address(tensor: Tensor) -> object:
 
 
 def _storages(tensors: list[Tensor]) -> dict[object, torch.UntypedStorage]:
-    dense = (it for it in tensors if _address(it) is not None and it.layout is torch.strided and not it.is_meta)
-    storages = (it.untyped_storage() for it in dense if it.data_ptr())
-    return {(it.device, it.data_ptr()): it for it in storages}
+    dense = (
+        tensor
+        for tensor in tensors
+        if _address(tensor) is not None and tensor.layout is torch.strided and not tensor.is_meta
+    )
+    storages = (tensor.untyped_storage() for tensor in dense if tensor.data_ptr())
+    return {(storage.device, storage.data_ptr()): storage for storage in storages}
 
 
 def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:
@@ -143,9 +154,9 @@ def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:
 def _joined(words: list[Tensor]) -> Iterator[Tensor]:
     """On an accelerator each comparison waits for the device, so small tensors are compared as one."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for it in words:
-        if it.is_cpu or len(it) > 1 << 20:
-            yield it
+    for part in words:
+        if part.is_cpu or len(part) > 1 << 20:
+            yield part
         else:
-            groups.setdefault((it.device, it.dtype), []).append(it)
+            groups.setdefault((part.device, part.dtype), []).append(part)
     yield from map(torch.cat, groups.values())

@@ -61,7 +61,7 @@ class ScratchBuffers:
                 if address := _address(buffer):
                     viewers.setdefault(address, set()).add(id(buffer))
         for attributes in map(vars, modules):
-            if views := {name: it for name, it in attributes.items() if _address(it) in viewers}:
+            if views := {name: value for name, value in attributes.items() if _address(value) in viewers}:
                 self._originals.append((attributes, dict(views)))
                 for view in views.values():
                     viewers[_address(view)].add(id(view))

@@ -27,14 +27,27 @@ class Flags(Reachable):
 
     def __init__(self, modules: list[nn.Module]) -> None:
         super().__init__(modules)
-        self._tables = [(it, dict(it)) for it in (*self._mappings, *self._empty) if isinstance(it, dict)]
-        self._lists = [(it, list(it)) for it in (*self._collections, *self._empty) if isinstance(it, list | set)]
-        self._globals = [(it, name, it.get(name)) for (_, name), it in self._entries.items() if isinstance(it, dict)]
+        self._tables = [
+            (mapping, dict(mapping)) for mapping in (*self._mappings, *self._empty) if isinstance(mapping, dict)
+        ]
+        self._lists = [
+            (collection, list(collection))
+            for collection in (*self._collections, *self._empty)
+            if isinstance(collection, list | set)
+        ]
+        self._globals = [
+            (namespace, name, namespace.get(name))
+            for (_, name), namespace in self._entries.items()
+            if isinstance(namespace, dict)
+        ]
         self._values = [(owner, name, read(owner, name)) for owner, name in self._attributes]
         self._values += [
-            (kind, name, it) for kind in self._users_classes for name, it in vars(kind).items() if is_a_flag(it)
+            (kind, name, member)
+            for kind in self._users_classes
+            for name, member in vars(kind).items()
+            if is_a_flag(member)
         ]
-        self._scalars = [(it, it.clone()) for it in self.tensors if _is_a_plain_scalar(it)]
+        self._scalars = [(tensor, tensor.clone()) for tensor in self.tensors if _is_a_plain_scalar(tensor)]
 
     def raised(self) -> Iterator[tuple[str, Undo]]:
         """Each that has changed, by some name, with the way to put it back."""

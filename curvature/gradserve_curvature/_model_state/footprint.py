@@ -31,8 +31,8 @@ class Footprint(NamedTuple):
 
 def footprint(root: object, shared: Iterable[object]) -> Footprint:
     """What `root` holds, beyond modules and the `shared` objects. Tensors with one storage count once."""
-    seen = {id(it): it for it in shared}  # held, so that no id is used again
-    counted = {key for it in seen.values() if isinstance(it, Tensor) for key, _ in _storages(it)}
+    seen = {id(item): item for item in shared}  # held, so that no id is used again
+    counted = {key for item in seen.values() if isinstance(item, Tensor) for key, _ in _storages(item)}
     waiting: list[Any] = [root]
     total, is_self_contained = 0, True
     while waiting:

@@ -21,7 +21,7 @@ MOST_ITEMS = 10_000  # of a container that is longer, such as a vocabulary, only
 MOST_OBJECTS = 20_000  # beside the modules; the nearest are taken, as a model may lead to a whole application
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_INSTALLED = tuple({sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")})
+_INSTALLED = tuple({sysconfig.get_path(place) for place in ("stdlib", "purelib", "platlib")})
 _HOLDERS = frozenset({"types", "argparse", "collections", "functools"})  # of the standard library's packages
 _OURS = __name__.partition(".")[0]
 MISSING = object()
@@ -37,7 +37,7 @@ class Reachable:
         self._long: list[Any] = []
         self._entries: dict[tuple[int, str], Mapping[str, Any]] = {}  # single names, in a namespace with much else
         self._attributes: list[tuple[object, str]] = []
-        seen = {id(it): it for it in apart}
+        seen = {id(item): item for item in apart}
         waiting, room = deque(roots), MOST_OBJECTS
         while waiting:
             item = waiting.popleft()
@@ -49,8 +49,12 @@ class Reachable:
             elif (room := room - 1) < 0:
                 continue
             waiting += self._watch(item)
-        self._empty = [it for it in (*self._mappings, *self._collections) if not it]  # most of a module's tables
-        self._mappings, self._collections = ([*filter(None, it)] for it in (self._mappings, self._collections))
+        self._empty = [
+            container for container in (*self._mappings, *self._collections) if not container
+        ]  # most of a module's tables
+        self._mappings, self._collections = (
+            [*filter(None, containers)] for containers in (self._mappings, self._collections)
+        )
         self._sized = [*self._mappings, *self._collections, *self._long]
         self._lengths, self._held = list(map(len, self._sized)), list(self._members())
 
@@ -62,7 +66,7 @@ class Reachable:
     def _members(self) -> Iterator[object]:
         return chain(
             chain.from_iterable(self._mappings),
-            chain.from_iterable([it.values() for it in self._mappings]),
+            chain.from_iterable([mapping.values() for mapping in self._mappings]),
             chain.from_iterable(self._collections),
             [namespace.get(name, MISSING) for (_, name), namespace in self._entries.items()],
             [read(owner, name) for owner, name in self._attributes],
@@ -114,8 +118,8 @@ class Reachable:
             name
             for base in kind.__mro__
             if "__slots__" in vars(base)
-            for name, it in vars(base).items()
-            if isinstance(it, MemberDescriptorType)
+            for name, member in vars(base).items()
+            if isinstance(member, MemberDescriptorType)
         ]
         found = [kind, *self._fields(item, slots)]
         with suppress(AttributeError):
@@ -132,7 +136,7 @@ class Reachable:
         self._mappings.append(vars(kind))
         return [
             *kind.__bases__,
-            *(it for name, it in vars(kind).items() if name not in ("__init__", "__annotations__")),
+            *(member for name, member in vars(kind).items() if name not in ("__init__", "__annotations__")),
         ]
 
     def _function(self, function: FunctionType) -> Iterable[object]:
@@ -146,7 +150,7 @@ class Reachable:
         for item in found:  # as in `config.SCALE` or `torch.nn.functional.gelu`
             value = read(item, "cell_contents") if type(item) is CellType else item
             if type(value) is ModuleType:
-                found += self._names(value, vars(value), [it for it in names if it in vars(value)])
+                found += self._names(value, vars(value), [name for name in names if name in vars(value)])
         return found
 
     def _names(self, owner: object, namespace: Mapping[str, Any], names: Iterable[str]) -> list[object]:
@@ -179,6 +183,11 @@ def _names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals, and all names, those of attributes too."""
     codes = [code]
     for outer in codes:
-        codes += [it for it in outer.co_consts if isinstance(it, CodeType)]
-    loads = (it.argval for inner in codes for it in dis.get_instructions(inner) if it.opname == "LOAD_GLOBAL")
+        codes += [constant for constant in outer.co_consts if isinstance(constant, CodeType)]
+    loads = (
+        instruction.argval
+        for inner in codes
+        for instruction in dis.get_instructions(inner)
+        if instruction.opname == "LOAD_GLOBAL"
+    )
     return frozenset(loads), frozenset(name for inner in codes for name in inner.co_names)

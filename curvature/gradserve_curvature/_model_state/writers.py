@@ -24,7 +24,7 @@ def may_write(module: nn.Module) -> bool:
         _BY_CLASS[kind] = _names_a_write(kind)
     if _BY_CLASS[kind] or not (table := forward_pre_hooks(module)):
         return _BY_CLASS[kind]
-    hooks = (it if inspect.isroutine(it) else type(it).__call__ for it in table.values())
+    hooks = (value if inspect.isroutine(value) else type(value).__call__ for value in table.values())
     return any(not _WAYS_TO_WRITE.isdisjoint(_names_in(hook)) for hook in hooks)
 
 
@@ -50,5 +50,5 @@ def _names_in(function: object) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
     codes = [] if code is None else [code]
     for code in codes:
-        codes += [it for it in code.co_consts if isinstance(it, CodeType)]
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return {name for code in codes for name in code.co_names}

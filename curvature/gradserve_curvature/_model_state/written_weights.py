@@ -40,12 +40,14 @@ class WrittenWeights:
         self._modules, writers = modules, [*filter(may_write, modules)]
         exposed = {part for module in writers for part in module.modules()}
         self._slots = [
-            _Slot(module, name, it, alias, alias.clone() if alias.numel() <= _SMALL or module in exposed else None)
+            _Slot(
+                module, name, parameter, alias, alias.clone() if alias.numel() <= _SMALL or module in exposed else None
+            )
             for module in modules
-            for name, it in parameter_table(module).items()
-            if it is not None and (alias := _alias_of(it)) is not None
+            for name, parameter in parameter_table(module).items()
+            if parameter is not None and (alias := _alias_of(parameter)) is not None
         ]
-        self._versions = [version_of(it.parameter) for it in self._slots]
+        self._versions = [version_of(slot.parameter) for slot in self._slots]
         self._attributes = [vars(module).copy() for module in modules]
         self._flags = Flags(writers) if writers else None
         self.any_changed = False
@@ -53,14 +55,18 @@ class WrittenWeights:
     def restore(self, sent_buffers: SentBuffers) -> ModelError | None:
         """Returns the reason to refuse the model, if there is one."""
         touched = self._touched()
-        changed = [it for it in touched if it.copy is None or it.is_replaced or not _same(it.parameter.data, it.copy)]
+        changed = [
+            tensor
+            for tensor in touched
+            if tensor.copy is None or tensor.is_replaced or not _same(tensor.parameter.data, tensor.copy)
+        ]
         refusal = self._refusal(changed, sent_buffers) if changed else None
         for module, name, parameter, alias, copy in touched:
             parameter_table(module)[name], parameter.data = parameter, alias
             if copy is not None and changed:
                 alias.copy_(copy)
         if changed:
-            self.any_changed, self._versions = True, [version_of(it.parameter) for it in self._slots]
+            self.any_changed, self._versions = True, [version_of(slot.parameter) for slot in self._slots]
         if refusal is not None:  # or it would take itself to be initialised
             for _, undo in [*self._flags.raised()] if self._flags else ():
                 undo()
@@ -70,24 +76,24 @@ class WrittenWeights:
         return refusal
 
     def _touched(self) -> list[_Slot]:
-        values_hold = _all_same([(it.alias, it.copy) for it in self._slots if it.copy is not None])
+        values_hold = _all_same([(slot.alias, slot.copy) for slot in self._slots if slot.copy is not None])
         return [
-            it
-            for it, version in zip(self._slots, self._versions, strict=True)
-            if it.is_replaced
-            or _place(it.parameter) != _place(it.alias)
+            slot
+            for slot, version in zip(self._slots, self._versions, strict=True)
+            if slot.is_replaced
+            or _place(slot.parameter) != _place(slot.alias)
             or (
-                version_of(it.parameter) != version
-                if it.copy is None
-                else not (values_hold or _same(it.alias, it.copy))
+                version_of(slot.parameter) != version
+                if slot.copy is None
+                else not (values_hold or _same(slot.alias, slot.copy))
             )
         ]
 
     def _refusal(self, changed: list[_Slot], sent_buffers: SentBuffers) -> ModelError | None:
         paths = {module: f"{path}." if path else "" for path, module in self._modules[0].named_modules()}
-        names = [paths.get(it.module, "") + it.name for it in changed]
+        names = [paths.get(slot.module, "") + slot.name for slot in changed]
         replaced = [
-            name for name, it in zip(names, changed, strict=True) if it.is_replaced and it.parameter.requires_grad
+            name for name, slot in zip(names, changed, strict=True) if slot.is_replaced and slot.parameter.requires_grad
         ]
         if replaced:
             return ModelError(
@@ -96,7 +102,7 @@ class WrittenWeights:
                 "plain tensor from the parameter, and use that.",
                 names=replaced[:100],
             )
-        if not (owners := {it.module for it in changed if not limits_its_norm(it.module)}):
+        if not (owners := {slot.module for slot in changed if not limits_its_norm(slot.module)}):
             return None
         flags = [
             repr(paths.get(module, "") + name)

@@ -21,9 +21,9 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    statistics = [it for it in (running_mean, running_var) if it is not None]
-    if any(it.requires_grad for it in statistics) or any(
-        it is not None and it.dim() != 1 for it in (*statistics, weight, bias)
+    statistics = [statistic for statistic in (running_mean, running_var) if statistic is not None]
+    if any(statistic.requires_grad for statistic in statistics) or any(
+        tensor is not None and tensor.dim() != 1 for tensor in (*statistics, weight, bias)
     ):
         return None
     with torch.no_grad():

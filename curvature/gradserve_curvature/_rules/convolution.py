@@ -72,7 +72,7 @@ def small_convolution(
 
 
 def _per_axis(sizes: Sizes, axes: int) -> list[int]:
-    given = [int(it) for it in sizes] if isinstance(sizes, Sequence) else [int(sizes)]
+    given = [int(size) for size in sizes] if isinstance(sizes, Sequence) else [int(sizes)]
     return given * axes if len(given) == 1 else given
 
 

@@ -39,7 +39,7 @@ def _takes_any_layout(node: Any, depth: int) -> bool:
         node.metadata[_MARK] = (
             depth > 0
             and node.name() == "AddBackward0"
-            and all(it is None or _takes_any_layout(it, depth - 1) for it, _ in node.next_functions)
+            and all(parent is None or _takes_any_layout(parent, depth - 1) for parent, _ in node.next_functions)
         )
     return bool(node.metadata[_MARK])
 

@@ -96,13 +96,13 @@ class _Rules(TorchFunctionMode):
 
     def _covered_device(self, arguments: list[Any]) -> str | None:
         """The type of the call's device, or None for a call that no rule may take."""
-        tensors = [it for it in arguments if isinstance(it, Tensor)]
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         is_covered = (
             torch.is_grad_enabled()
             and not torch.compiler.is_compiling()
-            and any(it.requires_grad for it in tensors)
-            and all(_is_plain(it) for it in tensors)
-            and {it.dtype for it in tensors} - {torch.bool, torch.int64} in ({torch.float32}, {torch.float64})
+            and any(tensor.requires_grad for tensor in tensors)
+            and all(_is_plain(tensor) for tensor in tensors)
+            and {tensor.dtype for tensor in tensors} - {torch.bool, torch.int64} in ({torch.float32}, {torch.float64})
             and len({tensor.device for tensor in tensors}) == 1
             and not _is_autocast(tensors[0].device.type)
             and not in_func_transform()

@@ -88,13 +88,13 @@ class _Gradient(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(g, *inputs, *constants, *rule.product_constants(g, inputs, constants))
         gradients = _only(wanted, rule.gradient(g, inputs, constants, wanted))
-        return tuple(None if it is None else it.detach() for it in gradients)
+        return tuple(None if gradient is None else gradient.detach() for gradient in gradients)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = _wanted(ctx)[3:]
-        tangents = [None if it is None else with_memory(it) for it in given]
-        present = [it for it in tangents if it is not None]
+        tangents = [None if tangent is None else with_memory(tangent) for tangent in given]
+        present = [tangent for tangent in tangents if tangent is not None]
         if not present or not any(wanted):
             return (None,) * (3 + len(wanted))
         g, *saved = ctx.saved_tensors
@@ -117,7 +117,7 @@ def _differentiable_product(rule: Rule, tangents: Tensors, g: Tensor, inputs: Te
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         g, *inputs = copies = _copies([g, *inputs])
-        gradients = _partials([(rule.formula(*inputs), g)], inputs, [it is not None for it in tangents], True)
+        gradients = _partials([(rule.formula(*inputs), g)], inputs, [tangent is not None for tangent in tangents], True)
         return _partials(list(zip(gradients, _copies(tangents), strict=True)), copies, wanted, create_graph)
 
 
@@ -126,7 +126,7 @@ def _copies(tensors: Tensors) -> Tensors:
 
     They are not channels-last, on which torch's second derivative of a convolution fails if an axis has length 1.
     """
-    return [None if it is None else it.clone(memory_format=torch.contiguous_format) for it in tensors]
+    return [None if tensor is None else tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted, create_graph: bool) -> Tensors:
@@ -134,7 +134,7 @@ def _partials(pairs: list[tuple[Any, Any]], variables: Tensors, wanted: Wanted, 
     if not pairs:
         return [None] * len(variables)
     outputs, cotangents = zip(*pairs, strict=True)
-    by = [it for it, want in zip(variables, wanted, strict=True) if want]
+    by = [variable for variable, want in zip(variables, wanted, strict=True) if want]
     found = iter(unwatched_grad(outputs, by, cotangents, create_graph=create_graph, allow_unused=True))
     return [next(found) if want else None for want in wanted]
 
@@ -146,4 +146,4 @@ def _wanted(ctx: Any) -> list[bool]:
 
 
 def _only(wanted: Wanted, tensors: Tensors) -> Tensors:
-    return [it if want else None for it, want in zip(tensors, wanted, strict=True)]
+    return [tensor if want else None for tensor, want in zip(tensors, wanted, strict=True)]

@@ -40,7 +40,7 @@ def attach(y: Tensor, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
     (samples, inputs, height, width), outputs = x.shape, len(w)
     (b1, g1, a1), (b2, g2, a2) = (_along(length, x.dtype, x.device) for length in (height, width))
     points = len(g1) * len(g2)
-    bt, at = (torch.einsum("ish,jtw->ijsthw", *it).reshape(-1, height * width) for it in ((b1, b2), (a1, a2)))
+    bt, at = (torch.einsum("ish,jtw->ijsthw", *pair).reshape(-1, height * width) for pair in ((b1, b2), (a1, a2)))
     v = (bt @ x.permute(2, 3, 0, 1).reshape(height * width, -1)).view(points, -1, inputs)
     u = (torch.kron(g1, g2) @ w.reshape(-1, 9).T).view(points, outputs, inputs)
     m = _AtEachPoint().attach(v.new_zeros(points, v.shape[1], outputs), v, u, None)  # only linear steps follow
@@ -52,7 +52,7 @@ def attach(y: Tensor, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
 
 def _along(length: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Bᵀ, G and A for a whole axis. The first and last are indexed by point, tile and pixel."""
-    bt, g, at = (torch.tensor(it, dtype=dtype, device=device) for it in _SHORT.get(length, _TILE))
+    bt, g, at = (torch.tensor(matrix, dtype=dtype, device=device) for matrix in _SHORT.get(length, _TILE))
     if length in _SHORT:
         return bt[:, None], g, at.T[:, None]
     padded = torch.nn.functional.pad(torch.eye(length, dtype=dtype, device=device), (0, 0, 1, 1 + length % 2))

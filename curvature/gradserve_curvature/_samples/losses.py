@@ -79,7 +79,7 @@ def _of_criterion(loss: CriterionLoss, step: Step, count: int) -> SampleLosses:
 def _of_linear_loss(loss: OutputSum | OutputProduct, step: Step, count: int) -> SampleLosses:
     parts = step.output
     if isinstance(loss, OutputProduct):
-        parts = {path: parts[path] * it.to(parts[path].dtype) for path, it in leaves(step.batch.target)}
+        parts = {path: parts[path] * cotangent.to(parts[path].dtype) for path, cotangent in leaves(step.batch.target)}
     sums = torch.stack([by_sample(part, count, "output").flatten(1).sum(1) for part in parts.values()]).sum(0)
     return SampleLosses(sums, torch.ones_like(sums))
 

@@ -22,7 +22,7 @@ may_come_from_running_alone = may_come_from_cutting
 
 
 def tolerance_of(of: DataLoss) -> Tolerance:
-    return Tolerance.of([of.dtype, of.autocast, *(it.dtype for it in of.parameters.values())])
+    return Tolerance.of([of.dtype, of.autocast, *(parameter.dtype for parameter in of.parameters.values())])
 
 
 def cuts_into_samples(step: Step, count: int) -> Iterator[Cut]:
@@ -35,7 +35,7 @@ def alone(of: DataLoss, step: Step, cut: Cut) -> Iterator[Term]:
     Raises `UnsplittableError` if a layer is known to mix samples, or if anything draws random numbers.
     """
     refuse_known_layers(of.model)
-    tracked = map_leaves(lambda path, it: step.inputs.get(path, it), step.batch.input)
+    tracked = map_leaves(lambda path, tensor: step.inputs.get(path, tensor), step.batch.input)
     sent = replace(step.batch, input=tracked).as_sent()
     with no_draws(of.device):
         first = _loss_of(of, step, cut.take(sent, range(1)))
@@ -48,7 +48,7 @@ def _loss_of(of: DataLoss, step: Step, sent: Tree) -> Term:
     loss = of.batch_loss()
     batch = loss.read(sent)
     if of.wrt != "params":  # reading has cut the input off from the batch's
-        batch.input = map_leaves(lambda _, it: it.clone(), _input_in(sent, step.batch))
+        batch.input = map_leaves(lambda _, tensor: tensor.clone(), _input_in(sent, step.batch))
     batch.weight = None
     if isinstance(loss, OwnLoss):
         loss.is_alone, loss.is_one_sample = lambda: True, True

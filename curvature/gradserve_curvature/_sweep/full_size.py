@@ -71,7 +71,7 @@ class _Calls(TorchFunctionMode):
         if name not in _NOT_COMPARED:
             is_on_loss = bool(args) and isinstance(args[0], Tensor) and args[0].ndim == 0  # which may divide by a size
             self.numbers[f"{name} on a number" if is_on_loss else name].add(
-                tuple(it for it in (*args, *kwargs.values()) if isinstance(it, int | float))
+                tuple(argument for argument in (*args, *kwargs.values()) if isinstance(argument, int | float))
             )
         return self._call(name, func, args, kwargs)
 
@@ -96,8 +96,8 @@ class _CallsOnShapes(_Calls):
             return self.values[name][-1]
         if name in ("cpu", "cuda"):
             return args[0]
-        args = [torch.device("meta") if isinstance(it, torch.device) else it for it in args]
-        args, kwargs = map_leaves(lambda _, it: _shape_of(it), (args, kwargs))
+        args = [torch.device("meta") if isinstance(argument, torch.device) else argument for argument in args]
+        args, kwargs = map_leaves(lambda _, tensor: _shape_of(tensor), (args, kwargs))
         return func(*args, **(kwargs | {"device": "meta"} if kwargs.get("device") else kwargs))
 
 

@@ -58,8 +58,8 @@ class FunctionAudit:
 
         def leave(function: type, results: Gradients, given: Gradients) -> None:
             ran[running.pop()] = None
-            cut = any(it is not None and not it.requires_grad and bool(it.any()) for it in results)
-            if cut and all(it is not None and it.requires_grad for it in given):
+            cut = any(result is not None and not result.requires_grad and bool(result.any()) for result in results)
+            if cut and all(gradient is not None and gradient.requires_grad for gradient in given):
                 raise _refusal(function, "its backward leaves autograd, as .detach(), .data and NumPy do")
 
         with ExitStack() as hooks:
@@ -139,14 +139,20 @@ def _recorded(function: Any, calls: dict[str, Call]) -> Iterator[None]:
         if not has_context or type(args[0]) is node_class_of(function):  # and not a subclass's call
             form = str(
                 [
-                    it.requires_grad if isinstance(it, Tensor) else it if isinstance(it, bool | str) else None
-                    for it in given
+                    argument.requires_grad
+                    if isinstance(argument, Tensor)
+                    else argument
+                    if isinstance(argument, bool | str)
+                    else None
+                    for argument in given
                 ]
             )
             if form not in calls:
                 calls[form] = [
-                    it.detach().clone().requires_grad_(it.requires_grad) if isinstance(it, Tensor) else it
-                    for it in given
+                    argument.detach().clone().requires_grad_(argument.requires_grad)
+                    if isinstance(argument, Tensor)
+                    else argument
+                    for argument in given
                 ]
         return forward(*args, **kwargs)
 

@@ -25,12 +25,23 @@ Buffers = dict[str, Tensor] | None  # in train mode, as a training loop over the
 
 @dataclass(frozen=True)
 class BatchOutput:
-    """What one batch gives."""
+    """What one batch gives.
+
+    Args:
+        output: The model's. None from `jacobian`.
+        derivative: From `jvp` or `jacobian`.
+        vectors: How many derivatives are stacked on the first axis, if any are.
+
+    Examples:
+        >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
+        >>> buffers = forward(of, results.append)
+        >>> results[0].output.shape
+        torch.Size([8, 2])
+    """
 
     output: Tree
     derivative: Tree = None
     vectors: int | None = None
-    """How many derivatives are stacked on the first axis, if any are."""
 
 
 OnBatch = Callable[[BatchOutput], None]
@@ -38,10 +49,27 @@ OnBatch = Callable[[BatchOutput], None]
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class DataOutput(Setting):
-    """The output of `model` over `data`. The options are those of `DataLoss`, and a batch's target is ignored.
+    """The output of `model` over `data`, for `forward`, `jvp` and `jacobian`.
 
     Each batch draws the random numbers, and meets the buffers, that it does in a `gradient` with the same options.
-    With `track_input`, the input requires a gradient, for a model that differentiates by it.
+
+    Args:
+        model: It runs in the mode that it is in, and is left as it was.
+        data: One batch, or an iterable of batches. A batch's target is ignored.
+        params: `fnmatch` patterns for what `jvp` moves. By default, every parameter that requires a gradient.
+        track_input: Let the input require a gradient, for a model that differentiates with respect to it.
+        seed: Batch i draws its random numbers from `seed` and `first_batch + i`.
+        first_batch: The number of the first batch, if `data` continues other data.
+        keep_generators: Put the global random generators back as they were.
+        device: Where batches go. By default, where the model's weights are.
+        dtype: What the batches' floats become. By default, that of the model's weights.
+        autocast: Run the model under `torch.autocast` with this dtype.
+
+    Examples:
+        >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
+        >>> buffers = forward(of, results.append)
+        >>> results[0].output.shape
+        torch.Size([8, 2])
     """
 
     track_input: bool
@@ -72,7 +100,18 @@ class DataOutput(Setting):
 
 
 def forward(of: DataOutput, on_batch: OnBatch) -> Buffers:
-    """One pass over the data, which gives `on_batch` each batch's output. The model is left as it was."""
+    """One pass over the data, which gives `on_batch` each batch's output. The model is left as it was.
+
+    Args:
+        of: The model and the data.
+        on_batch: Is given a `BatchOutput` for each batch.
+
+    Examples:
+        >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
+        >>> buffers = forward(of, results.append)
+        >>> results[0].output.shape
+        torch.Size([8, 2])
+    """
     return OutputSweep(of, order=1).run(lambda step: BatchOutput(step.output), on_batch)
 
 
@@ -100,7 +139,7 @@ class OutputSweep:
             if index is None:
                 raise DataError("The data has no batches.", "Give a list or a DataLoader: a generator is spent.")
             trains = any(module.training for module in self._modules)
-            return {name: it.detach() for name, it in self._of.model.named_buffers()} if trains else None
+            return {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else None
 
     def _step(self, sent: Tree, index: int) -> Step:
         def rerun() -> object:
@@ -117,11 +156,11 @@ class OutputSweep:
                 f"The model's output is {describe(returned)}, with no tensor.",
                 "Return tensors from forward, alone or in tuples and mappings.",
             )
-        if faulty := [name for name, it in labelled("output", parts).items() if not is_finite_or_masked(it)]:
+        if faulty := [name for name, part in labelled("output", parts).items() if not is_finite_or_masked(part)]:
             given = self._reader.read(sent, None).input
             raise explain(f"Batch {index} gives NaN or +inf in {listed(faulty)}", index, given, self._of.model, rerun)
-        tracked = [it for it in parts.values() if it.requires_grad]
-        root = sum((it.flatten()[:0].sum().real.cpu() for it in tracked), torch.zeros((), device="cpu"))
+        tracked = [part for part in parts.values() if part.requires_grad]
+        root = sum((part.flatten()[:0].sum().real.cpu() for part in tracked), torch.zeros((), device="cpu"))
         return Step(index, root, [*self._of.parameters.values(), *inputs.values()], inputs, rerun, 1.0, batch, output)
 
     def _start(self, sent: Tree, index: int) -> tuple[Batch, dict[str, Tensor]]:
@@ -148,7 +187,11 @@ class Reach:
 
 def float_outputs(output: Tree) -> dict[str, Tensor]:
     """By path. Each is a view of its own, since a model may return one tensor twice."""
-    parts = {path: it.view_as(it) for path, it in leaves(output) if it.is_floating_point() or it.is_complex()}
+    parts = {
+        path: tensor.view_as(tensor)
+        for path, tensor in leaves(output)
+        if tensor.is_floating_point() or tensor.is_complex()
+    }
     if not parts:
         raise NotDifferentiableError(
             f"The model's output is {describe(output)}, with no floats: integers have no derivative.",
@@ -158,7 +201,7 @@ def float_outputs(output: Tree) -> dict[str, Tensor]:
 
 
 def _detached(result: BatchOutput) -> BatchOutput:
-    output, derivative = map_leaves(lambda _, it: it.detach(), (result.output, result.derivative))
+    output, derivative = map_leaves(lambda _, tensor: tensor.detach(), (result.output, result.derivative))
     return BatchOutput(output, derivative, result.vectors)
 
 
@@ -175,7 +218,7 @@ def _plain(node: Tree, path: str) -> Tree:
         items = [_plain(item, f"{path}/{at}") for at, item in enumerate(node)]
         return items if isinstance(node, list) else tuple(items)
     if is_dataclass(node):
-        return _plain({it.name: getattr(node, it.name) for it in fields(node)}, path)
+        return _plain({field.name: getattr(node, field.name) for field in fields(node)}, path)
     if getattr(getattr(node, "dtype", None), "kind", "O") in "biufc":  # NumPy's
         return torch.tensor(node)
     if not type(node).__name__.endswith("Cache"):  # which transformers return unasked

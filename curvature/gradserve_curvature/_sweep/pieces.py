@@ -59,15 +59,17 @@ class PiecewiseSweep(Sweep):
     def _prove_and_add(self, sent: Tree, index: int) -> Cut | None:
         of, count = self._of, self._of.pieces.count
         self._refuse_own_loss(sent)
-        dtypes = [it.dtype for it in of.model.parameters()]
-        tolerance = Tolerance.of([of.dtype, of.autocast, *dtypes] if of.dtype else [it.dtype for _, it in leaves(sent)])
+        dtypes = [parameter.dtype for parameter in of.model.parameters()]
+        tolerance = Tolerance.of(
+            [of.dtype, of.autocast, *dtypes] if of.dtype else [tensor.dtype for _, tensor in leaves(sent)]
+        )
         with no_traces(of.model):
             cut = find_cut(sent, count, partial(self._try, sent, index), tolerance)
         if cut is None:
             self._add_pieces(sent, index, None)
             return None
         piece = cut.pieces(count)[-1]
-        run_piece, run_whole = (partial(self._run_model, it) for it in (cut.take(sent, piece), sent))
+        run_piece, run_whole = (partial(self._run_model, samples) for samples in (cut.take(sent, piece), sent))
         refuse_if_size_matters(of.model, run_piece, run_whole, cut.samples / len(piece))
         if isinstance(self._batch_loss, FunctionLoss):
             self._prove_on_joined_outputs(self._batch_loss, sent, index, cut, tolerance)
@@ -104,11 +106,13 @@ class PiecewiseSweep(Sweep):
         for chosen in pieces:
             with self._drawing_nothing(index):
                 batch = self._start(cut.take(sent, chosen), index)[0]
-                output = with_tensors(lambda it: it.detach().requires_grad_(it.requires_grad), loss.output_of(batch))
+                output = with_tensors(
+                    lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), loss.output_of(batch)
+                )
             apart.append(loss.on_rows(output, batch.target, len(chosen)))
         joined = apart[0]
         try:
-            joined.rows = [torch.cat(column) for column in zip(*(it.rows for it in apart), strict=True)]
+            joined.rows = [torch.cat(column) for column in zip(*(piece.rows for piece in apart), strict=True)]
             del apart
             with loss.leaving_no_trace():
                 adds_up = Trial(joined, None, tolerance, [len(chosen) for chosen in pieces]).fits(Basis.SUM)
@@ -172,9 +176,9 @@ class PiecewiseSweep(Sweep):
             loss,
             weight,
             step.scale,
-            summed=[*terms[:count], *(it for path, it in by_input.items() if path in whole)],
-            joined=[it for path, it in by_input.items() if path not in whole],
-            outputs=[it.detach() for _, it in leaves(outputs)],
+            summed=[*terms[:count], *(term for path, term in by_input.items() if path in whole)],
+            joined=[term for path, term in by_input.items() if path not in whole],
+            outputs=[output.detach() for _, output in leaves(outputs)],
             axis=0 if self._rule.stack is None else 1,
         )
 

@@ -22,9 +22,9 @@ _WRITERS = frozenset({"__setitem__", "__set__", "__iadd__", "__isub__", "__imul_
 
 def narrowest_behind(loss: Tensor) -> torch.dtype:
     """Of all that the loss's graph computes, whether the weights, a cast or autocast chose it."""
-    dtypes = {it.dtype for node in nodes_behind([loss]) for it in incoming_gradients(node)}
-    real = (REAL_PARTS[it] for it in dtypes if it in REAL_PARTS)
-    return max(real, key=lambda it: torch.finfo(it).eps, default=torch.float64)
+    dtypes = {incoming.dtype for node in nodes_behind([loss]) for incoming in incoming_gradients(node)}
+    real = (REAL_PARTS[dtype] for dtype in dtypes if dtype in REAL_PARTS)
+    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
 class Widening(TorchFunctionMode):
@@ -34,7 +34,9 @@ class Widening(TorchFunctionMode):
         super().__init__()
         self.dtype, self._device_type, self.chosen = dtype, device.type, chosen
         self._wider = {
-            it: dtype.to_complex() if it.is_complex else dtype for it in REAL_PARTS if is_narrower(it, dtype)
+            narrow: dtype.to_complex() if narrow.is_complex else dtype
+            for narrow in REAL_PARTS
+            if is_narrower(narrow, dtype)
         }
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holding the original keeps its id its own
         self._left: list[tuple[dict[str, Any], str, object, object]] = []  # (table, name, the caller's value, ours)
@@ -44,12 +46,13 @@ class Widening(TorchFunctionMode):
         """The copies take the present values, and stay the same objects, so that graphs on them can be kept."""
         modules = dict.fromkeys(module for root in roots for module in root.modules())
         tables = [table for module in modules for table in (parameter_table(module), buffer_table(module))]
-        slots = [(table, name, it) for table in tables for name, it in table.items() if self._is_narrow(it)]
+        slots = [(table, name, tensor) for table in tables for name, tensor in table.items() if self._is_narrow(tensor)]
         with torch.inference_mode(False):
             narrow = {
-                id(it): it for it in (*(it for _, _, it in slots), *filter(self._is_narrow, self.chosen.values()))
+                id(tensor): tensor
+                for tensor in (*(tensor for _, _, tensor in slots), *filter(self._is_narrow, self.chosen.values()))
             }
-            self._copies = {key: (it, self._fresh_copy(it)) for key, it in narrow.items()}
+            self._copies = {key: (tensor, self._fresh_copy(tensor)) for key, tensor in narrow.items()}
         with ExitStack() as undo:
             for table, name, original in slots:
                 undo.callback(table.__setitem__, name, original)
@@ -104,7 +107,7 @@ class Widening(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is torch.autograd.grad and _can_take_edges(*args[:2], **kwargs):
             # A checkpoint runs its layers again in the backward pass. Given no tensors, the call leaves the mode on.
-            outputs, inputs = ([get_gradient_edge(self.copy_of(it)) for it in part] for part in args[:2])
+            outputs, inputs = ([get_gradient_edge(self.copy_of(tensor)) for tensor in part] for part in args[:2])
             with self:
                 return func(outputs, inputs, *args[2:], **kwargs)
         if func is Tensor.backward:
@@ -113,11 +116,11 @@ class Widening(TorchFunctionMode):
         if _CASTS.get(name) in self._wider:
             return self.copy_of(args[0]).to(self._wider[_CASTS[name]], **kwargs)
         # A constant is widened where it meets another tensor. Alone, it may be asked for its address or its version.
-        meets = sum(isinstance(it, Tensor | list | tuple) for it in (*args, *kwargs.values())) > 1
+        meets = sum(isinstance(argument, Tensor | list | tuple) for argument in (*args, *kwargs.values())) > 1
         is_written = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
         if name != "view":  # whose dtype reads the same bits anew
-            args = [self._widened(it, meets and not (is_written and at == 0)) for at, it in enumerate(args)]
-            kwargs = {key: self._widened(it, meets and key != "out") for key, it in kwargs.items()}
+            args = [self._widened(argument, meets and not (is_written and at == 0)) for at, argument in enumerate(args)]
+            kwargs = {key: self._widened(argument, meets and key != "out") for key, argument in kwargs.items()}
         elif args:
             args = [self.copy_of(args[0]), *args[1:]]
         if torch.amp.is_autocast_available(self._device_type) and torch.is_autocast_enabled(self._device_type):
@@ -130,7 +133,7 @@ class Widening(TorchFunctionMode):
             tensor = self.copy_of(argument)
             return tensor.to(self._wider[tensor.dtype]) if casts and tensor.dtype in self._wider else tensor
         if type(argument) in (list, tuple):
-            return type(argument)(self._widened(it, True) for it in argument)
+            return type(argument)(self._widened(item, True) for item in argument)
         return self._wider.get(argument, argument) if isinstance(argument, torch.dtype) else argument
 
     def _is_narrow(self, tensor: Tensor | None) -> bool:
@@ -152,4 +155,4 @@ class Widening(TorchFunctionMode):
 def _can_take_edges(outputs: Sequence[object], inputs: Sequence[object], **options: Any) -> bool:
     if in_func_transform() or options.get("materialize_grads") or options.get("is_grads_batched"):
         return False
-    return all(isinstance(it, Tensor) and it.requires_grad for it in (*outputs, *inputs))
+    return all(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in (*outputs, *inputs))

@@ -3,7 +3,7 @@
 import torch
 
 # Casts to float8 are left alone: they quantise, and so are part of what the model computes.
-REAL_PARTS = {it: it for it in (torch.bfloat16, torch.float16, torch.float32, torch.float64)} | {
+REAL_PARTS = {real: real for real in (torch.bfloat16, torch.float16, torch.float32, torch.float64)} | {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
     torch.complex128: torch.float64,

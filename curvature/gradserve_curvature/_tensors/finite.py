@@ -25,7 +25,11 @@ def have_a_finite_sum(tensors: Iterable[Tensor | None]) -> bool:
 def check_finite(what: str, names: Iterable[str], tensors: Sequence[Tensor | None], batch: int | None = None) -> None:
     if have_a_finite_sum(tensors):
         return
-    faulty = {name: it for name, it in zip(names, tensors, strict=True) if it is not None and not is_finite(it)}
+    faulty = {
+        name: tensor
+        for name, tensor in zip(names, tensors, strict=True)
+        if tensor is not None and not is_finite(tensor)
+    }
     if faulty:
         count = sum(int((~tensor.isfinite()).sum()) for tensor in faulty.values())
         raise NonFiniteError(

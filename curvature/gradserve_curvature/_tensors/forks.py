@@ -36,7 +36,7 @@ def with_tensors(change: Callable[[Tensor], Tensor], output: Tree) -> Tree:
         if isinstance(item, Tensor):
             return change(item)
         if isinstance(item, tuple | list):
-            items = [twin_of(it) for it in item]
+            items = [twin_of(member) for member in item]
             return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
         if isinstance(item, nn.Module | ModuleType) or callable(item):
             return item

@@ -12,7 +12,15 @@ _SCANS_BEFORE_INDEXING = 8
 
 
 class NameIndex:
-    """Names of parameters or modules. Thousands of patterns, each for a few of them, take about linear time."""
+    """Names of parameters or modules. Thousands of patterns, each for a few of them, take about linear time.
+
+    Args:
+        names: To look `fnmatch` patterns up in.
+
+    Examples:
+        >>> NameIndex(["fc.weight", "fc.bias", "head.bias"]).matching("*.bias")
+        ['fc.bias', 'head.bias']
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = dict.fromkeys(names)

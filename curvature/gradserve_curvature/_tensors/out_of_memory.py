@@ -29,7 +29,7 @@ def is_out_of_memory(error: BaseException, on: Literal["host", "device"] | None 
         error: As Python, torch, NumPy or one of CUDA's libraries raised it.
         on: Count only the memory of the "host", or only that of the "device".
 
-    Example:
+    Examples:
         >>> is_out_of_memory(MemoryError()), is_out_of_memory(MemoryError(), on="device")
         (True, False)
     """

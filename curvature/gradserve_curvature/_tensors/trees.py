@@ -43,7 +43,7 @@ def shaped_like(tree: Tree, values: Mapping[str, Tensor], path: str = "") -> Tre
 
 def labelled(what: str, by_path: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By names for messages, such as `output` and `output/logits`."""
-    return {f"{what}/{path}" if path else what: it for path, it in by_path.items()}
+    return {f"{what}/{path}" if path else what: tensor for path, tensor in by_path.items()}
 
 
 def describe(tree: Tree) -> str:

@@ -23,10 +23,23 @@ from gradserve_layers._torch_internals import pytree
 class DEQ(nn.Module):
     """The fixed point z = cell(z, x), with implicit derivatives of every order.
 
-    `tol` bounds ‖cell(z, x) - z‖ / ‖cell(z, x)‖ for each sample and scale, and `max_iter` the solver's evaluations of
-    the cell. A solve that misses `tol` raises `ConvergenceError`, or with `on_unconverged="warn"` returns its best
-    iterate. `max_iter` defaults to 200, or to 1,000 where `auto` would otherwise raise. A backward option that is None
-    follows the forward one. `phantom_steps=k` gives approximate gradients: those of k evaluations at the fixed point.
+    Args:
+        cell: A module or a function `cell(z, x)`.
+        tol: Bounds ‖cell(z, x) - z‖ / ‖cell(z, x)‖ for each sample and scale.
+        max_iter: Bounds the solver's evaluations of the cell. By default 200, or 1,000 where "auto" would otherwise
+            raise.
+        solver: "auto", "fixed_point", "anderson" or "broyden".
+        on_unconverged: If a solve misses `tol`, "raise" a `ConvergenceError`, or "warn" and return its best iterate.
+        backward_tol: For the adjoint solve. None follows `tol`.
+        backward_max_iter: For the adjoint solve. None follows `max_iter`.
+        backward_solver: For the adjoint solve. None follows `solver`.
+        phantom_steps: Gives approximate gradients: those of so many evaluations at the fixed point.
+
+    Examples:
+        >>> deq = DEQ(lambda z, x: 0.5 * z + x)
+        >>> z = deq(torch.ones(1, 2))
+        >>> z.round(decimals=3)
+        tensor([[2., 2.]])
     """
 
     report: DEQReport = DEQReport()

@@ -5,9 +5,20 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class SolveReport:
-    """`residual` is the worst sample's, at the iterate that was returned. `solver` found that iterate.
+    """How one solve went.
 
-    `residuals` has the worst sample's after each evaluation.
+    Args:
+        solver: The one that found the iterate that was returned.
+        evaluations: Of the cell.
+        residual: The worst sample's, at that iterate.
+        converged: Whether that met the tolerance.
+        residuals: The worst sample's after each evaluation.
+
+    Examples:
+        >>> deq = DEQ(lambda z, x: 0.5 * z + x)
+        >>> z = deq(torch.ones(1, 2))
+        >>> deq.report.forward.converged
+        True
     """
 
     solver: str
@@ -19,7 +30,18 @@ class SolveReport:
 
 @dataclass(frozen=True)
 class DEQReport:
-    """The latest call's solve, and the latest adjoint solve since."""
+    """The latest call's solve, and the latest adjoint solve since.
+
+    Args:
+        forward: None before the first call.
+        backward: None until a backward pass follows that call.
+
+    Examples:
+        >>> deq = DEQ(lambda z, x: 0.5 * z + x)
+        >>> z = deq(torch.ones(1, 2))
+        >>> deq.report.forward.residual <= 1e-5, deq.report.backward
+        (True, None)
+    """
 
     forward: SolveReport | None = None
     backward: SolveReport | None = None

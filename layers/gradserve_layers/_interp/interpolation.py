@@ -26,9 +26,19 @@ def interp1d(
 ) -> Tensor:
     """The curve through the points `(x, y)`, at `xnew`: `(..., N)`, `(..., N)` and `(..., P)` give `(..., P)`.
 
-    The axes before the last broadcast. Each row of `x` ascends or descends, and may repeat a knot. At a knot the
-    segment to its right counts. Beyond the knots, `extrapolate` extends the outer segments, holds the outer values,
-    or raises. The result is also copied to `out`, if given.
+    The axes before the last broadcast. At a knot the segment to its right counts.
+
+    Args:
+        x: The knots. Each row ascends or descends, and may repeat a knot.
+        y: The values at the knots, real or complex.
+        xnew: The queries, in any order.
+        out: The result is also copied to it, if given.
+        extrapolate: Beyond the knots, "linear" extends the outer segments, "clamp" holds the outer values, and "raise"
+            raises.
+
+    Examples:
+        >>> interp1d(torch.tensor([0.0, 1.0]), torch.tensor([0.0, 10.0]), torch.tensor([0.5, 2.0]))
+        tensor([ 5., 20.])
     """
     for argument in (x, y, xnew, out):
         if isinstance(argument, torch.fx.Proxy):  # it has no shape or dtype, so the graph gets one call of this

@@ -50,11 +50,38 @@ class Coupling(nn.Module):
 
 
 class AdditiveCoupling(Coupling):
-    """y1 = x1 + f(x2), y2 = x2 + g(y1), where x1 and x2 are the halves of x along `dim`."""
+    """y1 = x1 + f(x2), y2 = x2 + g(y1), where x1 and x2 are the halves of x along `dim`.
+
+    Args:
+        f: From the second half to the shape of the first.
+        g: From the first half to the shape of the second.
+        dim: The axis to halve. Of an odd size, the first half is the larger.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> x = torch.randn(5, 4)
+        >>> torch.allclose(block.inverse(block(x)), x, atol=1e-5)
+        True
+    """
 
 
 class AffineCoupling(Coupling):
-    """y1 = x1·exp(s) + t with (s, t) = f(x2), then y2 = x2·exp(s) + t with (s, t) = g(y1)."""
+    """y1 = x1·exp(s) + t with (s, t) = f(x2), then y2 = x2·exp(s) + t with (s, t) = g(y1).
+
+    Args:
+        f: From the second half to `(log_scale, shift)` for the first.
+        g: From the first half to `(log_scale, shift)` for the second.
+        dim: The axis to halve. Of an odd size, the first half is the larger.
+
+    Examples:
+        >>> class ScaleAndShift(nn.Linear):
+        ...     def forward(self, x):
+        ...         return super().forward(x).chunk(2, 1)
+        >>> block = AffineCoupling(ScaleAndShift(2, 4), ScaleAndShift(2, 4))
+        >>> y, logdet = block(torch.randn(5, 4), logdet=True)
+        >>> logdet.shape
+        torch.Size([5])
+    """
 
 
 def half_steps(coupling: Coupling, call: Call, name: str, grid: Grid | None = None) -> list[Step]:

@@ -22,6 +22,12 @@ def awaits_exact_replay() -> bool:
     """Whether the graph of a `Reversible` with `exact=True` is alive in this process.
 
     Its backward pass must round as its forward pass did, so leave the number of threads alone meanwhile.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> y = Reversible(block, exact=True)(torch.randn(5, 4))
+        >>> awaits_exact_replay()
+        True
     """
     return bool(_GRIDS)
 

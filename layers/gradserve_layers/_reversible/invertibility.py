@@ -18,7 +18,18 @@ from gradserve_layers._reversible.tape import Tape
 
 @dataclass(frozen=True)
 class Invertibility:
-    """True if `error`, the relative error of `inverse(forward(x))`, is at most `tol`."""
+    """True if `error`, the relative error of `inverse(forward(x))`, is at most `tol`.
+
+    Args:
+        error: What was measured.
+        tol: What it was held to.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> verdict = is_invertible(block, torch.randn(5, 4))
+        >>> bool(verdict), verdict.error <= verdict.tol
+        (True, True)
+    """
 
     error: float
     tol: float
@@ -30,7 +41,19 @@ class Invertibility:
 def is_invertible(module: nn.Module, x: Any, /, *args: Any, tol: float | None = None, **kwargs: Any) -> Invertibility:
     """Run `module` on `x` and back, as a backward pass would: each block with the dropout masks that it drew.
 
-    `x`, the module's state and the generators are left as they were. Extra arguments reach both directions.
+    `x`, the module's state and the generators are left as they were.
+
+    Args:
+        module: Has an `inverse` method.
+        x: One tensor, or several.
+        *args: Reach both directions.
+        tol: The largest relative error. By default, set by the dtype.
+        **kwargs: Reach both directions.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> bool(is_invertible(block, torch.randn(5, 4)))
+        True
     """
     if not isinstance(module, nn.Module) or not callable(getattr(module, "inverse", None)):
         raise InputError(

@@ -9,7 +9,16 @@ from gradserve_layers._errors import InputError
 
 
 class SplitOff(nn.Module):
-    """Sets the last `size` entries along `dim` aside, by default half: (x, *aside) becomes (rest, *aside, part)."""
+    """Sets the last `size` entries along `dim` aside, by default half: (x, *aside) becomes (rest, *aside, part).
+
+    Args:
+        size: How many entries to set aside. By default, half.
+        dim: The axis to split.
+
+    Examples:
+        >>> [part.shape[1] for part in SplitOff(2)(torch.randn(5, 8))]
+        [6, 2]
+    """
 
     def __init__(self, size: int | None = None, dim: int = 1) -> None:
         super().__init__()
@@ -43,7 +52,17 @@ class SplitOff(nn.Module):
 
 
 class OnFirst(nn.Module):
-    """Applies a block of one tensor to the first of several. The others pass by, as they pass a coupling."""
+    """Applies a block of one tensor to the first of several. The others pass by, as they pass a coupling.
+
+    Args:
+        block: A module of one tensor, with an `inverse` method.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> net = Reversible(SplitOff(2), OnFirst(block))
+        >>> [part.shape[1] for part in net(torch.randn(5, 6))]
+        [4, 2]
+    """
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()

@@ -25,7 +25,19 @@ from gradserve_layers._torch_internals import (
 
 @dataclass(frozen=True)
 class ReversibleReport:
-    """The relative error of the input that the last backward pass rebuilt, and the bound that it was held to."""
+    """The relative error of the input that the last backward pass rebuilt, and the bound that it was held to.
+
+    Args:
+        reconstruction_error: None before the first backward pass.
+        tol: None before the first backward pass.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> net = Reversible(block)
+        >>> net(torch.randn(5, 4)).sum().backward()
+        >>> net.report.reconstruction_error <= net.report.tol
+        True
+    """
 
     reconstruction_error: float | None = None
     tol: float | None = None
@@ -34,10 +46,18 @@ class ReversibleReport:
 class Reversible(nn.Module):
     """Like `nn.Sequential`, but the backward pass rebuilds each block's input from its output.
 
-    A block is any module with an `inverse` method, from one tensor or several to one or several. `exact=True` carries
-    additive couplings in fixed point, so that nothing drifts. If the rebuilt input, or what a block computes when it
-    runs again, is further than `tol` (by default, set by the dtype) from the first time, the backward pass raises
-    `InversionError`.
+    Args:
+        *blocks: Modules with an `inverse` method, from one tensor or several to one or several.
+        exact: Carry additive couplings in fixed point, so that nothing drifts.
+        tol: If the rebuilt input, or what a block computes when it runs again, is further than this from the first
+            time, the backward pass raises `InversionError`. By default, set by the dtype.
+
+    Examples:
+        >>> block = AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))
+        >>> net = Reversible(block)
+        >>> net(torch.randn(5, 4)).sum().backward()
+        >>> block.f.weight.grad.shape
+        torch.Size([2, 2])
     """
 
     exact: bool = False

@@ -26,6 +26,13 @@ class Taps:
 
     A step ends with `attach`; the next `watch` begins another. `unreached` names the watched tensors that the loss
     does not depend on, and `untracked` those that require no gradient.
+
+    Examples:
+        >>> x, taps = torch.ones(2, requires_grad=True), Taps()
+        >>> hidden = taps.watch(3 * x, name="hidden")
+        >>> taps.attach(hidden.square().sum()).backward()
+        >>> taps.grads["hidden"]
+        tensor([6., 6.])
     """
 
     def __init__(self) -> None:
@@ -43,7 +50,13 @@ class Taps:
         return type(self), ()
 
     def watch(self, tensor: Tensor, hook: Hook | None = None, name: str | None = None) -> Tensor:
-        """Watch the value that `tensor` has now, and return `tensor`. `hook(grad)` may return a replacement."""
+        """Watch the value that `tensor` has now, and return `tensor`.
+
+        Args:
+            tensor: What to watch.
+            hook: Is given the gradient, and may return a replacement.
+            name: Its key in `grads`. By default "0", "1", … by its place in the step.
+        """
         if (tracer := running_tracer(tensor)) is not None:  # its graph has no place for a tap
             if hook is not None:
                 raise transform_error(f"keep the hook of tap {name!r}", tracer, name)
