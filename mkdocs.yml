@@ -38,7 +38,8 @@ plugins:
         python:
           paths: [client, common, curvature, layers]
           options:
-            docstring_style: null
+            docstring_style: google
+            docstring_options: {warnings: false, returns_named_value: false}
             filters: ["!^_"]
             merge_init_into_class: true
             preload_modules: [gradserve_common]

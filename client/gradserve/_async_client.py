@@ -230,10 +230,12 @@ class AsyncJob:
 
     @property
     def record(self) -> Awaitable[JobRecord]:
+        """As it is now: its status, progress, values and any error."""
         return self._drive(flows.read(self._api, self.id))
 
     @property
     async def status(self) -> Status:
+        """`queued`, `running`, `succeeded`, `failed` or `canceled`."""
         return (await self.record).status
 
     async def done(self) -> bool:

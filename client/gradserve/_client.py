@@ -248,10 +248,12 @@ class Job:
 
     @property
     def record(self) -> JobRecord:
+        """As it is now: its status, progress, values and any error."""
         return self._drive(flows.read(self._api, self.id))
 
     @property
     def status(self) -> Status:
+        """`queued`, `running`, `succeeded`, `failed` or `canceled`."""
         return self.record.status
 
     def done(self) -> bool:

@@ -53,7 +53,10 @@ def list_(as_json: Json = False, data_dir: DataDir = None) -> None:
     if as_json:
         print(json.dumps(keys, indent=2))
     elif keys:
-        rows = [["ID", "TENANT", "SOURCE", "CREATED", "REVOKED"], *([it or "-" for it in key.values()] for key in keys)]
+        rows = [
+            ["ID", "TENANT", "SOURCE", "CREATED", "REVOKED"],
+            *([cell or "-" for cell in key.values()] for key in keys),
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -45,7 +45,7 @@ def form_of(field: FieldInfo) -> FieldForm:
     choices = tuple(part for part in parts if isinstance(part, str))
     return FieldForm(
         role=[*marked, *typed, Role.PLAIN][0],
-        is_list=list in classes,
+        is_list=next((cls for cls in classes if cls in (list, dict)), None) is list,
         is_flag=set(classes) - {NoneType, Annotated, Union, UnionType} == {bool},
         is_text=(str in classes or bool(choices)) and dict not in classes,
         choices=choices,
