@@ -35,7 +35,8 @@ class HeadAsGet:
         self._app, self._methods = app, methods
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "HEAD" or self._methods.declared(scope["path"]) & {"GET", "HEAD"} != {"GET"}:
+        declared = self._methods.declared(scope["path"]) if scope.get("method") == "HEAD" else set()
+        if "GET" not in declared or "HEAD" in declared:
             await self._app(scope, receive, send)
             return
 

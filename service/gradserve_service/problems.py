@@ -79,11 +79,12 @@ def refusal_for(request: Request, error: Exception) -> Refusal:
                 "storage_full", f"The service's storage is full: {error}. Delete jobs or add room, then try again."
             )
         case DatabaseDown() | BucketDown():
-            part = "Redis" if isinstance(error, DatabaseDown) else "The blob storage"
-            log.warning("unavailable", part=part, cause=str(error), **_about(request))
+            name = "Redis" if isinstance(error, DatabaseDown) else "The blob storage"
+            part = "redis" if isinstance(error, DatabaseDown) else "blob_storage"
+            log.warning("unavailable", part=name, cause=str(error), **_about(request))
             if isinstance(error, S3Refuses | DatabaseUntrusted):
-                return Refusal("unavailable", f"The service is set up wrongly. {error}.")
-            return Refusal("unavailable", f"{part} is not answering. Try again shortly.")
+                return Refusal("unavailable", f"The service is set up wrongly. {error}.", part=part)
+            return Refusal("unavailable", f"{name} is not answering. Try again shortly.", part=part, is_silent=True)
     bind_contextvars(**_about(request))  # for uvicorn, which logs the traceback and closes the connection
     return Refusal("internal", "The service failed, through no fault of this request. Its log has the cause.")
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 import subprocess
@@ -62,3 +63,13 @@ def test_what_stops_a_start_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CannotStart, match="another --data-dir"):
         gradserve.local(data_dir=tmp_path / "file")
+
+
+def test_a_redis_of_the_users_that_is_away_is_named(tmp_path):
+    variables = {"GRADSERVE_REDIS_URL": f"unix://{tmp_path}/none", "GRADSERVE_THREADS": "1"}
+    command = [sys.executable, "-m", "gradserve", "serve", "--port", "0", "--data-dir", tmp_path]
+    served = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=150, check=False
+    )
+    assert served.returncode
+    assert "did not become ready. Nothing answers at GRADSERVE_REDIS_URL" in " ".join(served.stderr.split())

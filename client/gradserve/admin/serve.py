@@ -114,12 +114,12 @@ class Machine:
     def start_service(self, settings: Settings, listener: socket.socket) -> str:
         descriptor = listener.fileno()
         self._add(Child("service", [*PYTHON, "gradserve_service", str(descriptor)], self._environment, [descriptor]))
-        host = settings.local_host
-        return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        host = f"[{settings.local_host}]" if ":" in settings.local_host else settings.local_host
+        return f"http://{host}:{listener.getsockname()[1]}"
 
     def wait_until_ready(self, url: str, expectation: Expectation) -> bool:
         """False if told to stop first."""
-        waited_s, reason = 0.0, "It does not answer."
+        waited_s, reason, details = 0.0, "It does not answer.", {}
         with httpx.Client(trust_env=False, timeout=1) as http:
             while self._wanted():
                 began = time.monotonic()
@@ -131,15 +131,17 @@ class Machine:
                         child.start()
                 try:
                     answer = http.get(f"{url}/readyz")
-                    # A worker that keeps away from several tenants' jobs has said why. Others may come to take them.
-                    if answer.is_success or answer.json()["details"].get("unconfined"):
+                    if answer.is_success:
                         return True
-                    reason = answer.json()["detail"]
+                    reason, details = answer.json()["detail"], answer.json()["details"]
                 except httpx.TransportError:
                     pass
-                foreign_redis_is_away = reason.startswith("Redis") and "Redis" not in self._children
+                # A worker that keeps away from several tenants' jobs has said why. Others may come to take them.
+                if details.get("unconfined"):
+                    return True
+                foreign_redis_is_away = details.get("part") == "redis" and "Redis" not in self._children
                 if waited_s > (REDIS_SECONDS if foreign_redis_is_away else START_SECONDS):
-                    is_silent = foreign_redis_is_away and "not answering" in reason
+                    is_silent = foreign_redis_is_away and details.get("is_silent")
                     advice = "Nothing answers at GRADSERVE_REDIS_URL." if is_silent else reason
                     raise CannotStart(f"The service did not become ready. {advice}")
                 time.sleep(TICK_SECONDS)

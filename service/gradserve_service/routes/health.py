@@ -32,7 +32,9 @@ async def is_ready(request: Request) -> dict[str, str]:
         await store.bucket.size("readyz")
         slots = await store.workers.live()
     except (S3Down, DatabaseUntrusted) as error:
-        raise Refusal("unavailable", f"{error}.") from None
+        raise Refusal(
+            "unavailable", f"{error}.", part="blob_storage" if isinstance(error, S3Down) else "redis"
+        ) from None
     if not slots:
         raise Refusal("unavailable", "No worker is in service. Start one with `gradserve worker`.")
     if all(slot.fault for slot in slots):

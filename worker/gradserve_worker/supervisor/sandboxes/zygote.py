@@ -80,7 +80,8 @@ class Forker:
             theirs.close()
             os.close(their_output)
             os.close(their_faults)
-        sandbox = Sandbox(*forked, self._link, *ends)
+        pid, exited = forked
+        sandbox = Sandbox(pid, exited, self._link, *ends)
         sandbox.imports = imports or self._imports
         self._watchdog.add(sandbox)
         return sandbox
