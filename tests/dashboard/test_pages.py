@@ -127,7 +127,7 @@ def test_the_reference_has_every_route_and_field_and_no_dead_link(site):
     for path, route in document["paths"].items():
         assert path.startswith(("/v1/", "/healthz", "/readyz", "/metrics"))
         assert all(f"{method.upper()} {path}" in page.text for method in route)
-    assert all(name in page.text for kind in KINDS.values() for name in kind.model_fields)
+    assert all(name in page.text for kind in KINDS.values() for name in kind.request.model_fields)
     assert 'which "largest" | "smallest" | "magnitude" default "largest"' in page.text
     assert {link[1:] for link in page.all("href") if link.startswith("#")} <= set(page.all("id"))
 
