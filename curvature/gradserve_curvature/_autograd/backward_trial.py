@@ -41,14 +41,10 @@ class _Trial:
     def __init__(self, function: Any, call: Call, dtype: torch.dtype | None) -> None:
         self.function, self.generator = function, torch.Generator().manual_seed(0)
         self.call = [
-            argument.detach().to(dtype)
-            if dtype and isinstance(argument, Tensor) and argument.is_floating_point()
-            else argument
-            for argument in call
+            arg.detach().to(dtype) if dtype and isinstance(arg, Tensor) and arg.is_floating_point() else arg
+            for arg in call
         ]
-        self.varied = [
-            at for at, argument in enumerate(call) if isinstance(argument, Tensor) and argument.requires_grad
-        ]
+        self.varied = [at for at, arg in enumerate(call) if isinstance(arg, Tensor) and arg.requires_grad]
         self.cotangents: list[Tensor] = []
 
     def fault(self, only_linear: bool) -> str | None:
@@ -62,10 +58,7 @@ class _Trial:
             ):
                 return "its backward is marked once_differentiable, or leaves autograd, as .detach() and NumPy do"
         # If autograd sees all of a backward that is linear in g, then ∂B/∂g·g = B.
-        if _differ(
-            _directional_derivative(results, self.cotangents, [cotangent.detach() for cotangent in self.cotangents]),
-            results,
-        ):
+        if _differ(_directional_derivative(results, self.cotangents, [w.detach() for w in self.cotangents]), results):
             if not _differ([gradient / 2 for gradient in self._backward(x, scale=2)], results):
                 return "part of its backward leaves autograd, as .detach() and NumPy do"
             if only_linear:
@@ -102,9 +95,7 @@ class _Trial:
         return None
 
     def _backward(self, x: Sequence[Tensor], scale: int = 1) -> list[Tensor]:
-        arguments = [
-            argument.clone() if isinstance(argument, Tensor) else argument for argument in self.call
-        ]  # it may work in place
+        arguments = [arg.clone() if isinstance(arg, Tensor) else arg for arg in self.call]  # it may work in place
         for at, value in zip(self.varied, x, strict=True):
             arguments[at] = value.clone()
         device = x[0].device
@@ -112,7 +103,7 @@ class _Trial:
             outputs = [output for _, output in leaves(self.function.apply(*arguments)) if output.requires_grad]
             self.cotangents = self.cotangents or [self._noise(output).requires_grad_() for output in outputs]
             results = differentiate(outputs, x, [cotangent * scale for cotangent in self.cotangents], create_graph=True)
-        return [torch.zeros_like(a) if gradient is None else gradient for gradient, a in zip(results, x, strict=True)]
+        return [torch.zeros_like(a) if g is None else g for g, a in zip(results, x, strict=True)]
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator).to(like.device, like.dtype)
@@ -130,11 +121,7 @@ def _directional_derivative(y: Sequence[Tensor], x: Sequence[Tensor], direction:
     """Ju as autograd sees it, by reverse mode twice: Jᵀw is linear in w, and the gradient of ⟨Jᵀw, u⟩ by w is Ju."""
     w = [torch.zeros_like(tensor, requires_grad=True) for tensor in y]
     pulled = differentiate([sum((a * b).sum() for a, b in zip(y, w, strict=True))], x, create_graph=True)  # type: ignore[list-item]
-    products = [
-        (gradient * u).sum()
-        for gradient, u in zip(pulled, direction, strict=True)
-        if gradient is not None and gradient.requires_grad
-    ]
+    products = [(g * u).sum() for g, u in zip(pulled, direction, strict=True) if g is not None and g.requires_grad]
     return [
         torch.zeros_like(a) if gradient is None else gradient
         for gradient, a in zip(differentiate(products, w), y, strict=True)

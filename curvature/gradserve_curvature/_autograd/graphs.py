@@ -81,9 +81,7 @@ def repeatable_vjp(
         return partial(pull_back, outputs, by, retain_graph=True)
 
     def through_reentrant_checkpoints(u: Sequence[Tensor | None]) -> list[Tensor | None]:
-        product = sum(
-            ((y * cotangent).sum() for y, cotangent in zip(outputs, u, strict=True) if cotangent is not None), root
-        )
+        product = sum(((y * u_y).sum() for y, u_y in zip(outputs, u, strict=True) if u_y is not None), root)
         return through_grad_fields(product, by, model.parameters(), retain_graph=True)
 
     return through_reentrant_checkpoints

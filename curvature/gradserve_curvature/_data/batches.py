@@ -115,11 +115,7 @@ class BatchReader:
     def named(self) -> dict[str, bool]:
         """The arguments that `forward` names, and whether each is required."""
         kinds = (_Kind.POSITIONAL_OR_KEYWORD, _Kind.KEYWORD_ONLY)
-        return {
-            name: argument.default is argument.empty
-            for name, argument in self.signature.parameters.items()
-            if argument.kind in kinds
-        }
+        return {name: arg.default is arg.empty for name, arg in self.signature.parameters.items() if arg.kind in kinds}
 
     def read(self, sent: Tree, target_dtype: torch.dtype | None) -> Batch:
         if isinstance(sent, Tensor):

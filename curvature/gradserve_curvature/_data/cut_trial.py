@@ -11,7 +11,7 @@ from torch import Tensor
 from gradserve_curvature._data.cuts import Cut, may_be_one_sample, possible_cuts
 from gradserve_curvature._errors import CurvatureError, NotDifferentiableError, UnsplittableError
 from gradserve_curvature._tensors.out_of_memory import is_machines_fault
-from gradserve_curvature._tensors.sums import widened
+from gradserve_curvature._tensors.sums import norm_of, widened
 from gradserve_curvature._tensors.trees import Tree
 
 MOST_CUTS, MOST_SAMPLES = 24, 3
@@ -130,33 +130,27 @@ class _Residuals:
                 self._fits &= left is None and not tensor.any()
                 continue
             left.sub_(tensor.detach(), alpha=scale)
-            self._sizes[key] += scale * _norm(tensor)
+            self._sizes[key] += scale * norm_of(tensor)
         return share.loss, share.weight
 
     def has_derivatives(self) -> bool:
-        return any(self._sizes[key] or _norm(left) for key, left in self._left.items() if key[0] != "output")
+        return any(self._sizes[key] or norm_of(left) for key, left in self._left.items() if key[0] != "output")
 
     def worst(self) -> float:
         # A derivative that is 0 in theory, as by the bias of attention's keys, is all rounding.
         floor = 0.01 * math.hypot(*(size for key, size in self._sizes.items() if key[0] != "output")) + 1e-300
-        errors = [_norm(left) / (self._sizes[key] + floor) for key, left in self._left.items()]
+        errors = [norm_of(left) / (self._sizes[key] + floor) for key, left in self._left.items()]
         return max(errors, default=0.0) if self._fits and not any(map(math.isnan, errors)) else math.inf
 
 
 def _parts(share: Share) -> Iterable[tuple[tuple[str, int], Tensor, float, int | None]]:
-    outputs = [
-        output if output.is_floating_point() or output.is_complex() else output.double() for output in share.outputs
-    ]
+    outputs = [y if y.is_floating_point() or y.is_complex() else y.double() for y in share.outputs]
     for kind, tensors, scale, axis in (
         ("summed", share.summed, share.scale, None),
         ("joined", share.joined, share.scale, share.axis),
         ("output", outputs, 1.0, 0),
     ):
         yield from (((kind, at), tensor, scale, axis) for at, tensor in enumerate(tensors) if tensor is not None)
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(widened(tensor.detach())))
 
 
 def may_come_from_cutting(error: Exception) -> bool:

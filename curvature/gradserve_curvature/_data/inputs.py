@@ -14,11 +14,7 @@ from gradserve_curvature._tensors.trees import Tree, describe, leaves, map_leave
 
 def track_input(batch: Batch) -> dict[str, Tensor]:
     """The floating-point tensors of the input, by path. The model gets copies, which it may change in place."""
-    tracked = {
-        path: tensor.requires_grad_()
-        for path, tensor in leaves(batch.input)
-        if tensor.is_floating_point() or tensor.is_complex()
-    }
+    tracked = {path: x.requires_grad_() for path, x in leaves(batch.input) if x.is_floating_point() or x.is_complex()}
     if not tracked:
         raise DataError(
             f"The input is {describe(batch.input)}, with no floating-point tensor: integers have no derivative.",

@@ -21,9 +21,7 @@ def scored_labels(model: nn.Module, batch: Batch) -> int | None:
         if shifts is None:
             # Labels that merely repeat the input leave nothing to learn unless they are shifted.
             inputs = [
-                tensor
-                for _, tensor in leaves(batch.input)
-                if tensor.shape == labels.shape and not tensor.is_floating_point()
+                ids for _, ids in leaves(batch.input) if ids.shape == labels.shape and not ids.is_floating_point()
             ]
             shifts = any(bool(((tensor == labels) | ~scored).all()) for tensor in inputs)
         scored = scored[:, 1:] if shifts else scored

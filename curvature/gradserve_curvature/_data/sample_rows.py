@@ -32,11 +32,7 @@ def by_sample(tensor: Tensor, count: int, role: str) -> Tensor:
 
 def samples_of(tree: Tree, count: int) -> Iterator[Tree]:
     """Each sample's rows, as a batch of one. A tensor that has no such rows goes whole to every sample."""
-    rows = {
-        path: tensor.split(len(tensor) // count)
-        for path, tensor in leaves(tree)
-        if _has_rows(tensor, count) and len(tensor)
-    }
+    rows = {path: leaf.split(len(leaf) // count) for path, leaf in leaves(tree) if _has_rows(leaf, count) and len(leaf)}
     if not rows and tree is not None:
         raise ModelError(
             f"The batch has {count} samples, but the loss reads something with no tensor that has rows for each.",

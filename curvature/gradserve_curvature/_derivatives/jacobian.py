@@ -112,9 +112,7 @@ def _by_sample(outputs: dict[str, Tensor], inputs: dict[str, Tensor]) -> tuple[d
         )
     if shared := [name for name, tensor in named.items() if tensor.shape[:1] != samples]:
         warn("left_out", f"Left {listed(shared)} out of the Jacobian: axis 0 is not that of the samples.")
-    outputs, inputs = (
-        {path: tensor for path, tensor in part.items() if tensor.shape[:1] == samples} for part in (outputs, inputs)
-    )
+    outputs, inputs = ({path: x for path, x in part.items() if x.shape[:1] == samples} for part in (outputs, inputs))
     return outputs, inputs
 
 

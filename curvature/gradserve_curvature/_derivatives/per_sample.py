@@ -17,13 +17,14 @@ from gradserve_curvature._autograd.graphs import (
     through_grad_fields,
 )
 from gradserve_curvature._data.batches import in_data_set_order
+from gradserve_curvature._data.cut_trial import may_come_from_cutting
 from gradserve_curvature._data.sample_rows import by_sample
 from gradserve_curvature._errors import UnsplittableError
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._loss.own import OwnLoss
 from gradserve_curvature._samples.layer_formulas import LayerGradients
 from gradserve_curvature._samples.losses import SampleLosses, loss_by_sample, sample_losses, warn_unless_added_up
-from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, may_come_from_running_alone, tolerance_of
+from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, tolerance_of
 from gradserve_curvature._sweep.pieces import sweep
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import read_together, widened
@@ -85,10 +86,7 @@ class _PerSample:
                 rows = stacks[tensor].flatten(0, 1).cpu() if tensor in stacks else _zeros(tensor, *tensor.shape)
                 self.inputs.setdefault(path, []).append(rows)
         inputs = set(step.inputs.values())
-        return [
-            _weighted(losses.shares, stacks[variable], variable in inputs) if variable in stacks else None
-            for variable in step.variables
-        ]
+        return [_weighted(losses.shares, stacks[x], x in inputs) if x in stacks else None for x in step.variables]
 
 
 class _BatchGradients:
@@ -125,7 +123,7 @@ class _BatchGradients:
             terms = () if cut is None else alone(self._of, self._step, cut)
             return self._one_by_one((term.value for term in terms), variables)
         except Exception as error:
-            if isinstance(error, UnsplittableError) or may_come_from_running_alone(error):
+            if isinstance(error, UnsplittableError) or may_come_from_cutting(error):
                 return {}
             raise
 
@@ -163,9 +161,7 @@ class _BatchGradients:
             gradients = through_grad_fields(loss, variables, self._of.model.parameters(), retain_graph=True)
         else:
             gradients = differentiate([loss], variables, retain_graph=True)
-        return {
-            variable: gradient for variable, gradient in zip(variables, gradients, strict=True) if gradient is not None
-        }
+        return {variable: grad for variable, grad in zip(variables, gradients, strict=True) if grad is not None}
 
 
 def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:

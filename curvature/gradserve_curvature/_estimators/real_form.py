@@ -43,9 +43,7 @@ def for_both_parts(op: SymmetricOperator, scales: Tree) -> Tree:
     if not op.dtype.is_complex:
         return scales
     parts = op.unflatten(op.flatten(scales))
-    return {
-        name: part * (1 + 1j) if part.is_complex() and not part.imag.any() else part for name, part in parts.items()
-    }
+    return {name: z * (1 + 1j) if z.is_complex() and not z.imag.any() else z for name, z in parts.items()}
 
 
 def _as_pairs(tensor: Tensor) -> Tensor:

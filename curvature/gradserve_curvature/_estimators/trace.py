@@ -95,9 +95,7 @@ class _XTrace:
         mean_p = torch.eye(len(h), dtype=torch.float64) - mean_lost
         mean_pmp = h - mean_lost @ h - h @ mean_lost + s.T @ (self.shs[:, None] * s) / count
         outside = self.r - self._projected(self.mg)
-        mean_p, mean_pmp, outside, x, nu = (
-            small.to(self.q.device) for small in (mean_p, mean_pmp, outside, self.x, self.nu)
-        )
+        mean_p, mean_pmp, outside, x, nu = (m.to(self.q.device) for m in (mean_p, mean_pmp, outside, self.x, self.nu))
         shares = torch.empty_like(self.omega[0], dtype=torch.float64)
         for block in column_blocks(self.omega):
             q, z = self.q[:, block].double(), self.z[:, block].double()

@@ -22,9 +22,7 @@ def images_of_basis(times: LinearMap, sources: Sequence[Tensor], targets: Sequen
 
     def image(unit: Tensor) -> Tensor:
         parts = zip(unit.split(widths), sources, strict=True)
-        images = times(
-            [part.to(tensor).view(tensor.shape[1:]).expand(tensor.shape).contiguous() for part, tensor in parts]
-        )
+        images = times([part.to(x).view(x.shape[1:]).expand(x.shape).contiguous() for part, x in parts])
         return joined_rows(images, targets, dtype)
 
     size = sum(widths)
@@ -52,9 +50,7 @@ def images_of_basis(times: LinearMap, sources: Sequence[Tensor], targets: Sequen
 def joined_rows(parts: Sequence[Tensor | None], like: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """Each sample's entries in one row, where None stands for zeros."""
     filled = (torch.zeros_like(tensor) if part is None else part for part, tensor in zip(parts, like, strict=True))
-    return torch.cat(
-        [column.reshape(len(column), column.shape[1:].numel()).to(like[0].device, dtype) for column in filled], 1
-    )
+    return torch.cat([part.reshape(len(part), part.shape[1:].numel()).to(like[0].device, dtype) for part in filled], 1)
 
 
 def _gradient_bytes(root: Tensor) -> int:
@@ -65,11 +61,4 @@ def _gradient_bytes(root: Tensor) -> int:
         if not hasattr(node, "variable")
         for incoming in incoming_gradients(node)
     )
-    return max(
-        1,
-        sum(
-            math.prod(gradient.shape) * gradient.dtype.itemsize
-            for gradient in gradients
-            if not gradient.is_nested_tensor
-        ),
-    )
+    return max(1, sum(math.prod(grad.shape) * grad.dtype.itemsize for grad in gradients if not grad.is_nested_tensor))

@@ -45,7 +45,4 @@ class Jacobian:
 def noise_like(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Normal numbers, the same every time, which leave the global generators alone."""
     generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device, tensor.dtype)
-        for tensor in tensors
-    ]
+    return [torch.randn(y.shape, generator=generator, device="cpu").to(y.device, y.dtype) for y in tensors]

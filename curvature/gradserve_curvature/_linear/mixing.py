@@ -18,21 +18,14 @@ def refuse_mixing(vjp: LinearMap, u: Sequence[Tensor], model: nn.Module, eps: fl
     for bit in range(max(0, len(numbers) - 1).bit_length()):
         for value in (0, 1):
             chosen = (numbers >> bit) % 2 == value
-            sizes = _sizes(
-                vjp([cotangent * chosen.to(cotangent).view(-1, *[1] * (cotangent.ndim - 1)) for cotangent in u]),
-                len(numbers),
-            )
+            sizes = _sizes(vjp([u_y * chosen.to(u_y).view(-1, *[1] * (u_y.ndim - 1)) for u_y in u]), len(numbers))
             leak, sample = sizes.masked_fill(chosen, 0).max(0)
             if leak > min(64 * eps, 1e-5) * own:  # what cancels, as a shared shift does in softmax, leaves rounding
                 raise _refusal(model, int(sample))
 
 
 def _sizes(gradients: Sequence[Tensor | None], samples: int) -> Tensor:
-    norms = (
-        widened(gradient).reshape(samples, -1).norm(dim=1).cpu()
-        for gradient in gradients
-        if gradient is not None and gradient.numel()
-    )
+    norms = (widened(g).reshape(samples, -1).norm(dim=1).cpu() for g in gradients if g is not None and g.numel())
     return sum(norms, torch.zeros(samples, device="cpu"))
 
 

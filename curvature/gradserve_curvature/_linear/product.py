@@ -39,12 +39,8 @@ class Vectors:
         directions = [*by_parameters, *by_inputs]
         if self.stack is None:
             return matrix(directions)
-        products = [
-            matrix([None if direction is None else direction[k] for direction in directions]) for k in range(self.stack)
-        ]
-        return [
-            _stacked(column, variable) for variable, column in zip(variables, zip(*products, strict=True), strict=True)
-        ]
+        products = [matrix([None if v is None else v[k] for v in directions]) for k in range(self.stack)]
+        return [_stacked(column, x) for x, column in zip(variables, zip(*products, strict=True), strict=True)]
 
     def input_directions(self, step: Step) -> Parts:
         if self._sent_input_vector is None:
@@ -91,8 +87,7 @@ def zeros_if_reached(products: Parts, reached: Sequence[bool], variables: Sequen
     """None in a product means that the loss does not reach the variable, and not that it is linear in it."""
     columns = zip(products, reached, variables, strict=True)
     return [
-        torch.zeros_like(variable) if product is None and is_reached else product
-        for product, is_reached, variable in columns
+        torch.zeros_like(variable) if term is None and is_reached else term for term, is_reached, variable in columns
     ]
 
 

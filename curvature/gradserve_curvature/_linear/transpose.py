@@ -43,9 +43,7 @@ class Transpose:
         return self._checked([self._by_entries(at, vector) for at in range(len(self._outputs))], vector)
 
     def _go_by_entries(self, reason: NotDifferentiableError) -> None:
-        if sum(output.numel() for output in self._outputs) > MAX_ENTRIES or any(
-            output.is_complex() for output in self._outputs
-        ):
+        if sum(y.numel() for y in self._outputs) > MAX_ENTRIES or any(y.is_complex() for y in self._outputs):
             hint = f"{reason.hint} Or send batches whose outputs have at most {MAX_ENTRIES} real entries."
             message = f"A Jacobian-vector product differentiates the backward pass. {reason.message}"
             raise NotDifferentiableError(message, hint, **reason.details) from reason

@@ -22,7 +22,7 @@ from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._model_state.side_effects import no_draws
 from gradserve_curvature._tensors.forks import with_tensors
 from gradserve_curvature._tensors.randomness import generators_kept
-from gradserve_curvature._tensors.sums import widened
+from gradserve_curvature._tensors.sums import norm_of, widened
 from gradserve_curvature._tensors.trees import Tree
 
 Rows = list[Tensor]  # of the output and the target, each shaped (samples, rows of each, …)
@@ -106,9 +106,7 @@ class Trial:
     ) -> None:
         self._loss, self._tolerance = loss, tolerance.derivative
         rows, samples = loss.rows, len(loss.rows[0])
-        if witness is None or [(tensor.shape[1:], tensor.dtype) for tensor in witness] != [
-            (tensor.shape[1:], tensor.dtype) for tensor in rows
-        ]:
+        if witness is None or [(x.shape[1:], x.dtype) for x in witness] != [(x.shape[1:], x.dtype) for x in rows]:
             witness = rows if samples == 1 else None
         self._rows = rows if witness is None else [torch.cat(pair) for pair in zip(witness, rows, strict=True)]
         self._own_parts = [size for size in parts or (samples // 2, samples - samples // 2) if size]
@@ -138,9 +136,7 @@ class Trial:
         if basis is Basis.SUM:
             return self._has_shares([1.0] * len(self._parts))
         weights = self._counts() if basis is Basis.COUNT else [float(part.length) for part in self._parts]
-        return (
-            weights is not None and sum(weights) > 0 and self._has_shares([weight / sum(weights) for weight in weights])
-        )
+        return weights is not None and sum(weights) > 0 and self._has_shares([w / sum(weights) for w in weights])
 
     def treats_samples_alone(self, *, is_padded: bool) -> bool:
         """Whether they meet only in what the loss divides by, for a loss that fits no basis."""
@@ -186,10 +182,10 @@ class Trial:
         )
 
     def _are_parallel(self, first: Tensor, second: Tensor) -> bool:
-        return self._are_close(widened(first) / (_norm(first) or 1), widened(second) / (_norm(second) or 1))
+        return self._are_close(widened(first) / (norm_of(first) or 1), widened(second) / (norm_of(second) or 1))
 
     def _are_close(self, first: Tensor, second: Tensor) -> bool:
-        return _norm(widened(first) - second) <= self._tolerance * max(_norm(first), _norm(second))
+        return norm_of(widened(first) - second) <= self._tolerance * max(norm_of(first), norm_of(second))
 
 
 def proportions(terms: Sequence[Reduction]) -> tuple[float, ...]:
@@ -213,7 +209,3 @@ def leaving_no_trace(loss: object, device: torch.device | None) -> Iterator[None
             undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
         with no_draws(device):
             yield
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(widened(tensor)))

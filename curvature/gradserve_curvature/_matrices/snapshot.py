@@ -61,10 +61,7 @@ class Snapshot:
         return all(map(torch.equal, _joined(self._other_words), self._other_copies))
 
     def _present_outline(self) -> list[object]:
-        autocasts = [
-            torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-            for device_type in ("cpu", "cuda")
-        ]
+        autocasts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
         marks = [*map(_address, self._tensors), *versions(self._tensors)]
         for module in self._scripted:  # whose state is not Python's
             marks += [module.training, *map(_address, (*module.parameters(False), *module.buffers(False)))]
@@ -132,11 +129,7 @@ def _address(tensor: Tensor) -> object:
 
 
 def _storages(tensors: list[Tensor]) -> dict[object, torch.UntypedStorage]:
-    dense = (
-        tensor
-        for tensor in tensors
-        if _address(tensor) is not None and tensor.layout is torch.strided and not tensor.is_meta
-    )
+    dense = (x for x in tensors if _address(x) is not None and x.layout is torch.strided and not x.is_meta)
     storages = (tensor.untyped_storage() for tensor in dense if tensor.data_ptr())
     return {(storage.device, storage.data_ptr()): storage for storage in storages}
 

@@ -27,13 +27,9 @@ class Flags(Reachable):
 
     def __init__(self, modules: list[nn.Module]) -> None:
         super().__init__(modules)
-        self._tables = [
-            (mapping, dict(mapping)) for mapping in (*self._mappings, *self._empty) if isinstance(mapping, dict)
-        ]
+        self._tables = [(table, dict(table)) for table in (*self._mappings, *self._empty) if isinstance(table, dict)]
         self._lists = [
-            (collection, list(collection))
-            for collection in (*self._collections, *self._empty)
-            if isinstance(collection, list | set)
+            (items, list(items)) for items in (*self._collections, *self._empty) if isinstance(items, list | set)
         ]
         self._globals = [
             (namespace, name, namespace.get(name))
@@ -42,10 +38,7 @@ class Flags(Reachable):
         ]
         self._values = [(owner, name, read(owner, name)) for owner, name in self._attributes]
         self._values += [
-            (kind, name, member)
-            for kind in self._users_classes
-            for name, member in vars(kind).items()
-            if is_a_flag(member)
+            (kind, name, flag) for kind in self._users_classes for name, flag in vars(kind).items() if is_a_flag(flag)
         ]
         self._scalars = [(tensor, tensor.clone()) for tensor in self.tensors if _is_a_plain_scalar(tensor)]
 

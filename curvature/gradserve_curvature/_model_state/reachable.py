@@ -49,12 +49,9 @@ class Reachable:
             elif (room := room - 1) < 0:
                 continue
             waiting += self._watch(item)
-        self._empty = [
-            container for container in (*self._mappings, *self._collections) if not container
-        ]  # most of a module's tables
-        self._mappings, self._collections = (
-            [*filter(None, containers)] for containers in (self._mappings, self._collections)
-        )
+        # Most of a module's tables are empty.
+        self._empty = [container for container in (*self._mappings, *self._collections) if not container]
+        self._mappings, self._collections = ([*filter(None, group)] for group in (self._mappings, self._collections))
         self._sized = [*self._mappings, *self._collections, *self._long]
         self._lengths, self._held = list(map(len, self._sized)), list(self._members())
 
@@ -184,10 +181,5 @@ def _names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     codes = [code]
     for outer in codes:
         codes += [constant for constant in outer.co_consts if isinstance(constant, CodeType)]
-    loads = (
-        instruction.argval
-        for inner in codes
-        for instruction in dis.get_instructions(inner)
-        if instruction.opname == "LOAD_GLOBAL"
-    )
+    loads = (op.argval for inner in codes for op in dis.get_instructions(inner) if op.opname == "LOAD_GLOBAL")
     return frozenset(loads), frozenset(name for inner in codes for name in inner.co_names)

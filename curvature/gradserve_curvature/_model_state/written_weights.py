@@ -56,9 +56,9 @@ class WrittenWeights:
         """Returns the reason to refuse the model, if there is one."""
         touched = self._touched()
         changed = [
-            tensor
-            for tensor in touched
-            if tensor.copy is None or tensor.is_replaced or not _same(tensor.parameter.data, tensor.copy)
+            slot
+            for slot in touched
+            if slot.copy is None or slot.is_replaced or not _same(slot.parameter.data, slot.copy)
         ]
         refusal = self._refusal(changed, sent_buffers) if changed else None
         for module, name, parameter, alias, copy in touched:

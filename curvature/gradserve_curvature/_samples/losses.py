@@ -7,19 +7,14 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from gradserve_curvature._data.cut_trial import MOST_CUTS
+from gradserve_curvature._data.cut_trial import MOST_CUTS, may_come_from_cutting
 from gradserve_curvature._data.sample_rows import by_sample, sample_count, samples_of
 from gradserve_curvature._errors import ModelError, NonFiniteError, UnsplittableError, warn
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss, OutputProduct, OutputSum, Term
 from gradserve_curvature._loss.own import FunctionLoss
 from gradserve_curvature._loss.sample_criteria import entries, entry_weights
-from gradserve_curvature._samples.one_by_one import (
-    alone,
-    cuts_into_samples,
-    may_come_from_running_alone,
-    tolerance_of,
-)
+from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, tolerance_of
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.trees import leaves
 
@@ -89,7 +84,7 @@ def _of_function(of: DataLoss, loss: FunctionLoss, step: Step, count: int) -> Sa
     try:
         values = torch.stack([loss.loss(output, target).reshape(()) for output, target in pairs])
     except Exception as error:
-        if not may_come_from_running_alone(error):
+        if not may_come_from_cutting(error):
             raise
         raise ModelError(
             f"The loss does not run on one sample's rows of the output and the target ({_said(error)}).",
@@ -115,7 +110,7 @@ def _one_at_a_time(of: DataLoss, step: Step, count: int) -> SampleLosses:
             reasons = [error.reason]
             break
         except Exception as error:
-            if not may_come_from_running_alone(error):
+            if not may_come_from_cutting(error):
                 raise
             reasons.append(f"a sample does not run on its own ({_said(error)})")
             continue

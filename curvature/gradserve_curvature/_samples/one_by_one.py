@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradserve_curvature._data.batches import Batch
-from gradserve_curvature._data.cut_trial import Tolerance, may_come_from_cutting
+from gradserve_curvature._data.cut_trial import Tolerance
 from gradserve_curvature._data.cuts import Cut, possible_cuts
 from gradserve_curvature._data.labels import IGNORED_LABEL
 from gradserve_curvature._loss.data_loss import DataLoss
@@ -17,8 +17,6 @@ from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._model_state.side_effects import no_draws, refuse_known_layers
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.trees import Tree, map_leaves
-
-may_come_from_running_alone = may_come_from_cutting
 
 
 def tolerance_of(of: DataLoss) -> Tolerance:

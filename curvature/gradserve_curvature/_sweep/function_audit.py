@@ -137,22 +137,11 @@ def _recorded(function: Any, calls: dict[str, Call]) -> Iterator[None]:
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         given = args[1:] if has_context else args
         if not has_context or type(args[0]) is node_class_of(function):  # and not a subclass's call
-            form = str(
-                [
-                    argument.requires_grad
-                    if isinstance(argument, Tensor)
-                    else argument
-                    if isinstance(argument, bool | str)
-                    else None
-                    for argument in given
-                ]
-            )
+            form = str([_form_of(argument) for argument in given])
             if form not in calls:
                 calls[form] = [
-                    argument.detach().clone().requires_grad_(argument.requires_grad)
-                    if isinstance(argument, Tensor)
-                    else argument
-                    for argument in given
+                    arg.detach().clone().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
+                    for arg in given
                 ]
         return forward(*args, **kwargs)
 
@@ -164,6 +153,12 @@ def _recorded(function: Any, calls: dict[str, Call]) -> Iterator[None]:
             del function.forward
         else:
             function.forward = own
+
+
+def _form_of(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.requires_grad
+    return argument if isinstance(argument, bool | str) else None
 
 
 def _refusal(function: type, fault: str) -> NotDifferentiableError:

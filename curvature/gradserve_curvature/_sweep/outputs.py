@@ -187,11 +187,7 @@ class Reach:
 
 def float_outputs(output: Tree) -> dict[str, Tensor]:
     """By path. Each is a view of its own, since a model may return one tensor twice."""
-    parts = {
-        path: tensor.view_as(tensor)
-        for path, tensor in leaves(output)
-        if tensor.is_floating_point() or tensor.is_complex()
-    }
+    parts = {path: y.view_as(y) for path, y in leaves(output) if y.is_floating_point() or y.is_complex()}
     if not parts:
         raise NotDifferentiableError(
             f"The model's output is {describe(output)}, with no floats: integers have no derivative.",

@@ -60,9 +60,7 @@ class PiecewiseSweep(Sweep):
         of, count = self._of, self._of.pieces.count
         self._refuse_own_loss(sent)
         dtypes = [parameter.dtype for parameter in of.model.parameters()]
-        tolerance = Tolerance.of(
-            [of.dtype, of.autocast, *dtypes] if of.dtype else [tensor.dtype for _, tensor in leaves(sent)]
-        )
+        tolerance = Tolerance.of([of.dtype, of.autocast, *dtypes] if of.dtype else [x.dtype for _, x in leaves(sent)])
         with no_traces(of.model):
             cut = find_cut(sent, count, partial(self._try, sent, index), tolerance)
         if cut is None:
@@ -106,9 +104,7 @@ class PiecewiseSweep(Sweep):
         for chosen in pieces:
             with self._drawing_nothing(index):
                 batch = self._start(cut.take(sent, chosen), index)[0]
-                output = with_tensors(
-                    lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), loss.output_of(batch)
-                )
+                output = with_tensors(lambda y: y.detach().requires_grad_(y.requires_grad), loss.output_of(batch))
             apart.append(loss.on_rows(output, batch.target, len(chosen)))
         joined = apart[0]
         try:

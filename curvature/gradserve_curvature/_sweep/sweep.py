@@ -118,7 +118,8 @@ class Sweep:
     ) -> None:
         count = len(self._of.parameters)
         self.totals.add(terms[:count], step.scale, loss, weight)
-        self.totals.inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
+        if step.inputs:
+            self.totals.inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
 
 
 def prepare_pass(undo: ExitStack, of: Setting, buffers: ScratchBuffers, modules: list[nn.Module], order: int) -> None:

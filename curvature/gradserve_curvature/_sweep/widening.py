@@ -34,9 +34,7 @@ class Widening(TorchFunctionMode):
         super().__init__()
         self.dtype, self._device_type, self.chosen = dtype, device.type, chosen
         self._wider = {
-            narrow: dtype.to_complex() if narrow.is_complex else dtype
-            for narrow in REAL_PARTS
-            if is_narrower(narrow, dtype)
+            own: dtype.to_complex() if own.is_complex else dtype for own in REAL_PARTS if is_narrower(own, dtype)
         }
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holding the original keeps its id its own
         self._left: list[tuple[dict[str, Any], str, object, object]] = []  # (table, name, the caller's value, ours)

@@ -25,11 +25,7 @@ def have_a_finite_sum(tensors: Iterable[Tensor | None]) -> bool:
 def check_finite(what: str, names: Iterable[str], tensors: Sequence[Tensor | None], batch: int | None = None) -> None:
     if have_a_finite_sum(tensors):
         return
-    faulty = {
-        name: tensor
-        for name, tensor in zip(names, tensors, strict=True)
-        if tensor is not None and not is_finite(tensor)
-    }
+    faulty = {name: part for name, part in zip(names, tensors, strict=True) if part is not None and not is_finite(part)}
     if faulty:
         count = sum(int((~tensor.isfinite()).sum()) for tensor in faulty.values())
         raise NonFiniteError(

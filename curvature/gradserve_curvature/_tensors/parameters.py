@@ -16,9 +16,7 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping
     Those that the loss has `held` come last. Only a pattern that begins as they do, such as `loss.*`, matches them.
     """
     if patterns is None:
-        chosen: dict[str, Tensor] = {
-            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
-        }
+        chosen: dict[str, Tensor] = {name: param for name, param in model.named_parameters() if param.requires_grad}
         chosen |= held
     else:
         every_name = dict(model.named_parameters(remove_duplicate=False))
@@ -35,14 +33,10 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping
                     pattern=pattern,
                 )
             wanted |= matches
-        chosen = {
-            name: parameter for name, parameter in (*model.named_parameters(), *held.items()) if id(parameter) in wanted
-        }
+        chosen = {name: param for name, param in (*model.named_parameters(), *held.items()) if id(param) in wanted}
     if not chosen:
         raise ModelError("No parameter requires a gradient.", "Name some with params, or use wrt='input'.")
-    if discrete := [
-        name for name, parameter in chosen.items() if not (parameter.is_floating_point() or parameter.is_complex())
-    ]:
+    if discrete := [name for name, param in chosen.items() if not (param.is_floating_point() or param.is_complex())]:
         raise ModelError(f"Integer parameters have no derivative: {listed(discrete)}.", "Leave them out of params.")
     return chosen
 

@@ -15,6 +15,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
+def norm_of(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(widened(tensor.detach())))
+
+
 def with_memory(tensor: Tensor) -> Tensor:
     """Autograd's shorthand for zeros cannot be added to in place, and few kernels take a sparse gradient."""
     if is_zeros_shorthand(tensor):
