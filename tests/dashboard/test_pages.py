@@ -128,7 +128,7 @@ def test_the_reference_has_every_route_and_field_and_no_dead_link(site):
         assert path.startswith(("/v1/", "/healthz", "/readyz", "/metrics"))
         assert all(f"{method.upper()} {path}" in page.text for method in route)
     assert all(name in page.text for kind in KINDS.values() for name in kind.request.model_fields)
-    assert 'which "largest" | "smallest" | "magnitude" default "largest"' in page.text
+    assert 'which "largest" | "smallest" | "magnitude" Which end of the spectrum. default "largest"' in page.text
     assert {link[1:] for link in page.all("href") if link.startswith("#")} <= set(page.all("id"))
 
 
