@@ -1,4 +1,4 @@
-"""What the generated methods stand on."""
+"""What the kinds' methods stand on."""
 
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
