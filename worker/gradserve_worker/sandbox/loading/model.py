@@ -28,6 +28,13 @@ from gradserve_worker.sandbox.loading.formats.pretrained import load_pretrained
 from gradserve_worker.sandbox.loading.formats.source import build_model
 from gradserve_worker.sandbox.loading.moving import Mover
 
+# Their layers keep their state in themselves. `kernels` is how transformers names some of its functions.
+LAYER_LIBRARIES = (
+    *("torch.nn.", "torch._C._nn.", "torch.distributions.", "torchvision.", "torchaudio.", "timm."),
+    *("transformers.", "peft.", "kernels.", "gradserve_layers.", "gradserve_common.wire.calls."),
+    "gradserve_common.wire.modules.wrappers.",
+)
+
 
 class LoadedModel:
     """A model on the job's device, in the request's dtype and mode, and the functions that go with it."""

@@ -1,4 +1,4 @@
-"""What is settled about a job's input before it runs. JSON does not tell 1 from 1.0, so the model must."""
+"""What is settled about a job's input before it runs, by watching one call of the model."""
 
 import warnings
 from collections.abc import Callable
@@ -10,12 +10,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.wire.modules.origins import is_library
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataError, DataLoss
 from gradserve_worker.sandbox.faults.dispatch import tensors_in
 from gradserve_worker.sandbox.loading.batches import Batches, with_float_inputs
 from gradserve_worker.sandbox.loading.held_state import hold_state
 from gradserve_worker.sandbox.loading.losses import batches_of
+from gradserve_worker.sandbox.loading.model import LAYER_LIBRARIES
 
 # If one of these fails, it is not for being given integers.
 TAKE_INDICES = frozenset(
@@ -25,12 +27,24 @@ TAKE_INDICES = frozenset(
 
 
 def settle_whole_numbers(loss: DataLoss, *, by_input: bool) -> DataLoss:
-    """Those of an inline input stay integers, unless the derivative or one of the model's operations needs floats."""
+    """JSON does not tell 1 from 1.0. They stay integers, unless the derivative or an operation needs floats."""
     batches = batches_of(loss)
     batch = _first_with_whole_numbers(batches)
-    if batch is not None and ((by_input and not input_has_floats(loss, batch)) or _computes_in_floats(loss, batch)):
+    if batch is not None and (
+        (by_input and not input_has_floats(loss, batch)) or _fails_in(loss, batch, _needs_floats)
+    ):
         return loss.with_data(replace(batches, inline_inputs_are_floats=True))
     return loss
+
+
+def differentiates_its_input(loss: DataLoss, batches: Batches) -> bool:
+    """Such a model may count on its caller for `requires_grad`, which would stop others, as at `x.numpy()`."""
+    homes = {getattr(module.forward, "__module__", None) or "" for module in loss.modules}
+    has_unknown_layers = any(is_library(home) and not f"{home}.".startswith(LAYER_LIBRARIES) for home in homes)
+    if not (has_unknown_layers or any("grad(" in file.text for file in batches.job.host.code.values())):
+        return False
+    batch = next(iter(batches))
+    return input_has_floats(loss, batch) and _fails_in(loss, batch, lambda func, _: func is torch.autograd.grad)
 
 
 def input_has_floats(loss: DataLoss, batch: Tree) -> bool:
@@ -53,27 +67,30 @@ def _first_with_whole_numbers(batches: Batches) -> Tree:
     return None
 
 
-def _computes_in_floats(loss: DataLoss, batch: Tree) -> bool:
-    """Watches one call, which ends at the first operation that cannot take the integers, and leaves no trace."""
+def _needs_floats(func: Callable[..., Any], arguments: Tree) -> bool:
+    return func.__name__ not in TAKE_INDICES and any(tensor.dtype is torch.int64 for tensor in tensors_in(arguments))
+
+
+def _fails_in(loss: DataLoss, batch: Tree, is_sought: Callable[[Callable[..., Any], Tree], bool]) -> bool:
+    """Whether a call of the model, which leaves no trace, ends at such an operation."""
     batch_loss = loss.replace(on_first_draw=None).batch_loss()
-    restore, watch = hold_state(loss.modules), _IntegerWatch()
+    restore, watch = hold_state(loss.modules), _FailureWatch()
     try:
         with warnings.catch_warnings(action="ignore"), watch:
             batch_loss(batch_loss.read(batch))
     except Exception:
-        return watch.saw_refusal
+        return watch.failed is not None and is_sought(*watch.failed)
     finally:
         restore()
     return False
 
 
-class _IntegerWatch(TorchFunctionMode):
-    saw_refusal = False
+class _FailureWatch(TorchFunctionMode):
+    failed: tuple[Callable[..., Any], Tree] | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return func(*args, **(kwargs or {}))
         except (RuntimeError, ValueError):
-            has_integers = any(tensor.dtype is torch.int64 for tensor in tensors_in((args, kwargs)))
-            self.saw_refusal = has_integers and func.__name__ not in TAKE_INDICES
+            self.failed = func, (args, kwargs)
             raise

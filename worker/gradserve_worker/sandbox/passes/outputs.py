@@ -1,6 +1,5 @@
 """What the kinds that have no loss share: one pass over the data, with each batch's results joined."""
 
-import re
 from collections.abc import Callable
 
 from torch import Tensor
@@ -12,14 +11,11 @@ from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import batches_of, pass_options
 from gradserve_worker.sandbox.loading.model import load_model
-from gradserve_worker.sandbox.passes.inputs import input_has_floats, settle_whole_numbers
+from gradserve_worker.sandbox.passes.inputs import differentiates_its_input, settle_whole_numbers
 from gradserve_worker.sandbox.passes.layer_reports import LayerReports
 from gradserve_worker.sandbox.passes.over_data import changed_buffers
 
 Compute = Callable[[DataOutput, Callable[[BatchOutput], None]], dict[str, Tensor] | None]
-
-_CALLS_GRAD = re.compile(r"(autograd\.|(?<![\w.]))grad\(")
-_NEEDS_A_LEAF = re.compile(r"\.requires_grad\s*=\s*True")
 
 
 def over_outputs(
@@ -29,7 +25,7 @@ def over_outputs(
     model, options = load_model(job).module, pass_options(job)
     summed = DataLoss(model, Batches(job), "sum", wrt="input", **options)  # it reads a batch as the pass will
     batches = batches_of(settle_whole_numbers(summed, by_input=by_input))
-    track_input = _may_differentiate_its_input(job) and input_has_floats(summed, next(iter(batches)))
+    track_input = differentiates_its_input(summed, batches)
     data_output = DataOutput(model, batches, params=job.request.params, track_input=track_input, **options)
     outputs, derivatives = JoinedTree("the output"), JoinedTree(f"the {derivative}")
     reports, outcome = LayerReports(model), Outcome()
@@ -50,9 +46,3 @@ def over_outputs(
     tensors = {"output": outputs.tree(), derivative: derivatives.tree(), "buffers": buffers}
     outcome.tensors.update({name: tree for name, tree in tensors.items() if name and tree is not None})
     return outcome
-
-
-def _may_differentiate_its_input(job: Job[ModelRequest]) -> bool:
-    """Such a model may count on its caller for `requires_grad`, which would stop others, as at `x.numpy()`."""
-    source = "\n".join(file.text for file in job.host.code.values())
-    return _CALLS_GRAD.search(source) is not None and _NEEDS_A_LEAF.search(source) is None

@@ -1,7 +1,7 @@
 """Whether a job brings code of its own. One that does can change anything in its process, and so has it alone.
 
 A pickle is a program, so it is first run on stand-ins, which import nothing and do nothing. It is no code of the job's
-if all that it does is to put together layers of the libraries below. Whatever is not understood counts as code.
+if all that it does is to put together layers of `LAYER_LIBRARIES`. Whatever is not understood counts as code.
 """
 
 import pickle
@@ -17,14 +17,9 @@ from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.models import ModuleModel, PickleModel
 from gradserve_common.wire.modules import rebuild
+from gradserve_worker.sandbox.loading.model import LAYER_LIBRARIES
 from gradserve_worker.sandbox.torch_internals import REBUILDERS
 
-# Their layers keep their state in themselves. `kernels` is how transformers names some of its functions.
-LAYER_LIBRARIES = (
-    *("torch.nn.", "torch._C._nn.", "torch.distributions.", "torchvision.", "torchaudio.", "timm."),
-    *("transformers.", "peft.", "kernels.", "gradserve_layers.", "gradserve_common.wire.calls."),
-    "gradserve_common.wire.modules.wrappers.",
-)
 # What a pickle may call, beside those libraries' classes: each makes a value, and changes nothing else.
 MAKERS = {
     rebuild.__name__: {
