@@ -63,5 +63,5 @@ def _read_by(function: FunctionType) -> dict[str, object]:
     return {
         **{name: function.__globals__[name] for name in names if name in function.__globals__},
         **inspect.getclosurevars(function).nonlocals,
-        **{name: it.default for name, it in arguments.items() if it.default is not it.empty},
+        **{name: argument.default for name, argument in arguments.items() if argument.default is not argument.empty},
     }

@@ -29,7 +29,7 @@ def encode(tree: Tree, plot: str | None = None, *, as_batch: bool = False) -> It
     described = dict(sorted(described.items(), key=lambda item: -ITEM_SIZES[item[1][0]]))
     version = COMPLEX_VERSION if any(dtype == "complex128" for dtype, _ in described.values()) else VERSION
     metadata = {VERSION_KEY: version, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))}
-    if as_batch and (tracked := {name: it.is_leaf for name, it in tensors.items() if it.requires_grad}):
+    if as_batch and (tracked := {name: tensor.is_leaf for name, tensor in tensors.items() if tensor.requires_grad}):
         metadata[GRADIENTS_KEY] = json.dumps(tracked)
     yield write_header(described, metadata if plot is None else metadata | {PLOT_KEY: plot})
     for name in described:

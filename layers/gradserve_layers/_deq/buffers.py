@@ -36,7 +36,12 @@ class Buffers:
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """During an evaluation, too."""
-        slots = [(it, name, buffer) for it in modules for name, buffer in buffer_table(it).items() if _is_plain(buffer)]
+        slots = [
+            (module, name, buffer)
+            for module in modules
+            for name, buffer in buffer_table(module).items()
+            if _is_plain(buffer)
+        ]
         self._slots += slots
         self._lend(slots)
 
@@ -59,7 +64,7 @@ class Buffers:
 
     def would_change(self) -> bool:
         """Going by the latest evaluation."""
-        return any(it.was_written or not torch.equal(it.buffer, it.copy) for it in self.latest)
+        return any(loan.was_written or not torch.equal(loan.buffer, loan.copy) for loan in self.latest)
 
     def _lend(self, slots: Iterable[Slot]) -> None:
         if self._copies is None:

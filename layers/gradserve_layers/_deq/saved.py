@@ -45,4 +45,4 @@ def unpacked_together() -> AbstractContextManager[object]:
 
 def hidden_from_hooks() -> AbstractContextManager[object]:
     """For what a second run may not repeat, such as filling a cache. A checkpoint expects the same tensors again."""
-    return nullcontext() if saved_tensor_hooks() is None else saved_tensors_hooks(Tensor.detach, lambda it: it)
+    return nullcontext() if saved_tensor_hooks() is None else saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -57,7 +57,7 @@ class _Guarded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, ...]:
-        if ctx.guard.is_armed and any(it is not None for it in cotangents):
+        if ctx.guard.is_armed and any(cotangent is not None for cotangent in cotangents):
             raise InputError(
                 "The loss depends on a tensor that the DEQ's cell kept from its first evaluation, at `z0`.",
                 "The cell runs many times in a call, and only the last is at the fixed point. Let each evaluation "
@@ -82,7 +82,7 @@ class Tallies:
     def add(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             self._before.append((vars(module), vars(module).copy()))
-            self._lengths += [(it, len(it)) for it in vars(module).values() if type(it) is list]
+            self._lengths += [(entries, len(entries)) for entries in vars(module).values() if type(entries) is list]
 
     def note_first(self) -> None:
         for attributes, before in self._before:

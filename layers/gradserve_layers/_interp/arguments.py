@@ -51,7 +51,7 @@ def check_out(out: Tensor, result: Tensor) -> None:
     if is_mapped(result) and not is_mapped(out):
         raise InputError("Under vmap, interp1d has a result for each sample, and only one out.", "Leave out away.")
     if out.numel() != result.numel() or not torch.can_cast(result.dtype, out.dtype) or out.device != result.device:
-        got, needed = (f"{it.dtype} of shape {tuple(it.shape)} on {it.device}" for it in (out, result))
+        got, needed = (f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (out, result))
         raise InputError(f"interp1d's out is {got}, and the result is {needed}.", "Leave out away, or make it match.")
 
 
@@ -102,7 +102,7 @@ def check_range(xnew: Tensor, low: Tensor, high: Tensor) -> None:
 
 def refuse_queries(outside: Tensor, xnew: Tensor, low: Tensor, high: Tensor) -> NoReturn:
     *row, query = at = _first(outside.cpu())
-    value, start, end = (it.expand(outside.shape)[at].item() for it in (xnew, low, high))
+    value, start, end = (bound.expand(outside.shape)[at].item() for bound in (xnew, low, high))
     raise InputError(
         f"interp1d's query {query} in {_row('xnew', row)} is {_shown(value)}, outside the knots' range "
         f"[{_shown(start)}, {_shown(end)}]; {int(outside.sum())} of {outside.numel()} queries are out of range.",

@@ -45,7 +45,7 @@ class Segments:
             keys = knots.coarse.detach(), queries.coarse.detach()
         index = torch.searchsorted(keys[0].contiguous(), keys[1].contiguous(), right=True) - 1
         self._index = index = index.maximum(self._first).minimum(self._last)
-        left, right = knots.map(lambda it: it.gather(-1, index)), knots.map(lambda it: it.gather(-1, index + 1))
+        left, right = knots.map(lambda row: row.gather(-1, index)), knots.map(lambda row: row.gather(-1, index + 1))
         self._t = (queries - left) / (right - left)
 
     def values(self, y: Tensor) -> Tensor:
@@ -121,5 +121,8 @@ class _OnWholeBatch(torch.autograd.Function):
         pairs = zip(tensors, axes[1:], strict=True)
         leading = [tensor[None] if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
         rank = leading[0].ndim
-        _check(refuse, *(it.reshape(len(it), *[1] * (rank - it.ndim), *it.shape[1:]) for it in leading))
+        _check(
+            refuse,
+            *(operand.reshape(len(operand), *[1] * (rank - operand.ndim), *operand.shape[1:]) for operand in leading),
+        )
         return torch.empty(0, dtype=torch.bool, device=tensors[0].device), None

@@ -84,7 +84,7 @@ def interpolate(given: Sequence[Tensor], variables: Sequence[Tensor], extrapolat
 
 def _dtypes(x: Tensor, y: Tensor, xnew: Tensor) -> tuple[torch.dtype, torch.dtype]:
     """That of the result, and the real one to compute in."""
-    inexact = [it.dtype for it in (x, y, xnew) if it.is_floating_point() or it.is_complex()]
+    inexact = [operand.dtype for operand in (x, y, xnew) if operand.is_floating_point() or operand.is_complex()]
     dtype = reduce(torch.promote_types, inexact) if inexact else torch.get_default_dtype()
     # Half precision cannot hold a difference of knots, nor float32 a timestamp.
     needs_float64 = not (x.is_floating_point() and xnew.is_floating_point()) and x.device.type != "mps"
@@ -97,7 +97,7 @@ def _can_branch(x: Tensor, xnew: Tensor, extrapolate: str) -> bool:
         return False
     if not (is_wide(x) or is_wide(xnew)):
         return True
-    if any(it.dtype == torch.uint64 and (it.long() < 0).any() for it in (x, xnew)):
+    if any(operand.dtype == torch.uint64 and (operand.long() < 0).any() for operand in (x, xnew)):
         raise InputError("interp1d got an integer of 2**63 or more.", "Subtract the first knot from x and xnew.")
     return False
 
@@ -116,7 +116,7 @@ def _interpolate(knots: Knots, x: Tensor, y: Tensor, xnew: Tensor, batch: torch.
         result = result.view(shape)
     if knots.outer_segments is not None:
         # At a repeated end the curve jumps to a value that lies on no segment, and goes on from there.
-        first, last = (it.expand(*batch, 1) for it in knots.outer_segments)
+        first, last = (segment.expand(*batch, 1) for segment in knots.outer_segments)
         y = y.expand(*batch, -1)
         result = torch.where(xnew < knots.low, result - y.gather(-1, first) + y[..., :1], result)
         result = torch.where(xnew >= knots.high, result - y.gather(-1, last + 1) + y[..., -1:], result)

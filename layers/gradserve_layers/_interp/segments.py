@@ -58,7 +58,7 @@ class _InBlocks(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, y, queries, index, t, slope = ctx.saved_tensors
         wants_x, wants_y, wants_queries, _ = ctx.needs_input_grad
-        if torch.is_grad_enabled() or any(unpack_dual(it).tangent is not None for it in (x, y, queries)):
+        if torch.is_grad_enabled() or any(unpack_dual(operand).tangent is not None for operand in (x, y, queries)):
             t, slope = _position_and_slope(x, y, queries, index)  # the saved ones have no derivatives
 
         def to_knots(weight: Tensor) -> Tensor:

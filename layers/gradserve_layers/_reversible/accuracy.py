@@ -18,7 +18,7 @@ def relative_error(rebuilt: Tensor, original: Tensor) -> float:
     wide = torch.promote_types(original.dtype, torch.float32)
     rebuilt, original = rebuilt.detach().to(wide), original.detach().to(wide)
     largest = float(original.abs().amax()) or 1.0  # dividing by it keeps the squares in range
-    difference, size = (float(torch.linalg.vector_norm(it / largest)) for it in (rebuilt - original, original))
+    difference, size = (float(torch.linalg.vector_norm(tensor / largest)) for tensor in (rebuilt - original, original))
     error = difference / (size or math.sqrt(original.numel()))
     return math.inf if math.isnan(error) else error
 

@@ -19,7 +19,9 @@ class Draws:
         self._host = not all(is_stock(part) for part in block.modules() if part is not block)
         # A part with an `inverse` of its own is not called the same way in both directions, but its parts are.
         self._parts = [
-            it for it in block.modules() if not hasattr(it, "inverse") and not isinstance(it, torch.jit.ScriptModule)
+            module
+            for module in block.modules()
+            if not hasattr(module, "inverse") and not isinstance(module, torch.jit.ScriptModule)
         ]
         self._states: dict[nn.Module, list[RandomState]] = defaultdict(list)
 
@@ -39,7 +41,7 @@ class Draws:
     @contextmanager
     def replayed_in_reverse(self) -> Iterator[None]:
         """Each outermost call starts where that part's latest unmatched call did. Inside it the order is the same."""
-        states, depth = {part: list(it) for part, it in self._states.items()}, 0
+        states, depth = {part: list(states) for part, states in self._states.items()}, 0
 
         def enter(part: nn.Module) -> None:
             nonlocal depth
@@ -60,8 +62,10 @@ class Draws:
         own = set(self._parts)
         with ExitStack() as stack:
             for part in self._parts:
-                before = part.register_forward_pre_hook(lambda it, _: enter(it) if it in own else None, prepend=True)
-                after = part.register_forward_hook(lambda it, *_: leave(it) if it in own else None)
+                before = part.register_forward_pre_hook(
+                    lambda called, _: enter(called) if called in own else None, prepend=True
+                )
+                after = part.register_forward_hook(lambda called, *_: leave(called) if called in own else None)
                 stack.enter_context(before)
                 stack.enter_context(after)
             yield

@@ -205,4 +205,4 @@ def takes_logdet(block: nn.Module, inverse: bool) -> bool:
         return takes_logdet(block.block, inverse)
     method: Any = block.inverse if inverse else block.forward
     parameters = inspect.signature(method).parameters
-    return "logdet" in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    return "logdet" in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

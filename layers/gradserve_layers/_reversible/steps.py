@@ -231,7 +231,7 @@ class WholeBlock(Step):
 
 
 def is_pair(result: object) -> bool:
-    return isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(it, Tensor) for it in result)
+    return isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(part, Tensor) for part in result)
 
 
 def run(

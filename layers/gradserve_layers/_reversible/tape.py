@@ -41,7 +41,9 @@ class Tape:
         values = tuple(value.detach().clone() for value in start.values)
         self._start = self._end = State(values, start.counts, start.nesting)
         self._arguments = [
-            (it, version(it)) for it in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor)
+            (argument, version(argument))
+            for argument in pytree.tree_leaves((call.args, call.kwargs))
+            if isinstance(argument, Tensor)
         ]
         self._autocast, self._kernels = AutocastState(device), KernelChoice()
         self._fingerprints, self._cached = Fingerprints(device), CachedWeights()

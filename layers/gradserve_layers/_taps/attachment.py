@@ -78,7 +78,7 @@ class Attachment:
             node, output = (beyond if site in dead else graph).marked[site]
             self._hook(node.register_prehook, "_drop_seed", site, output)
         # The latest first, so that a view of a view hands on to its parent.
-        for name, watch in sorted(self._watches.items(), key=lambda it: -it[1].sequence_nr):
+        for name, watch in sorted(self._watches.items(), key=lambda pair: -pair[1].sequence_nr):
             if watch.region is not None:
                 watch.region.listeners.append((weakref.WeakMethod(self._at_change_when_nested), name))
             if watch.region in graph.marked and name not in self._unreached:
@@ -134,7 +134,7 @@ class Attachment:
             if name in self._unreached or self._watches[name].site() in run.visited:
                 raise error()
             self._grads.pop(name, None)  # `autograd.grad` had no need to come here, so any part is not the whole
-        self._reported_unreached[:] = [it for it in self._unreached if self._watches[it].reached_in != run.number]
+        self._reported_unreached[:] = [tap for tap in self._unreached if self._watches[tap].reached_in != run.number]
 
     def _hook(self, register: Any, method: str, *arguments: object) -> None:
         handle = register(partial(_while_running, weakref.ref(self), method, *arguments))

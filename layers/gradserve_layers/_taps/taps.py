@@ -71,7 +71,7 @@ class Taps:
         if self._attached:
             self.clear()
         if name is None:
-            name = next(it for it in map(str, count(len(self._watches))) if it not in self._watches)
+            name = next(number for number in map(str, count(len(self._watches))) if number not in self._watches)
         calls, watch = self._watches.setdefault(name, []), Watch(tensor, hook)
         if calls:
             calls[-1].find_changes()
@@ -135,7 +135,9 @@ class Taps:
 
         for name, all_calls in self._watches.items():
             # A rehearsal is no call, unless the cell has kept something from it.
-            calls = [it for it in all_calls if it in reached or not it.is_rehearsed] or all_calls[-1:]
+            calls = [earlier for earlier in all_calls if earlier in reached or not earlier.is_rehearsed] or all_calls[
+                -1:
+            ]
             repeats = (it for number in count(2) if (it := f"{name}#{number}") not in self._watches)
             first = True
             for watch, following in zip_longest(calls, calls[1:]):

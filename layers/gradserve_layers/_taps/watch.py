@@ -52,7 +52,7 @@ class Site:
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         self.saw_another_thread_record |= torch.is_grad_enabled() and threading.get_ident() != self._thread
-        self.listeners = [it for it in self.listeners if it() is not None]
+        self.listeners = [listener for listener in self.listeners if listener() is not None]
         for reference in self.listeners:
             if (listener := reference()) is not None:
                 grad = listener.at_site(self, grad)

@@ -50,7 +50,7 @@ class ModelCall(nn.Module):
             held[str(len(held))] = tensor
 
     def variables(self) -> dict[str, Tensor]:
-        return {name: it for name, it in self.named_parameters() if it.requires_grad}
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def forward(self, /, **cotangents: Tensor) -> Any:
         variables = self.variables().values()
@@ -96,19 +96,27 @@ class ModelCall(nn.Module):
         tensors, layout, state = self._output_and_state()
         self._refuse_other_parameters(parameters)
         changed = {
-            name: True for (name, it), old in zip(parameters.items(), versions, strict=True) if version_of(it) != old
+            name: True
+            for (name, weight), old in zip(parameters.items(), versions, strict=True)
+            if version_of(weight) != old
         }
         for name, before, now in zip(parameters, sums, checksums(parameters.values()), strict=True):
             if before != now:
                 changed.setdefault(name, False)
-        about = {"layout": layout, "requires_grad": [it.requires_grad for it in tensors], "changed": changed}
+        about = {"layout": layout, "requires_grad": [tensor.requires_grad for tensor in tensors], "changed": changed}
         outputs = tensors[: state["outputs"]]
-        dense = [it.detach().to_dense() for it in (*outputs, *map(parameters.__getitem__, changed))]
+        dense = [tensor.detach().to_dense() for tensor in (*outputs, *map(parameters.__getitem__, changed))]
         # A job refuses an infinity, but a masked logit is no fault. So its sign travels apart.
-        signs = {str(at): it.where(it.isinf(), 0).sign().char() for at, it in enumerate(dense) if _has_infinity(it)}
+        signs = {
+            str(at): tensor.where(tensor.isinf(), 0).sign().char()
+            for at, tensor in enumerate(dense)
+            if _has_infinity(tensor)
+        }
         return {
             "about": torch.frombuffer(bytearray(json.dumps(about).encode()), dtype=torch.uint8),
-            "tensors": [it.where(~it.isinf(), 0) if str(at) in signs else it for at, it in enumerate(dense)],
+            "tensors": [
+                tensor.where(~tensor.isinf(), 0) if str(at) in signs else tensor for at, tensor in enumerate(dense)
+            ],
             "infinities": signs,
             "state": _as_bytes(tensors[len(outputs) :], state["changes"]),
         }
@@ -173,7 +181,7 @@ def _as_bytes(tensors: list[Tensor], changes: list[Change]) -> Tensor:
         return torch.empty(0, dtype=torch.uint8)
     described = torch.frombuffer(bytearray(json.dumps(changes).encode()), dtype=torch.uint8)
     content = bytearray()
-    for piece in tensor_files.encode({"tensors": [it.detach() for it in tensors], "changes": described}):
+    for piece in tensor_files.encode({"tensors": [tensor.detach() for tensor in tensors], "changes": described}):
         content += piece
     return torch.frombuffer(content, dtype=torch.uint8)
 

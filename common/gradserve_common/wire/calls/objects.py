@@ -41,7 +41,9 @@ def map_tensors(change: Callable[[Tensor], Tensor], root: Any) -> Any:
         if not holds_data(type(node)):
             return node
         items, attributes = _contents(node)
-        new_items, new_attributes = ({key: visit(it) for key, it in part.items()} for part in (items, attributes))
+        new_items, new_attributes = (
+            {key: visit(member) for key, member in part.items()} for part in (items, attributes)
+        )
         old, new = (*items.values(), *attributes.values()), (*new_items.values(), *new_attributes.values())
         if all(a is b for a, b in zip(old, new, strict=True)):
             return node
@@ -65,7 +67,7 @@ def take_apart(root: Any, known: Sequence[Tensor] = ()) -> tuple[list[Tensor], A
         if type(node) is np.ndarray and node.dtype.kind in "biufc":
             return {"array": visit(torch.from_numpy(node.copy()), path, above)}
         if type(node) is set:
-            return {"set": [visit(it, path, above) for it in node]}
+            return {"set": [visit(member, path, above) for member in node]}
         if isinstance(node, np.generic):
             node = node.item()
         if node is None or isinstance(node, bool | int | float | str):
@@ -81,7 +83,7 @@ def take_apart(root: Any, known: Sequence[Tensor] = ()) -> tuple[list[Tensor], A
             raise JobFailure("invalid_model", f"The model's {path} {fault}, which cannot come back.", CURE)
         above = (*above, id(node))
         parts = [
-            [[visit(key, path, above), visit(it, f"{path}/{key}", above)] for key, it in part.items()]
+            [[visit(key, path, above), visit(member, f"{path}/{key}", above)] for key, member in part.items()]
             for part in _contents(node)
         ]
         return {"object": [_name_of(type(node)), *parts]}
@@ -109,7 +111,7 @@ def put_together(tensors: Sequence[Tensor], layout: Any, device: torch.device) -
             case {"class": name}:
                 return _class_named(name, holds_data)
             case {"object": [name, *parts]}:
-                items, attributes = ({visit(key): visit(it) for key, it in part} for part in parts)
+                items, attributes = ({visit(key): visit(member) for key, member in part} for part in parts)
                 return _filled(_class_named(name, holds_data), items, attributes)
         return node
 
@@ -130,7 +132,9 @@ def _contents(node: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
     items = dict(enumerate(node)) if isinstance(node, tuple | list) else dict(node) if isinstance(node, dict) else {}
     attributes = dict(getattr(node, "__dict__", {}))
     if dataclasses.is_dataclass(node):  # it may have slots
-        attributes |= {it.name: getattr(node, it.name) for it in dataclasses.fields(node) if hasattr(node, it.name)}
+        attributes |= {
+            entry.name: getattr(node, entry.name) for entry in dataclasses.fields(node) if hasattr(node, entry.name)
+        }
     return items, attributes
 
 
@@ -177,7 +181,7 @@ def _latest_class_named(name: list[str]) -> type | None:
     """For a class that no module lists, such as one that a function defines."""
     found, classes = None, [object]
     for cls in classes:
-        classes += [it for it in type.__subclasses__(cls) if it.__base__ is cls]
+        classes += [subclass for subclass in type.__subclasses__(cls) if subclass.__base__ is cls]
         if cls.__qualname__ == name[1] and cls.__module__ == name[0]:
             found = cls
     return found

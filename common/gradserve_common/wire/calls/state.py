@@ -130,7 +130,7 @@ def checksums(parameters: Iterable[Tensor]) -> list[tuple[int, str]]:
 def _reached_by(node: Any) -> list[Any]:
     if isinstance(node, nn.Module):
         hooks = [hook for table in HOOK_TABLES for hook in vars(node).get(table, {}).values()]
-        hooks += [hook for it in node.parameters(recurse=False) for hook in (hook_table(it) or {}).values()]
+        hooks += [hook for weight in node.parameters(recurse=False) for hook in (hook_table(weight) or {}).values()]
         return [*node.children(), *hooks, type(node).forward]
     if isinstance(node, FunctionType) and not is_library_function(node):
         read = [node.__globals__.get(name) for name in node.__code__.co_names]
@@ -150,7 +150,9 @@ def _buffers(holder: object) -> dict[str, Any]:
 
 def _in_graph(holder: object) -> dict[str, Tensor]:
     """A job returns its buffers without their graph."""
-    return {name: it for name, it in _buffers(holder).items() if it is not None and it.grad_fn is not None}
+    return {
+        name: buffer for name, buffer in _buffers(holder).items() if buffer is not None and buffer.grad_fn is not None
+    }
 
 
 def _stamp(value: object) -> object:

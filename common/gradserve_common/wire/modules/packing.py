@@ -138,7 +138,7 @@ class _Pickler(pickle.Pickler):
         """What depends on which objects have been written. An object's `id` is another on the worker."""
         written = self.memo.copy() if self._by_ids or self._if_sent else {}
         for wanted in self._if_sent:
-            entries = [(wanted.arrived, at, it) for at, it in enumerate(wanted.objects) if id(it) in written]
+            entries = [(wanted.arrived, at, found) for at, found in enumerate(wanted.objects) if id(found) in written]
             yield Call(rebuild.with_entries, None, entries)
         for held in self._by_ids:
             if objects := [(key, written[key][1]) for key in held if key in written]:

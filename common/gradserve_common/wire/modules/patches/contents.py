@@ -31,16 +31,16 @@ def changed_attributes(function: FunctionType) -> Iterator[str]:
     """Among its `__code__`, `__defaults__` and `__kwdefaults__`."""
     *path, name = function.__qualname__.split(".")
     declared = module_scope(module_of(function)).inner(path).names.get(name, ())
-    definitions = [it for it in declared if isinstance(it, ast.FunctionDef)]
+    definitions = [declaration for declaration in declared if isinstance(declaration, ast.FunctionDef)]
     code = function.__code__
     if not definitions or "__wrapped__" in vars(function) or ("<locals>" in code.co_qualname and function.__closure__):
         return
     if (code.co_filename, code.co_qualname) != (function.__globals__.get("__file__"), function.__qualname__):
         yield "__code__"
-    if not any(_are_defaults(it.args.defaults, function.__defaults__ or ()) for it in definitions):
+    if not any(_are_defaults(definition.args.defaults, function.__defaults__ or ()) for definition in definitions):
         yield "__defaults__"
     by_keyword = function.__kwdefaults__ or {}
-    if not any(_are_keyword_defaults(it.args, by_keyword) for it in definitions):
+    if not any(_are_keyword_defaults(definition.args, by_keyword) for definition in definitions):
         yield "__kwdefaults__"
 
 
@@ -68,7 +68,7 @@ def changed_entries(owner: Owner, name: str, registry: dict[Any, Any]) -> Iterat
 
 def own_entries(holder: object, registry: dict[Any, Any]) -> Iterator[object]:
     """For a dict in an object's attribute: the user's entries, and those that hide one of its class's."""
-    shared = [it for cls in type(holder).__mro__ for it in vars(cls).values() if type(it) is dict]
+    shared = [member for cls in type(holder).__mro__ for member in vars(cls).values() if type(member) is dict]
     for key, entry in dict.items(registry):
         hides = is_code(entry) and any(table.get(key, entry) is not entry for table in shared)
         if _is_name(key) and (hides or any(map(is_users, code_in(entry)))):

@@ -21,9 +21,11 @@ _ONLOOKERS |= {"huggingface_hub", "kernels", "typing_extensions", "IPython", "wa
 def is_wrapped_anew(owner: Owner, value: object, declarations: list[Declaration]) -> bool:
     """As in `F.relu = torch.no_grad()(F.relu)`, which keeps the function's name."""
     wrappers = layers_of(value)[:-1]
-    if not wrappers or not all(isinstance(it, ast.FunctionDef) or is_documented(it) for it in declarations):
+    if not wrappers or not all(
+        isinstance(declaration, ast.FunctionDef) or is_documented(declaration) for declaration in declarations
+    ):
         return False
-    declared = max((len(getattr(it, "decorator_list", ())) for it in declarations), default=0)
+    declared = max((len(getattr(declaration, "decorator_list", ())) for declaration in declarations), default=0)
     return any(_is_for_users(wrapper, owner) for wrapper in wrappers[: max(len(wrappers) - declared, 0)])
 
 

@@ -72,7 +72,7 @@ def is_deleted(owner: Owner, name: str) -> bool:
 
 def is_added(owner: Owner, name: str) -> bool:
     """Whether no text of its own, or of its bases, shows how the name could have come there."""
-    scopes = [scope_of(it) for it in (owner.__mro__ if isinstance(owner, type) else [owner])]
+    scopes = [scope_of(base) for base in (owner.__mro__ if isinstance(owner, type) else [owner])]
     if not scopes[0].text or any(name in scope.names or _starred(scope.stars, name) for scope in scopes):
         return False
     return not any(spelling in scope.text for scope in scopes for spelling in (f'"{name}"', f"cls.{name} = "))
@@ -95,9 +95,11 @@ def _fits(owner: Owner, name: str, value: Any, declaration: Declaration, depth: 
             place = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
             if any(_was_written_at(layer, home, place) for layer in layers_of(value)):
                 return True
-            if decorators and (namesakes := [it for it in _functions_in(value) if written_as(it) == place]):
+            if decorators and (namesakes := [inner for inner in _functions_in(value) if written_as(inner) == place]):
                 return home in map(module_of, namesakes) and type(core) is not partial
-            is_made_by_decorator = any(dotted(it) not in (["staticmethod"], ["classmethod"]) for it in decorators)
+            is_made_by_decorator = any(
+                dotted(decorator) not in (["staticmethod"], ["classmethod"]) for decorator in decorators
+            )
             return is_made_by_decorator and not is_another(name, value, strictly=True)
         case ast.ClassDef(decorator_list=decorators):
             if isinstance(value, type) and name in (value.__name__, value.__qualname__):
