@@ -9,7 +9,7 @@ import redis
 from tests.cluster import eventually
 from tests.deploy.engine.checkouts import check_out_release, check_out_working_tree
 from tests.deploy.engine.docker import docker, inspect
-from tests.deploy.engine.jobs import KnownJob
+from tests.deploy.engine.jobs import JobByHttp, KnownJob
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
@@ -25,11 +25,11 @@ class Belongings:
         self._key, self._revoked = (machine.exec("service", "gradserve", "keys", "create", "ann") for _ in range(2))
         machine.exec("service", "gradserve", "keys", "revoke", self._revoked)
         with machine.client(self._key) as client:
-            self._ended = KnownJob(client)
+            self._ended = JobByHttp(client, self._key)
             self._record = self._ended.right_record(client)
-            self._in_hand = KnownJob(client, JOB_SECONDS)
+            self._in_hand = JobByHttp(client, self._key, JOB_SECONDS)
             eventually(lambda: client.job(self._in_hand.id).status == "running")
-            self._queued = [KnownJob(client) for _ in range(3)]
+            self._queued = [JobByHttp(client, self._key) for _ in range(3)]
 
     def assert_kept_by(self, machine):
         """The old worker has finished the job in hand, and the new one has run those that waited."""
