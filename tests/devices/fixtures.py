@@ -37,6 +37,13 @@ def started(name):
     return name
 
 
+@pytest.fixture(autouse=True)
+def standin_comes_first(request):
+    """Autograd counts devices at its first backward pass, which may be the oracle's, on the CPU."""
+    if request.node.get_closest_marker("standin"):
+        standin.start()
+
+
 @pytest.fixture(params=ACCELERATORS)
 def accelerator(request):
     """For a test that moves things there itself."""
