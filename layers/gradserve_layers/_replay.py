@@ -35,7 +35,7 @@ class RandomState:
     """The generators that a computation on `device` draws from, as they are now. With `host`, Python's and NumPy's."""
 
     def __init__(self, device: torch.device, *, host: bool = False) -> None:
-        self._device, self._host = device, HostRandomState() if host else None
+        self._device, self.host = device, HostRandomState() if host else None
         self._states = [torch.get_rng_state()]
         # The CPU has no generator but the one above, and some stand-in devices have none of their own.
         self._module = getattr(torch, device.type, None) if device.type != "cpu" else None
@@ -44,21 +44,21 @@ class RandomState:
 
     def same_as(self, other: "RandomState") -> bool:
         """Whether nothing was drawn between the two."""
-        if self._host is not None and other._host is not None and not self._host.same_as(other._host):
+        if self.host is not None and other.host is not None and not self.host.same_as(other.host):
             return False
         return all(map(torch.equal, self._states, other._states))
 
     def restore(self) -> None:
         torch.set_rng_state(self._states[0])
-        if self._host is not None:
-            self._host.restore()
+        if self.host is not None:
+            self.host.restore()
         if self._module is not None and len(self._states) > 1:
             self._module.set_rng_state(self._states[1], self._device)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """Draw from this state inside the block, and go on afterwards as if nothing had been drawn."""
-        now = RandomState(self._device, host=self._host is not None)
+        now = RandomState(self._device, host=self.host is not None)
         self.restore()
         try:
             yield

@@ -51,10 +51,10 @@ class Call:
             first = cell.first(z0, x)
             dtypes = [torch.promote_types(a.dtype, b.dtype) for a, b in zip(z0, first, strict=True)]
             layout = Layout([part.to(dtype) for part, dtype in zip(z0, dtypes, strict=True)])
-            task = self._task(layout)
-            point = self._solve(layout, layout.join(z0), layout.join(first), task)
+            task, start = self._task(layout), layout.join(z0)
+            point = self._solve(layout, start, layout.join(first), task)
             cell.steady(point, x)
-            states = self._plain_iterates(layout.split(layout.join(z0)), states_at)
+            states = self._plain_iterates(layout.split(start), states_at) if states_at else []
             if torch.is_grad_enabled():
                 point = self._differentiable(point, layout, task)
             elif cell.ranks.any(bool(states) or cell.buffers.would_change()):

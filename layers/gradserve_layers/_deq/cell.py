@@ -56,7 +56,7 @@ class SteadyCell:
         """Whether something that depends on z outlives an evaluation, for a loss to use."""
         self._tallies = Tallies()
         self._after_first: RandomState | None = None
-        self._is_steady = self._draws_on_host = False
+        self._is_steady = False
 
     @property
     def mixes_samples(self) -> bool:
@@ -78,7 +78,7 @@ class SteadyCell:
     @rehearsal()
     def first(self, z: Sequence[Tensor], x: Any) -> list[Tensor]:
         """It shows the modules that the cell calls, the ranks that it meets, and whether it keeps tensors."""
-        state, with_host, host = FirstState(self._layer), RandomState(self._device, host=True), HostRandomState()
+        state, before = FirstState(self._layer), RandomState(self._device, host=True)
         parameters = (parameter for module in self.modules for parameter in parameter_table(module).values())
         with self.buffers.copied(), self._finding_modules(), self.ranks.watching(), hidden_from_hooks():
             output = self._evaluate(state.of(z, [*parameters, *pytree.tree_leaves(x)]) if self._records else z, x)
@@ -86,8 +86,9 @@ class SteadyCell:
         output = [part.detach() for part in output]
         self.keeps_tensors = self.ranks.any(state.is_kept())
         self._tallies.note_first()
-        if not host.same_as(HostRandomState()):  # otherwise those generators are left to other threads
-            self._random, self._draws_on_host = with_host, True
+        assert before.host is not None
+        if not before.host.same_as(HostRandomState()):  # otherwise those generators are left to other threads
+            self._random = before
         self._after_first = self._random_now()
         return output
 
@@ -128,7 +129,7 @@ class SteadyCell:
         return None if self.ranks.any(is_void) else output
 
     def _random_now(self) -> RandomState:
-        return RandomState(self._device, host=self._draws_on_host)
+        return RandomState(self._device, host=self._random.host is not None)
 
     def _finding_modules(self) -> AbstractContextManager[object]:
         """A cell shows the modules that it borrows only by calling them."""
