@@ -43,7 +43,7 @@ _NAMES = tuple(field.name for field in fields(Options))
 
 
 def default_budget(solver: str, on_unconverged: str) -> int:
-    """Before it gives up, `auto` runs each of the other three for as long as that would run alone."""
+    """Room for `auto` to give each of the other three its own budget, if its earlier stages take at most two more."""
     return 5 * BUDGET_OF_ONE if solver == "auto" and on_unconverged == "raise" else BUDGET_OF_ONE
 
 

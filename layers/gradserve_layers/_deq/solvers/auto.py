@@ -50,7 +50,7 @@ def _stages(task: Task) -> list[Stage]:
         *quick,
         # Weights for each sample fail on a cell that mixes the samples, such as a graph network.
         Stage(anderson, 32, 0.6, "best", as_one_system=True),
-        # Last, each exactly as it runs alone, so that whatever one of them solves is solved.
+        # Last, each from z0 with the budget that it has alone, if the stages above stall in time to leave that much.
         *(Stage(rule, BUDGET_OF_ONE, 1e-3, "z0") for rule in (Broyden, FixedPoint, anderson)),
     ]
 
