@@ -1,10 +1,11 @@
 """A job as the SDK holds it, from the call that made it to the service."""
 
 import json
-import os
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+
+import httpx
 
 from gradserve._request.batches import Sent
 from gradserve._request.files import FileEntry, Files
@@ -49,7 +50,7 @@ class JobRequest:
 
     def body(self, known: Container[str]) -> tuple[str, bytes]:
         """The content type and the content. Small files are parts of it, unless they are `known` to the service."""
-        parts: dict[str, Payload] = {}
+        parts: dict[str, bytes] = {}
         room = MAX_BYTES_IN_PARTS
 
         def place(file: FileEntry) -> dict[str, str]:
@@ -59,23 +60,17 @@ class JobRequest:
             if is_there or payload.size > min(SMALL_BYTES, room) or len(parts) == MAX_PARTS:
                 return file.labels | {"blob": file.digest}
             name = str(len(parts))
-            parts[name] = payload
+            parts[name] = b"".join(payload.pieces())
             room -= payload.size
             return file.labels | {"part": name}
 
         job = json.dumps({"kind": self.kind, **self.content}, default=place, separators=(",", ":")).encode()
-        return _multipart(job, parts) if parts else ("application/json", job)
+        if not parts:
+            return "application/json", job
+        form = httpx.Request("POST", "", files={name: (None, part) for name, part in {"job": job, **parts}.items()})
+        return form.headers["Content-Type"], form.read()
 
     @property
     def _has_own_loss(self) -> bool:
         loss = self.content.get("loss")
         return "objective" in self.content or loss == "model" or isinstance(loss, dict)
-
-
-def _multipart(job: bytes, parts: Mapping[str, Payload]) -> tuple[str, bytes]:
-    """Not by httpx, whose encoder takes several times as long, for every job."""
-    boundary, pieces = os.urandom(16).hex(), []
-    for name, content in (("job", [job]), *((name, part.pieces()) for name, part in parts.items())):
-        start = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'
-        pieces += [start.encode(), *content, b"\r\n"]
-    return f"multipart/form-data; boundary={boundary}", b"".join([*pieces, f"--{boundary}--\r\n".encode()])
