@@ -1,7 +1,5 @@
 """A tenant's quota, and its cache: the blobs and results that its SDK has too, which go first when room is needed."""
 
-from typing import NoReturn
-
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, result_key
 from gradserve_common.store.database import Database
@@ -20,8 +18,18 @@ class Room:
 
     async def require(self, tenant: str, size: int) -> None:
         """Evict what it takes for `size` more bytes, or refuse."""
-        if (stored := await self._evict(tenant, self.quota, self.quota, size)) + size > self.quota:
-            await self._refuse(tenant, size, stored)
+        if (stored := await self._evict(tenant, self.quota, self.quota, size)) + size <= self.quota:
+            return
+        await self._database.run("cache_release", tenant)
+        raise Refusal(
+            "storage_full",
+            f"Your blobs and results take {stored:,} bytes, and with this they would pass the limit of {self.quota:,} "
+            f"({QUOTA_SETTING}). {HOW_TO_MAKE_ROOM}",
+            limit=self.quota,
+            setting=QUOTA_SETTING,
+            stored=stored,
+            wanted=size,
+        )
 
     async def make(self, tenant: str, size: int, quota: int) -> bool:
         """For a worker, which goes by the quota that its job was accepted under. Whether `size` more bytes now fit."""
@@ -34,18 +42,6 @@ class Room:
     async def trim_all(self) -> None:
         for tenant in await self._database.run("cache_tenants"):
             await self.trim(tenant)
-
-    async def _refuse(self, tenant: str, size: int, stored: int) -> NoReturn:
-        await self._database.run("cache_release", tenant)
-        raise Refusal(
-            "storage_full",
-            f"Your blobs and results take {stored:,} bytes, and with this they would pass the limit of {self.quota:,} "
-            f"({QUOTA_SETTING}). {HOW_TO_MAKE_ROOM}",
-            limit=self.quota,
-            setting=QUOTA_SETTING,
-            stored=stored,
-            wanted=size,
-        )
 
     async def delete_claimed(self, tenant: str, digest: str) -> None:
         try:

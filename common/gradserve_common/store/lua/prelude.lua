@@ -15,7 +15,7 @@ local OTHER_POOL = {cpu = 'cuda', cuda = 'cpu'}
 local LEASES = 'gs:leases'    -- running job -> when its lease lapses
 local ENDED = 'gs:ended'      -- ended job -> when
 local SWEPT = 'gs:swept'      -- tenant and digest -> when its file was deleted, or the latest that it will be
-local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs
+local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs. Even at 0: sweeps find tenants here.
 local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
 local CACHE_BYTES = 'gs:cache-bytes'    -- tenant -> the size of those of both that are in its cache
 local WORKERS = 'gs:workers'  -- slot -> its description
@@ -100,7 +100,7 @@ local function drop_result(job)
 end
 
 local function note_blobs(id, named)
-  for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = id end
+  for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = true end
 end
 
 -- What Redis holds and what it may, once that is too little to finish the jobs that it has. Rewriting its log can take
