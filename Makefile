@@ -30,7 +30,7 @@ lint: $(READY)
 	$(RUN) -m mypy
 	$(RUN) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 
-# Writes the SDK's methods and result classes from the kinds' definitions.
+# Writes the SDK's methods, result classes and exports from the kinds' definitions.
 kinds: $(READY)
 	$(RUN) -m gradserve._kinds.generate
 

@@ -1,7 +1,6 @@
-"""Writes the SDK's methods and result classes from the kinds' definitions. `make kinds` runs it."""
+"""Writes the SDK's methods, result classes and exports from the kinds' definitions. `make kinds` runs it."""
 
 import inspect
-import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+import gradserve.errors
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.registry import KINDS
 from gradserve_common.protocol.returns import InResultFile, Returns
@@ -52,6 +52,16 @@ TYPES_BY_ROLE = {
     Role.VARIABLES: "Iterable[str] | Mapping[str, str]",
 }
 ALSO_TAKEN = {"dtype": "TorchDtype", "autocast": "TorchDtype", "device": "TorchDevice", "params": "Iterable[Any]"}
+# Beside the errors and each kind's result.
+EXPORTS = {
+    "_async_client": ["AsyncClient", "AsyncJob"],
+    "_client": ["Client", "Job"],
+    "_request.inputs": ["Layers", "Pickled", "Pretrained", "Source", "Uploaded"],
+    "_results.base": ["Result"],
+    "_results.plot": ["Plot"],
+    "_transport.warnings": ["JobWarning"],
+    "admin.local": ["local"],
+}
 
 
 def generated() -> dict[Path, str]:
@@ -59,18 +69,20 @@ def generated() -> dict[Path, str]:
     names = [result_name(kind.returns) for kind in KINDS.values()]
     imports = f"from gradserve._results import {', '.join(names)}\n"
     methods = [METHODS_START + imports, _methods("SyncKinds", is_async=False), _methods("AsyncKinds", is_async=True)]
-
-    exports = (PACKAGE / "__init__.py").read_text(encoding="utf-8")
-    exports = re.sub(r"from gradserve\._results import \([^)]*\)\n", imports, exports)
-    exports = re.sub(r' +"\w+Result",\n', "", exports)
-    exports = exports.replace("__all__ = [\n", "__all__ = [\n" + "".join(f'    "{name}",\n' for name in names))
-
-    texts = {"_kinds/methods.py": "\n".join(methods), "_results/__init__.py": _results(), "__init__.py": exports}
+    texts = {"_kinds/methods.py": "\n".join(methods), "_results/__init__.py": _results(), "__init__.pyi": _stub(names)}
     return {PACKAGE / name: _tidied(text, PACKAGE / name) for name, text in texts.items()}
 
 
 def result_name(returns: type[Returns]) -> str:
     return returns.__name__.removesuffix("Returns") + "Result"
+
+
+def _stub(results: list[str]) -> str:
+    classes = inspect.getmembers(gradserve.errors, inspect.isclass)
+    error_names = [name for name, cls in classes if issubclass(cls, gradserve.errors.GradserveError)]
+    exports = EXPORTS | {"_results": results, "errors": error_names}
+    imports = "".join(f"from .{module} import {', '.join(names)}\n" for module, names in exports.items())
+    return f"{FIRST_LINE}\n{imports}\n__all__ = {[name for names in exports.values() for name in names]}\n"
 
 
 def _methods(name: str, *, is_async: bool) -> str:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Container
 from types import FrameType
 
-from gradserve_common.protocol.errors import JobWarning
+from gradserve_common.protocol.errors import JobWarning as JobWarning  # the package exports it from here
 from gradserve_common.protocol.records import JobRecord
 
 REMEMBERED = 10_000
