@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import structlog
 
+from gradserve_common import cgroups
 from gradserve_common.settings import MIB, Misconfigured, Settings
 from gradserve_common.store.queue.tickets import Pool
-from gradserve_worker.supervisor.machine import cgroups
 from gradserve_worker.supervisor.machine.gpus import Gpu, visible_gpus
 
 JOBS_SHARE_OF_MEMORY = 0.8
@@ -42,7 +42,7 @@ class Device:
 
     @property
     def device_memory_mib(self) -> int | None:
-        return None if self.gpu is None else self.gpu.memory_mib or _memory_bytes() // MIB
+        return None if self.gpu is None else self.gpu.memory_mib or cgroups.memory_bytes() // MIB
 
     @property
     def name(self) -> str:
@@ -57,7 +57,7 @@ def plan_devices(settings: Settings) -> list[Device]:
         raise Misconfigured("This worker would have no slot: it has no GPU, and GRADSERVE_CPU_SLOTS is 0.")
     cores = _cores()
     threads = settings.threads or max(1, cores // len(wanted))
-    memory_mib = settings.memory_mib or int(_memory_bytes() * JOBS_SHARE_OF_MEMORY / len(wanted) / MIB)
+    memory_mib = settings.memory_mib or int(cgroups.memory_bytes() * JOBS_SHARE_OF_MEMORY / len(wanted) / MIB)
     free_mib = shutil.disk_usage(tempfile.gettempdir()).free / MIB
     scratch_mib = settings.scratch_mib or max(memory_mib, int(free_mib * JOBS_SHARE_OF_FREE_DISK / len(wanted)))
     shares_cores, adapts_threads = threads * len(wanted) > cores, settings.threads is None and threads > 1
@@ -85,7 +85,3 @@ def _gpus_for(device: str) -> dict[str, Gpu]:
 
 def _cores() -> int:
     return min([len(os.sched_getaffinity(0)), *cgroups.core_limits()])
-
-
-def _memory_bytes() -> int:
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroups.memory_limits()])

@@ -6,10 +6,10 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from gradserve_common import cgroups
 from gradserve_common.liveness import is_stopped
 from gradserve_worker.memory import Memory, measure
 from gradserve_worker.messages import Code, Deadline, Ready, StartDevice, Tidy
-from gradserve_worker.supervisor.machine import cgroups
 from gradserve_worker.supervisor.sandboxes.holdings import is_in_memory
 from gradserve_worker.supervisor.sandboxes.link import Garbled, Link
 from gradserve_worker.supervisor.sandboxes.patience import patience

@@ -1,7 +1,7 @@
 import pytest
 
+from gradserve_common import cgroups
 from gradserve_common.settings import GIB, Settings
-from gradserve_worker.supervisor.machine import cgroups
 from gradserve_worker.supervisor.machine.devices import plan_devices
 
 LAYOUTS = {
@@ -35,6 +35,13 @@ def machine(root, membership, limits):
 def test_the_tightest_limits_are_found(tmp_path, layout):
     root = machine(tmp_path, *LAYOUTS[layout])
     assert (min(cgroups.memory_limits(root)), min(cgroups.core_limits(root))) == (GIB, 2)
+
+
+@pytest.mark.parametrize("layout", ["a container, version 1", "a container, version 2"])
+def test_a_process_that_cannot_read_its_groups_name_finds_the_containers_limit(tmp_path, layout):
+    root = machine(tmp_path, *LAYOUTS[layout])
+    (root / "proc/self/cgroup").unlink()
+    assert list(cgroups.memory_limits(root)) == [GIB]
 
 
 def test_no_limit_is_not_taken_for_one(tmp_path):
