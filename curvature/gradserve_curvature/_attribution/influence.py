@@ -4,20 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from gradserve_common.batches.reading import Use
-from gradserve_curvature._attribution.scores import sample_scores
+from gradserve_curvature._attribution.tangents import sample_scores
 from gradserve_curvature._data.batches import in_data_set_order, one_batch
 from gradserve_curvature._derivatives.gradient import gradient
 from gradserve_curvature._errors import CurvatureError, ModelError
 from gradserve_curvature._estimators.convergence import check_stopping
 from gradserve_curvature._estimators.precision import for_measuring, in_enough_precision
-from gradserve_curvature._estimators.products import check_count
+from gradserve_curvature._estimators.products import Products, check_count
 from gradserve_curvature._estimators.solve import solve_as_it_is
+from gradserve_curvature._kronecker.ekfac import REFINED_DAMPING
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._samples.losses import loss_by_sample
 from gradserve_curvature._tensors.trees import Tree
+
+_PROBES = 8  # the damping matters only to within a factor of two
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,42 @@ def influence(
     check_stopping(tol, on_unconverged)
     check_count("max_products", max_products)
 
+    def after_batch(_stage: str, done: int, _total: int) -> None:
+        if matrix.on_batch is not None:
+            matrix.on_batch(done)
+
     def compute(matrix: Curvature) -> InfluenceResult:
         solved = solve_as_it_is(matrix, _gradient_of_query(matrix, query), tol, max_products, on_unconverged, progress)
         with matrix.in_own_precision():
-            scores = sample_scores(matrix.of, solved.solution, matrix.audit, matrix.on_batch)
+            scores = sample_scores(matrix.of, solved.solution, matrix.audit, after_batch)
         return InfluenceResult(scores, solved.residual, solved.products, solved.histories[0])
 
     return in_enough_precision(matrix, compute, tol)
+
+
+def choose_damping(matrix: Curvature) -> float:
+    """A damping that suits `influence`: four times the size of the matrix's mean eigenvalue, from a few products.
+
+    Args:
+        matrix: Its own damping is left out of the estimate.
+
+    Examples:
+        >>> matrix = GGN(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", params="bias")
+        >>> matrix.damping = choose_damping(matrix)
+        >>> round(matrix.damping, 3)
+        4.0
+    """
+
+    def mean_eigenvalue(matrix: Curvature) -> float:
+        products, generator = Products(matrix, _PROBES, None), torch.Generator().manual_seed(matrix.of.seed)
+        total = 0.0
+        for _ in range(_PROBES):
+            signs = 2 * torch.randint(2, (1, matrix.size), generator=generator, dtype=torch.int8, device="cpu") - 1
+            probe = signs.to(matrix.device).to(matrix.dtype)
+            total += float((probe * products(probe)).sum().real)
+        return total / (_PROBES * matrix.size) - matrix.damping
+
+    return REFINED_DAMPING * abs(in_enough_precision(matrix, mean_eigenvalue))
 
 
 def _gradient_of_query(matrix: Curvature, query: Tree) -> dict[str, Tensor]:

@@ -14,20 +14,27 @@ from torch import Tensor
 
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._loss.criteria import Criterion
-from gradserve_curvature._loss.sample_criteria import entries
+from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 
 Draw = Callable[[Criterion, Tensor, Tensor], Tensor]  # of the criterion, the output and the true target
 
 
-def _categorical(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:
-    """H = a·(diag p - p·pᵀ) at each position, whose loss is a·log C where all C classes are equally likely."""
+def root_of_class_weights(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:
+    """√a, where H = a·(diag p - p·pᵀ) at each position. Its loss is a·log C if all C classes are equally likely."""
     axis = min(1, output.ndim - 1)
-    classes, p = output.shape[axis], output.softmax(axis)
-    a = entries(criterion, torch.full_like(output, -math.log(classes)), target) / (math.log(classes) or 1.0)
+    if not target.is_floating_point() and criterion.options.get("weight") is None:  # with no tensor like the output
+        return entry_weights(criterion, output.select(axis, 0), target)
+    logarithm = math.log(output.shape[axis])
+    return _root(entries(criterion, torch.full_like(output, -logarithm), target) / (logarithm or 1.0))
+
+
+def _categorical(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:
+    axis = min(1, output.ndim - 1)
+    classes, p, roots = output.shape[axis], output.softmax(axis), root_of_class_weights(criterion, output, target)
     cumulative = p.cumsum(axis)
-    threshold = _like(torch.rand, a).unsqueeze(axis) * cumulative.narrow(axis, classes - 1, 1)
+    threshold = _like(torch.rand, roots).unsqueeze(axis) * cumulative.narrow(axis, classes - 1, 1)
     labels = (cumulative < threshold).sum(axis, keepdim=True).clamp_(max=classes - 1)
-    return _root(a).unsqueeze(axis) * (p - torch.zeros_like(p).scatter_(axis, labels, 1.0))
+    return roots.unsqueeze(axis) * (p - torch.zeros_like(p).scatter_(axis, labels, 1.0))
 
 
 def _categorical_by_logarithms(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:

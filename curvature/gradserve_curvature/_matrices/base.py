@@ -5,7 +5,6 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
 from typing import Any, ClassVar, Self
 
 import torch
@@ -28,6 +27,7 @@ from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.widening import Widening
 from gradserve_curvature._tensors.dtypes import is_narrower
 from gradserve_curvature._tensors.finite import have_a_finite_sum
+from gradserve_curvature._tensors.flat import flat_dtype
 from gradserve_curvature._tensors.parameters import split_flat, split_vector
 from gradserve_curvature._tensors.trees import Tree
 
@@ -70,7 +70,7 @@ class Curvature(Widenable):
     ) -> None:
         if memory_budget is not None and not (isinstance(memory_budget, int | float) and memory_budget >= 0):
             raise ModelError(f"memory_budget is {memory_budget!r}.", "Give a number of bytes, 0 or more, or None.")
-        self.of = self._adapted(_data_loss(model, data, loss, options))
+        self.of = self._adapted(as_data_loss(model, data, loss, options))
         self._proven: ProvenCuts = {}
         self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget
         self.audit = FunctionAudit()
@@ -105,7 +105,7 @@ class Curvature(Widenable):
     @property
     def dtype(self) -> torch.dtype:
         """Of flat vectors: at least float32."""
-        return reduce(torch.promote_types, {parameter.dtype for parameter in self.parameters.values()}, torch.float32)
+        return flat_dtype(self.parameters.values())
 
     @property
     def device(self) -> torch.device:
@@ -330,7 +330,7 @@ class Curvature(Widenable):
         return of
 
 
-def _data_loss(
+def as_data_loss(
     model: nn.Module | DataLoss, data: Tree, loss: str | LossFunction | None, options: dict[str, Any]
 ) -> DataLoss:
     """A matrix has a fixed size, so the loss's own parameters, which a result may lack, must be asked for."""

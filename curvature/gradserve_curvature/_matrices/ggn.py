@@ -1,5 +1,6 @@
 """The generalised Gauss-Newton matrix (Schraudolph, 2002): the Hessian of the loss with the model made linear."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from gradserve_curvature._linear.product import LinearMap
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._matrices.hessian import hessian_by
+from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import leaves
@@ -54,24 +56,35 @@ class GGN(Curvature):
         return of.variant(forks_output=True)
 
     def linearise(self, step: Step) -> LinearMap:
-        outputs = [tensor for _, tensor in leaves(step.output) if tensor.requires_grad]
-        self._refuse_bypass(step.loss, outputs)
+        outputs, hessian = hessian_in_output(step, self.parameters, self.audit)
         if not outputs:
             return lambda vector: [None] * len(vector)
-        if _is_nll_of(step.loss, outputs):
-            step = replace(step, loss=_as_cross_entropy(step.loss, outputs[0]))
-        return Jacobian(outputs, step, self.audit).around(hessian_by(outputs, step, self.audit, retain_graph=True))
+        return Jacobian(outputs, step, self.audit).around(hessian)
 
-    def _refuse_bypass(self, loss: Tensor, outputs: list[Tensor]) -> None:
-        """Jᵀ H J would silently leave out a term that does not go through the output, such as weight decay."""
-        nodes = nodes_behind([loss], short_of=outputs)
-        read = {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, outputs))
-        if names := [name for name, parameter in self.parameters.items() if id(parameter) in read]:
-            raise ModelError(
-                f"The loss depends on {listed(names)} other than through the model's output, so it has no GGN.",
-                "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",
-                names=names[:100],
-            )
+
+def hessian_in_output(
+    step: Step, parameters: Mapping[str, Tensor], audit: FunctionAudit
+) -> tuple[list[Tensor], LinearMap]:
+    """The model's outputs that have a graph, and H, the Hessian of `step.loss` in them."""
+    outputs = [tensor for _, tensor in leaves(step.output) if tensor.requires_grad]
+    _refuse_bypass(step.loss, outputs, parameters)
+    if not outputs:
+        return [], lambda _: []
+    if _is_nll_of(step.loss, outputs):
+        step = replace(step, loss=_as_cross_entropy(step.loss, outputs[0]))
+    return outputs, hessian_by(outputs, step, audit, retain_graph=True)
+
+
+def _refuse_bypass(loss: Tensor, outputs: list[Tensor], parameters: Mapping[str, Tensor]) -> None:
+    """Jᵀ H J would silently leave out a term that does not go through the output, such as weight decay."""
+    nodes = nodes_behind([loss], short_of=outputs)
+    read = {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, outputs))
+    if names := [name for name, parameter in parameters.items() if id(parameter) in read]:
+        raise ModelError(
+            f"The loss depends on {listed(names)} other than through the model's output, so it has no GGN.",
+            "Return from forward all that the loss reads, express weight decay as damping, or use the Hessian.",
+            names=names[:100],
+        )
 
 
 def _is_nll_of(loss: Tensor, outputs: list[Tensor]) -> bool:

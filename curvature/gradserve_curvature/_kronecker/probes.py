@@ -1,0 +1,116 @@
+"""Random cotangents s for a model's output, with E[s·sᵀ] the Hessian of the summed loss in that output.
+
+Each sample's gradient of ⟨s, output⟩ then has that sample's share of the GGN as its second moment. Unlike a drawn
+label, random signs see the curvature of a sample that the model is sure of.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradserve_curvature._data.sample_rows import by_sample, sample_count
+from gradserve_curvature._errors import ModelError
+from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._loss.likelihoods import root_of_class_weights
+from gradserve_curvature._loss.named import CriterionLoss
+from gradserve_curvature._matrices.ggn import hessian_in_output
+from gradserve_curvature._samples.gradients import Seed
+from gradserve_curvature._samples.proof import factors_for
+from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._tensors.sums import widened
+
+_LANCZOS_STEPS = 16
+
+
+class Probes:
+    """For one pass. A sample's signs depend on neither the device nor how the data is cut into batches."""
+
+    def __init__(self, of: DataLoss, number: int) -> None:
+        self._of, self._audit = of, FunctionAudit()
+        self._bits = np.random.PCG64([of.seed, number])
+        loss = of.batch_loss()
+        is_softmax = isinstance(loss, CriterionLoss) and loss.criterion.function is F.cross_entropy
+        self._softmax = loss.criterion if isinstance(loss, CriterionLoss) and is_softmax else None
+
+    def __call__(self, step: Step) -> Seed:
+        count = sample_count(step.batch)
+        if self._softmax is not None:
+            roots = root_of_class_weights(self._softmax, step.output.detach(), step.batch.target)
+            return Seed([step.output], [self._of_softmax(step.output.detach(), roots, count)], count)
+        outputs, hessian = hessian_in_output(step, self._of.parameters, self._audit)
+        if not outputs:
+            return Seed([], [], count)
+
+        def joined(parts: Sequence[Tensor | None]) -> Tensor:
+            dense = [torch.zeros_like(y) if part is None else part for y, part in zip(outputs, parts, strict=True)]
+            return torch.cat([_rows(widened(part.detach()), count) for part in dense], 1)
+
+        def split(rows: Tensor) -> list[Tensor]:
+            parts = rows.split([y.numel() // count for y in outputs], 1)
+            return [part.reshape(y.shape).to(y.dtype) for y, part in zip(outputs, parts, strict=True)]
+
+        def multiply(rows: Tensor) -> Tensor:
+            return step.scale * joined(hessian(split(rows)))
+
+        signs = self._signs(joined([None] * len(outputs)))
+        _refuse_mixing(multiply, signs)
+        return Seed(outputs, split(_root_times(multiply, signs)), count)
+
+    def _of_softmax(self, logits: Tensor, roots: Tensor, count: int) -> Tensor:
+        """With u = √p ⊙ signs, u − p·Σu has the covariance diag(p) − p·pᵀ."""
+        axis = min(1, logits.ndim - 1)
+        probe = logits.softmax(axis).contiguous()
+        samples = max(1, count * 2**22 // probe.numel())  # so that only one tensor is as large as the logits
+        size = len(probe) if count == 1 else len(probe) // count * samples
+        for p in probe.split(size):
+            u = p.sqrt()
+            u.mul_(self._signs(_rows(u, max(1, count * len(p) // len(probe)))).view_as(u))
+            torch.addcmul(u, p, u.sum(axis, keepdim=True), value=-1, out=p)
+        return probe.mul_(roots.unsqueeze(axis))
+
+    def _signs(self, like: Tensor) -> Tensor:
+        count, length = like.shape
+        words = self._bits.random_raw((count, math.ceil(length / 64)))
+        bits = np.unpackbits(words.view(np.uint8), axis=1, count=length).view(np.int8)
+        return torch.from_numpy(1 - 2 * bits).to(like.device).to(like.dtype)
+
+
+def _rows(tensor: Tensor, count: int) -> Tensor:
+    return tensor.reshape(1, -1) if count == 1 else by_sample(tensor, count, "output").flatten(1)
+
+
+def _refuse_mixing(multiply: Callable[[Tensor], Tensor], signs: Tensor) -> None:
+    c = factors_for(len(signs)).to(signs)[:, None]
+    expected = c * multiply(signs)
+    if (multiply(c * signs) - expected).norm() > 0.05 * expected.norm():
+        raise ModelError(
+            "The loss compares the samples of a batch with each other, so no sample has a curvature of its own.",
+            "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
+        )
+
+
+def _root_times(multiply: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    """√H times each row, by Lanczos on all the samples at once. Negative curvature counts as none."""
+    length = start.shape[1]
+    steps, noise = min(length, _LANCZOS_STEPS), 100 * torch.finfo(start.dtype).eps
+    vectors, small = [start / math.sqrt(length)], start.new_zeros(len(start), steps, steps)
+    for step in range(steps):
+        image = multiply(vectors[step])
+        size = image.norm(dim=1)
+        small[:, step, step] = (image * vectors[step]).sum(1)
+        for vector in reversed(vectors):
+            image -= (image * vector).sum(1, keepdim=True) * vector
+        rest = image.norm(dim=1)
+        goes_on = rest > noise * size
+        if step + 1 == steps or not goes_on.any():
+            break
+        small[:, step + 1, step] = rest * goes_on
+        vectors.append(image * (1 / rest).where(goes_on, 0)[:, None])
+    values, rotation = torch.linalg.eigh(small.double().cpu())
+    weights = (rotation * values.clamp(min=0).sqrt()[:, None] * rotation[:, :1]).sum(2).to(start)
+    return math.sqrt(length) * sum((weights[:, at, None] * vector for at, vector in enumerate(vectors)), 0 * start)

@@ -1,0 +1,200 @@
+"""Finds which rows of each layer are which sample's, and proves the gradients that follow against autograd.
+
+Two backward passes do both: one of Σ ℓₙ, and one of Σ cₙ·ℓₙ for random c. A row is sample n's if the second pass scales
+its cotangent by cₙ. And the gradients Gₙ are right if Σ cₙ·Gₙ is autograd's gradient (Freivalds, 1977). A later batch
+with the same graph needs only the first pass.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradserve_curvature._autograd.graphs import custom_nodes, through_grad_fields
+from gradserve_curvature._data.cut_trial import Tolerance
+from gradserve_curvature._errors import ModelError, listed, warn
+from gradserve_curvature._samples.formulas import in_rows
+from gradserve_curvature._samples.gradients import Layout, SampleGradients, Seed
+from gradserve_curvature._samples.uses import Graph, Place, Use
+from gradserve_curvature._sweep.widening import narrowest_behind
+from gradserve_curvature._tensors.finite import check_finite
+from gradserve_curvature._tensors.out_of_memory import is_machines_fault
+from gradserve_curvature._tensors.sums import read_together, widened
+
+# Each round passes one more operation that all samples share, such as the embedding of positions.
+MOST_ROUNDS = 8
+Plan = dict[Place, Sequence[Layout]]  # the layouts that fit each use. With one row for each sample, both do.
+
+
+@dataclass(frozen=True)
+class Proof:
+    gradients: SampleGradients
+    unproven: list[Tensor]
+    truth: dict[Tensor, Tensor]
+    """Autograd's gradient of Σ cₙ·ℓₙ, for each variable that it reaches."""
+    plan: Plan | None
+    """None if this batch says too little about the next, as where a cotangent is all zeros."""
+
+
+class ProvenGradients:
+    """Gives each batch's `SampleGradients`, or refuses the parameters whose gradients it cannot prove."""
+
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+        self._model, self._parameters = model, parameters
+        self._plans: dict[Any, Plan] = {}
+        self._reached: set[Tensor] = set()
+
+    def __call__(self, seed: Seed, batch: int) -> SampleGradients:
+        graph = Graph(seed.outputs)
+        key = seed.count == 1, graph.outline
+        gradients = self._as_planned(seed, graph, self._plans[key]) if key in self._plans else None
+        if gradients is None:
+            proof = prove(seed, graph, self._model, list(self._parameters.values()))
+            truth = [proof.truth.get(parameter) for parameter in self._parameters.values()]
+            check_finite("The gradient", self._parameters, truth, batch)
+            if proof.unproven:
+                raise self._refusal(proof.unproven, graph)
+            if proof.plan is not None and not graph.routes_rows:
+                self._plans[key] = proof.plan
+            gradients = proof.gradients
+        self._reached.update(parameter for parameter, uses in gradients.uses.items() if uses)
+        return gradients
+
+    def warn_of_unreached(self) -> None:
+        if names := [name for name, parameter in self._parameters.items() if parameter not in self._reached]:
+            warn("unreached", f"The loss does not reach {listed(names, 20)}: they add nothing to a score.")
+
+    def _as_planned(self, seed: Seed, graph: Graph, plan: Plan) -> SampleGradients | None:
+        uses = {}
+        for parameter in self._parameters.values():
+            found = graph.uses(parameter, lambda use: use.place in plan)
+            if found is None or not all(_still_fits(use, plan[use.place], seed.count) for use in found):
+                return None
+            uses[parameter] = found
+        deltas = seed.pull_back([use for found in uses.values() for use in found])
+        return SampleGradients(seed.count, graph, uses, {place: fits[0] for place, fits in plan.items()}, deltas)
+
+    def _refusal(self, unproven: list[Tensor], graph: Graph) -> ModelError:
+        faulty = set(unproven)
+        names = [name for name, parameter in self._parameters.items() if parameter in faulty]
+        readers = sorted({reader for parameter in unproven for reader in graph.first_readers(parameter)})
+        return ModelError(
+            f"Each sample's own gradient cannot be had for {listed(names, 20)}. Either samples mix after the layer, "
+            f"or no formula covers how it is used{f' (by {listed(readers)})' if readers else ''}.",
+            "Leave them out of params, or use influence, which takes any layer. Fused RNNs, experts, custom Functions "
+            "and reentrant checkpoints are not covered.",
+            names=names[:100],
+        )
+
+
+def _still_fits(use: Use, layouts: Sequence[Layout], count: int) -> bool:
+    if count == 1:
+        return True
+    return use.rows % count == 0 if len(layouts) == 1 else use.rows == count
+
+
+def factors_for(count: int) -> Tensor:
+    """c: of both signs, no two of the same size, and none near 0."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = 0.5 + 1.5 * (torch.randperm(count, generator=generator, device="cpu").double() + 0.5) / count
+    return sizes.where(torch.rand(count, generator=generator, device="cpu") < 0.5, -sizes)
+
+
+def prove(
+    seed: Seed,
+    graph: Graph,
+    model: nn.Module,
+    parameters: Sequence[Tensor],
+    inputs: Sequence[Tensor] = (),
+    rounds: int = MOST_ROUNDS,
+) -> Proof:
+    """The gradients of Σ ℓₙ for the `inputs` are among the result's `deltas`, and are not judged."""
+    c = factors_for(seed.count)
+    scaled_seed, tolerance = seed.scaled(c), _tolerance(seed)
+    shared: set[Place] = set()
+    truth = _by_backward(scaled_seed, [*parameters, *inputs], model) if any(map(custom_nodes, seed.outputs)) else None
+
+    def may_have_samples(use: Use) -> bool:
+        return use.place not in shared and use.rows > 0 and use.rows % seed.count == 0
+
+    for _ in range(rounds):
+        uses = {parameter: graph.uses(parameter, may_have_samples) or [] for parameter in parameters}
+        every_use = [use for found in uses.values() for use in found]
+        scaled = scaled_seed.pull_back(every_use, [*parameters, *inputs] if truth is None else ())
+        if truth is None:
+            truth = {variable: scaled[variable] for variable in (*parameters, *inputs) if variable in scaled}
+        after = {use.place: _row_sizes(use, scaled[use.site.node]) for use in every_use if use.site.node in scaled}
+        del scaled
+        deltas = seed.pull_back(every_use, inputs)
+        before = {use.place: _row_sizes(use, deltas[use.site.node]) for use in every_use if use.place in after}
+        plan = _fitting_layouts(before, after, c, tolerance)
+        if all(plan.values()):
+            break
+        shared |= {place for place, layouts in plan.items() if not layouts}
+    assert truth is not None
+    uses = {parameter: [use for use in found if plan.get(use.place)] for parameter, found in uses.items()}
+    layouts = {place: fits[0] for place, fits in plan.items() if fits}
+    gradients = SampleGradients(seed.count, graph, uses, layouts, deltas)
+    sums = {parameter: _weighted_sum(gradients, parameter, c) for parameter in parameters if parameter in truth}
+    confirmed = matching(sums, truth, tolerance)
+    is_telling = all(read_together([sizes.any() for sizes in before.values()])) and len(plan) == len(every_use)
+    proof = Proof(gradients, [parameter for parameter in sums if parameter not in confirmed], truth, plan)
+    return proof if is_telling else replace(proof, plan=None)
+
+
+def matching(sums: Mapping[Tensor, Tensor | None], truth: Mapping[Tensor, Tensor], tolerance: float) -> set[Tensor]:
+    """The variables whose Σ cₙ·Gₙ is autograd's."""
+    tried = {variable: total for variable, total in sums.items() if total is not None and variable in truth}
+    misses = [_norm(total.reshape(-1) - truth[variable].reshape(-1)) for variable, total in tried.items()]
+    norms = read_together([*map(_norm, truth.values()), *misses])
+    sizes = dict(zip(truth, norms, strict=False))
+    # A gradient that is 0 in theory, as that of the bias of attention's keys, is all rounding.
+    floor = 0.02 * max(sizes.values(), default=0.0)
+    pairs = zip(tried, norms[len(truth) :], strict=True)
+    return {variable for variable, miss in pairs if miss <= tolerance * (sizes[variable] + floor)}
+
+
+def _tolerance(seed: Seed) -> float:
+    """Llama's norms, for one, compute in float32 whatever the model's dtype."""
+    return Tolerance.of(map(narrowest_behind, seed.outputs)).derivative
+
+
+def _by_backward(seed: Seed, variables: Sequence[Tensor], model: nn.Module) -> dict[Tensor, Tensor]:
+    total = torch.stack([(y * u).sum() for y, u in zip(seed.outputs, seed.cotangents, strict=True)]).sum()
+    found = through_grad_fields(total, variables, model.parameters(), retain_graph=True)
+    return {variable: gradient for variable, gradient in zip(variables, found, strict=True) if gradient is not None}
+
+
+def _row_sizes(use: Use, delta: Tensor) -> Tensor:
+    rows = in_rows(widened(delta), use.formula.row_axes(use.site))
+    sizes: Tensor = torch.linalg.vector_norm(rows.reshape(len(rows), -1), 1, dim=1)
+    return sizes
+
+
+def _fitting_layouts(before: dict[Place, Tensor], after: dict[Place, Tensor], c: Tensor, tolerance: float) -> Plan:
+    def fits(place: Place, layout: Layout) -> Tensor:
+        expected = c.abs().to(before[place])[:, None] * layout.rows(before[place], len(c))
+        return (layout.rows(after[place], len(c)) - expected).abs().sum() <= max(tolerance, 0.01) * expected.sum()
+
+    found = iter(read_together([fits(place, layout) for place in before for layout in Layout]))
+    return {place: [layout for layout in Layout if next(found)] for place in before}
+
+
+def _weighted_sum(gradients: SampleGradients, parameter: Tensor, c: Tensor) -> Tensor | None:
+    total = None
+    try:
+        for samples, dense in gradients.dense(parameter):
+            part = c[samples].to(dense) @ dense
+            total = part if total is None else total.add_(part)
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        if is_machines_fault(error):
+            raise
+        return None  # the formula does not suit this call of the operation, or this torch's node keeps other things
+    return total if total is not None and total.numel() == parameter.numel() else None
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(widened(tensor))
+    return norm

@@ -1,0 +1,48 @@
+"""A pass over the data for those who keep their own account of each batch, and need no sum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import length_hint
+
+from torch import Tensor
+
+from gradserve_curvature._autograd.graphs import differentiate
+from gradserve_curvature._data.sample_rows import sample_count
+from gradserve_curvature._errors import DataError
+from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._sweep.pieces import sweep
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.totals import Totals
+
+Stages = Callable[[str, int, int], None]
+"""Is told what is being counted, such as "batches scored", how many are done, and how many there are."""
+
+
+def visit_batches(
+    of: DataLoss, visit: Callable[[Step], None], stage: str, progress: Stages | None, order: int = 1
+) -> Totals:
+    """`visit` is given each batch, or piece of one, that has samples, in order."""
+    visitor = _Visitor(visit, order)
+    passing = sweep(of, visitor)
+    passing.add_batches(progress and (lambda done: progress(stage, done, max(done, length_hint(of.batches)))))
+    if not visitor.has_visited:
+        raise DataError("The data has no samples.", "Give a list or a DataLoader: a generator is spent after one pass.")
+    return passing.totals
+
+
+@dataclass
+class _Visitor:
+    visit: Callable[[Step], None]
+    order: int
+    title: str = "The gradient"
+    reads_output: bool = True
+    stack: None = None
+    has_visited: bool = False
+
+    def __call__(self, step: Step) -> list[Tensor | None]:
+        if step.is_trial:  # of a cut into pieces, which is judged by the gradient
+            return differentiate([step.loss], step.variables)
+        if sample_count(step.batch):
+            self.visit(step)
+            self.has_visited = True
+        return [None] * len(step.variables)
