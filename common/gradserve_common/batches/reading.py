@@ -14,12 +14,15 @@ class Use(Enum):
 
     INPUT = "input"
     TARGET = "input and target"
+    TOKENS = "input, and a target if there is one"
     OBJECTIVE = "all of it, by the user's objective"
 
     @classmethod
     def of(cls, loss: object, objective: object) -> "Use":
         if objective is not None:
             return cls.OBJECTIVE
+        if isinstance(loss, str) and loss == "causal_lm":
+            return cls.TOKENS
         return cls.INPUT if loss is None or (isinstance(loss, str) and loss == "sum") else cls.TARGET
 
 
@@ -61,6 +64,11 @@ def doubt_about(items: Sequence[Any], use: Use) -> UnclearData | None:
     """Why this tuple or list may be one batch as well as several."""
     if hasattr(items, "_fields"):
         return None
+    if use is Use.TOKENS and isinstance(items, list) and len(items) == 2 and all(map(is_array, items)):
+        return UnclearData(
+            "a list of two tensors, which may be two batches of tokens, or tokens and their labels",
+            "For two batches, write [(a,), (b,)] or send two files. For one batch, write (tokens, labels).",
+        )
     if is_one_batch(items):
         return dropped_second(*items) if use is Use.INPUT and len(items) == 2 else None
     bare = [item for item in items if is_array(item)]

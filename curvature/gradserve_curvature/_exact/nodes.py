@@ -30,8 +30,12 @@ def root_of(output: Any) -> Any:
 
 
 def is_custom(node: Any) -> bool:
-    """Whether its backward is written in Python, and does more than carry a module's hooks."""
-    return isinstance(node, BackwardCFunction) and type(node).__name__ != "BackwardHookFunctionBackward"
+    """Whether its backward is written in Python, does more than carry a module's hooks, and is not a `Rule`'s."""
+    return (
+        isinstance(node, BackwardCFunction)
+        and type(node).__name__ != "BackwardHookFunctionBackward"
+        and function_of(node).__module__ != "gradserve_curvature._rules.rule"
+    )
 
 
 def needs_audit(custom_node: Any) -> bool:

@@ -5,10 +5,11 @@ from typing import Any
 
 from gradserve_curvature._data.batches import BatchReader
 from gradserve_curvature._errors import ModelError, listed
-from gradserve_curvature._loss.criteria import BY_NAME, recognise
+from gradserve_curvature._loss.criteria import BY_NAME, Criterion, recognise
 from gradserve_curvature._loss.model_loss import ModelLoss
 from gradserve_curvature._loss.named import BatchLoss, CriterionLoss, OutputProduct, OutputSum
 from gradserve_curvature._loss.own import FunctionLoss, LossFunction, ObjectiveLoss
+from gradserve_curvature._loss.tokens import CausalLoss, ClassAxisLoss
 
 NAMES = (*BY_NAME, "sum", "vjp", "model")
 
@@ -34,7 +35,7 @@ def choose_loss(
     elif objective is not None or loss is None:
         raise ModelError("Give either loss or objective.", f"A loss is a function, or one of {listed(NAMES)}.")
     elif criterion is not None:
-        chosen = CriterionLoss(reader, output_key, criterion)
+        chosen = _class_for(criterion)(reader, output_key, criterion)
     elif loss in ("sum", "vjp"):
         chosen = (OutputSum if loss == "sum" else OutputProduct)(reader, output_key)
     elif loss == "model":
@@ -51,3 +52,9 @@ def choose_loss(
             "Leave reduction out, and set it on torch's loss itself, as in nn.MSELoss(reduction='sum').",
         )
     return chosen
+
+
+def _class_for(criterion: Criterion) -> type[CriterionLoss]:
+    if criterion.shifts_labels:
+        return CausalLoss
+    return CriterionLoss if criterion.class_axis is None else ClassAxisLoss

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gradserve_curvature._data.targets import check_class_labels, check_same_shape, class_count
 from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._loss.large_logits import RowLosses, are_large
 from gradserve_curvature._tensors.out_of_memory import is_machines_fault
 from gradserve_curvature._tensors.trees import describe
 from gradserve_curvature._torch_internals import forward_hooks, forward_pre_hooks
@@ -22,6 +23,7 @@ Function = Callable[..., Tensor]
 
 BY_NAME: dict[str, Function] = {
     "cross_entropy": F.cross_entropy,
+    "causal_lm": F.cross_entropy,
     "nll": F.nll_loss,
     "mse": F.mse_loss,
     "l1": F.l1_loss,
@@ -55,6 +57,9 @@ class Criterion:
     function: Function
     options: Mapping[str, Any]
     reduction: str
+    class_axis: int | None = None
+    shifts_labels: bool = False
+    """These two say how the loss lines up the output and the target. The criterion gets them with the classes on 1."""
 
     def __call__(self, output: Tensor, target: Tensor) -> tuple[Tensor, float]:
         """The loss and its weight. With a weight of 0 there is no mean, and the loss is the sum."""
@@ -66,6 +71,9 @@ class Criterion:
             target, weight = self._count_classes(output, target, options)
         else:
             target, weight = self._count_elements(output, target, options)
+        if (in_chunks := self.in_chunks(output, target)) is not None:
+            total = in_chunks.of(output).sum()
+            return total / weight if weight and self.reduction == "mean" else total, weight
         try:
             return self.function(output, target, reduction=self.reduction if weight else "sum", **options), weight
         except (RuntimeError, ValueError, IndexError) as error:
@@ -76,6 +84,17 @@ class Criterion:
                 f"{describe(target)}. Torch says: {str(error).rstrip('.')}.",
                 "Check that the loss suits the range of the model's output and of the target.",
             ) from error
+
+    def in_chunks(self, output: Tensor, target: Tensor) -> RowLosses | None:
+        """The loss of each row, if this is a cross-entropy of large logits with one label for each."""
+        if self.function is not F.cross_entropy or not are_large(output) or target.shape != output.shape[:1]:
+            return None
+        options = dict(self.options)
+        if options.get("weight") is not None:
+            options["weight"] = torch.as_tensor(options["weight"], dtype=output.dtype).to(output.device)
+            if options["weight"].requires_grad:  # for torch to refuse
+                return None
+        return RowLosses(target.long(), **options)
 
     def _count_classes(self, output: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Tensor, float]:
         classes, weights = class_count(output), options.get("weight")
@@ -114,6 +133,7 @@ def recognise(loss: object, arguments: Mapping[str, Any]) -> Criterion | None:
     while isinstance(loss, functools.partial) and not loss.args:
         options = {**loss.keywords, **options}
         loss = loss.func
+    is_causal = isinstance(loss, str) and loss == "causal_lm"
     if isinstance(loss, str):
         loss = BY_NAME.get(loss)
     if isinstance(loss, nn.Module) and type(loss) in _MODULES and not (forward_hooks(loss) or forward_pre_hooks(loss)):
@@ -122,16 +142,20 @@ def recognise(loss: object, arguments: Mapping[str, Any]) -> Criterion | None:
     known = next((function for function in _FUNCTIONS if function is loss), None)
     if known is None:
         return None
+    class_axis = -1 if is_causal else options.pop("class_axis", None) if known is F.cross_entropy else None
+    if not isinstance(class_axis, int | None):
+        raise ModelError(f"class_axis is {class_axis!r}.", "Give the axis of the classes, such as -1.")
     code = known.__code__
     if unknown := [key for key in options if key not in code.co_varnames[2 : code.co_argcount]]:
-        raise ModelError(f"{known.__name__} has no argument {listed(unknown)}.", "Remove it from loss_args.")
+        name = "causal_lm" if is_causal else known.__name__
+        raise ModelError(f"{name} has no argument {listed(unknown)}.", "Remove it from loss_args.")
     reduction = options.pop("reduction", "mean")
     size_average, reduce = options.pop("size_average", None), options.pop("reduce", None)
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if reduction not in ("mean", "sum", "batchmean"):
         raise ModelError(f"A loss with reduction={reduction!r} is not a scalar.", "Use 'mean' or 'sum'.")
-    return Criterion(known, options, reduction)
+    return Criterion(known, options, reduction, class_axis, is_causal)
 
 
 def _is_weights(key: str, value: object) -> bool:

@@ -87,9 +87,9 @@ class DataLoss(Setting):
     Args:
         model: It runs in the mode that it is in, and is left as it was.
         data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
-        loss: A name such as "cross_entropy", one of torch's losses, or your own `loss(output, target)`.
+        loss: A name such as "cross_entropy" or "causal_lm", one of torch's losses, or your own `loss(output, target)`.
         objective: In place of `loss`, your own `objective(model, batch)`.
-        loss_args: Keyword arguments for one of torch's losses.
+        loss_args: Keyword arguments for one of torch's losses. "cross_entropy" also takes `class_axis`.
         reduction: How a loss of your own combines over batches: "mean" weighs them by their length, and "sum" adds
             them up. By default, as one batch of all the samples would.
         output_key: The part of a structured output that the loss reads.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._loss.criteria import Criterion
+from gradserve_curvature._loss.large_logits import are_large, chunks_of
 from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 
 Draw = Callable[[Criterion, Tensor, Tensor], Tensor]  # of the criterion, the output and the true target
@@ -30,11 +31,14 @@ def root_of_class_weights(criterion: Criterion, output: Tensor, target: Tensor) 
 
 def _categorical(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:
     axis = min(1, output.ndim - 1)
-    classes, p, roots = output.shape[axis], output.softmax(axis), root_of_class_weights(criterion, output, target)
-    cumulative = p.cumsum(axis)
-    threshold = _like(torch.rand, roots).unsqueeze(axis) * cumulative.narrow(axis, classes - 1, 1)
-    labels = (cumulative < threshold).sum(axis, keepdim=True).clamp_(max=classes - 1)
-    return roots.unsqueeze(axis) * (p - torch.zeros_like(p).scatter_(axis, labels, 1.0))
+    classes, s, roots = output.shape[axis], output.softmax(axis), root_of_class_weights(criterion, output, target)
+    uniform = _like(torch.rand, roots).unsqueeze(axis)
+    for rows in chunks_of(output) if are_large(output) else [slice(None)]:
+        cumulative = s[rows].cumsum(axis)
+        threshold = uniform[rows] * cumulative.narrow(axis, classes - 1, 1)
+        labels = (cumulative < threshold).sum(axis, keepdim=True).clamp_(max=classes - 1)
+        s[rows].scatter_add_(axis, labels, torch.full_like(threshold, -1.0))
+    return s.mul_(roots.unsqueeze(axis))
 
 
 def _categorical_by_logarithms(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:

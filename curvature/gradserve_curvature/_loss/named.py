@@ -1,6 +1,7 @@
 """The loss of one batch, and the named losses, whose weight in a mean is known exactly."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,8 @@ class BatchLoss(ABC):
 
 
 class CriterionLoss(BatchLoss):
+    shifts_labels = False  # whether a row of `batch.target` ends up with the label that the user gave the next position
+
     def __init__(self, reader: BatchReader, output_key: str | None, criterion: Criterion) -> None:
         super().__init__(reader, output_key)
         self.criterion = criterion
@@ -71,7 +74,7 @@ class CriterionLoss(BatchLoss):
                 f"The loss needs one floating-point tensor, but the model's output is {describe(output)}.",
                 "Set output_key to the part that the loss should read: a key, an attribute, or a position such as '0'.",
             )
-        output = widened(output)
+        output, batch.target = self._aligned(widened(output), batch.target)
         try:
             value, weight = self.criterion(output, batch.target.detach())
         except DataError as error:
@@ -80,13 +83,18 @@ class CriterionLoss(BatchLoss):
             raise
         return Term(value, weight or 1.0, weight, output) if self.is_mean else Term(value, output=output)
 
+    def _aligned(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the target as the criterion takes them."""
+        return output, target
+
     def _for_classes_last(self) -> str:
-        if shifts_labels(self.reader.model) is not None:
-            return "For a language model, send labels and use loss='model': the model then scores them as in training."
+        as_they_are = "loss='cross_entropy' with loss_args={'class_axis': -1}"
+        if shifts_labels(self.reader.model) is False:
+            return f"Torch reads the classes from axis 1, and here they are last. Use {as_they_are}."
         return (
             "Torch reads the classes from axis 1, and here they seem to be last. If each position predicts the next "
-            "token, give a loss that shifts the labels: cross_entropy(output[:, :-1].movedim(-1, 1), target[:, 1:]). "
-            "If the labels are already those of each position, give cross_entropy(output.movedim(-1, 1), target)."
+            "token, use loss='causal_lm', which shifts the labels. If the labels are already those of each position, "
+            f"use {as_they_are}."
         )
 
 
@@ -123,7 +131,10 @@ def no_target(batch: Batch) -> DataError:
         problem = f"The loss needs a target, but the batch is {describe(batch.sent)}."
     else:
         problem = f"The loss needs one tensor as its target, but the target is {describe(batch.target)}."
-    return DataError(problem, "Send (input, target), or a mapping with 'target' or 'labels'.", expected="target")
+    hint = "Send (input, target), or a mapping with 'target' or 'labels'."
+    if batch.target is None and isinstance(batch.input, Mapping) and "input_ids" in batch.input:
+        hint += " To score a language model on its input's own tokens, use loss='causal_lm'."
+    return DataError(problem, hint, expected="target")
 
 
 def _floats(output: Tree) -> dict[str, Tensor]:

@@ -11,6 +11,8 @@ from gradserve_curvature._loss.criteria import Criterion
 
 def entries(criterion: Criterion, output: Tensor, target: Tensor) -> Tensor:
     """The loss with reduction="none", for a target that the criterion has already accepted."""
+    if (in_chunks := criterion.in_chunks(output, target)) is not None:
+        return in_chunks.of(output)
     takes_labels = _has_labels(criterion, target) or criterion.function in _MARGINS_OVER_LABELS
     target = target.long() if takes_labels else target.to(output.dtype)
     return criterion.function(output, target, reduction="none", **_options(criterion, output))

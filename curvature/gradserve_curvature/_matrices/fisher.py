@@ -11,6 +11,7 @@ from gradserve_curvature._errors import ModelError, UnsplittableError
 from gradserve_curvature._linear.jacobian import Jacobian
 from gradserve_curvature._linear.product import LinearMap
 from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._loss.large_logits import are_large, expanded_ones
 from gradserve_curvature._loss.likelihoods import DRAWS
 from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._loss.own import LossFunction
@@ -24,7 +25,8 @@ class Fisher(Curvature):
     """A sum of one outer product for each sample, + damping·I.
 
     By default each sample's labels are drawn from the model's own prediction, by `seed`, and are the same in every
-    product. The expectation over seeds is the GGN. The loss must be "cross_entropy", "nll", "mse" or "bce_with_logits".
+    product. The expectation over seeds is the GGN. The loss must be "cross_entropy", "causal_lm", "nll", "mse" or
+    "bce_with_logits".
 
     Args:
         model: The model, or a ready `DataLoss` in place of `model`, `data` and `loss`.
@@ -62,8 +64,8 @@ class Fisher(Curvature):
             given = "an objective" if loss is None else f"the loss {getattr(loss, '__name__', loss)!r}"
             raise ModelError(
                 f"The Fisher matrix draws labels from the loss's likelihood, but none is known for {given}.",
-                "Name one of 'cross_entropy', 'nll', 'mse' and 'bce_with_logits'; or use the GGN, which is this "
-                "matrix's expectation; or the empirical Fisher, which takes the true labels.",
+                "Name one of 'cross_entropy', 'causal_lm', 'nll', 'mse' and 'bce_with_logits'; or use the GGN, which "
+                "is this matrix's expectation; or the empirical Fisher, which takes the true labels.",
             )
         if of.pieces.count > 1:
             raise UnsplittableError("the Fisher matrix draws its labels for a whole batch at a time")
@@ -71,8 +73,11 @@ class Fisher(Curvature):
         return of
 
     def linearise(self, step: Step) -> LinearMap:
-        """Jᵀ diag(shares) J, where row i of J is the gradient of one number for sample i."""
-        values, shares = self._true_losses(step) if self.empirical else self._drawn_losses(step)
+        return self._of_true_labels(step) if self.empirical else self._of_drawn_labels(step)
+
+    def _of_true_labels(self, step: Step) -> LinearMap:
+        """Jᵀ diag(shares) J, where row i of J is the gradient of sample i's loss."""
+        values, shares = self._true_losses(step)
         if not values.requires_grad:
             return lambda vector: [None] * len(vector)
         jacobian = Jacobian([values], replace(step, loss=values.sum()), self.audit)
@@ -89,10 +94,18 @@ class Fisher(Curvature):
             )
         return losses.values, losses.shares
 
-    def _drawn_losses(self, step: Step) -> tuple[Tensor, Tensor]:
-        """⟨sᵢ, outputᵢ⟩ has the gradient of the loss at the drawn labels. They continue the batch's random stream."""
+    def _of_drawn_labels(self, step: Step) -> LinearMap:
+        """Jᵀ M J in the output, where M has a block sᵢ·sᵢᵀ for each sample. The draws continue the batch's stream."""
+        output, count = step.output, max(1, sample_count(step.batch))
         with torch.no_grad():
-            s = DRAWS[self._criterion.function](self._criterion, step.output.detach(), step.batch.target)
-        count, products = sample_count(step.batch), s * step.output
-        values = products.sum()[None] if count < 2 else by_sample(products, count, "output").flatten(1).sum(1)
-        return values, torch.full_like(values, 1 / step.scale)
+            s = DRAWS[self._criterion.function](self._criterion, output.detach(), step.batch.target)
+        s = s.reshape(1, -1) if count == 1 else by_sample(s, count, "output").reshape(count, -1)
+        if not output.requires_grad:
+            return lambda vector: [None] * len(vector)
+        shape, scale = output.shape, step.scale
+
+        def times(tangent: Tensor) -> Tensor:
+            return (s * ((s * tangent.reshape_as(s)).sum(1, keepdim=True) / scale)).reshape(shape)
+
+        jacobian = Jacobian([output], step, self.audit, [expanded_ones(output)] if are_large(output) else ())
+        return jacobian.around(lambda parts: [None if part is None else times(part) for part in parts])

@@ -11,6 +11,8 @@ from gradserve_curvature._errors import ModelError, listed, warn
 from gradserve_curvature._linear.jacobian import Jacobian
 from gradserve_curvature._linear.product import LinearMap
 from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._loss.large_logits import expanded_ones
+from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._matrices.hessian import hessian_by
 from gradserve_curvature._sweep.function_audit import FunctionAudit
@@ -51,11 +53,14 @@ class GGN(Curvature):
             given = "an objective" if of.loss is None else "loss='model'"
             raise ModelError(
                 f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
-                "Name a loss such as 'cross_entropy', give your own loss(output, target), or use the Hessian.",
+                "Name a loss such as 'cross_entropy', or 'causal_lm' for a language model; give your own "
+                "loss(output, target); or use the Hessian.",
             )
         return of.variant(forks_output=True)
 
     def linearise(self, step: Step) -> LinearMap:
+        if (hessian := _hessian_in_chunks(self.of, step)) is not None:
+            return Jacobian([step.output], step, self.audit, [expanded_ones(step.output)]).around(hessian)
         outputs, hessian = hessian_in_output(step, self.parameters, self.audit)
         if not outputs:
             return lambda vector: [None] * len(vector)
@@ -73,6 +78,17 @@ def hessian_in_output(
     if _is_nll_of(step.loss, outputs):
         step = replace(step, loss=_as_cross_entropy(step.loss, outputs[0]))
     return outputs, hessian_by(outputs, step, audit, retain_graph=True)
+
+
+def _hessian_in_chunks(of: DataLoss, step: Step) -> LinearMap | None:
+    """H for large logits, from its formula. Autograd would hold their gradient too, which is as large as they are."""
+    loss, logits = of.batch_loss(), step.output
+    if not isinstance(loss, CriterionLoss) or not logits.requires_grad:
+        return None
+    if (rows := loss.criterion.in_chunks(logits, step.batch.target)) is None:
+        return None
+    shares = logits.new_full((len(logits),), 1 / step.scale)
+    return lambda parts: [None if part is None else rows.hessian_times(logits, shares, part) for part in parts]
 
 
 def _refuse_bypass(loss: Tensor, outputs: list[Tensor], parameters: Mapping[str, Tensor]) -> None:
