@@ -15,7 +15,7 @@ from gradserve_curvature._autograd.graphs import custom_nodes
 from gradserve_curvature._autograd.kernels import use_exact_kernels
 from gradserve_curvature._derivatives.per_sample import _BatchGradients
 from gradserve_curvature._rules import second_order_rules, table
-from gradserve_curvature._samples import layer_formulas as _per_sample_layers
+from gradserve_curvature._samples import formulas
 from gradserve_worker.sandbox.torch_internals import hidden_settings
 from tests.curvature.matrices.test_hessian import Attention, Recurrent, noisy
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
@@ -93,14 +93,14 @@ def test_the_formula_for_batch_norm_reads_cudnns_own_node():
     x, weight = torch.empty(4, 2, 3, 3, device="meta"), torch.empty(2, device="meta", requires_grad=True)
     mean, variance = torch.empty(2, 2, device="meta")
     y = torch.ops.aten.cudnn_batch_norm(x, weight, weight.detach(), mean, variance, False, 0.1, 1e-5)[0]
-    formula = _per_sample_layers._FORMULAS[y.grad_fn.name()][1]
-    assert formula(y.grad_fn, weight, y.detach(), lambda rows: rows[:, None]).shape == (4, 2)
+    formula = formulas.FORMULAS[y.grad_fn.name()][1]
+    assert formula.term(formulas.Site(y.grad_fn, 1), y.detach(), lambda rows: rows[:, None]).dense().shape == (4, 2)
 
 
 def test_a_node_that_keeps_other_fields_takes_the_slow_way(monkeypatch):
     of = DataLoss(convolutional().double(), (randn(5, 2, 4, 4), torch.randint(3, (5,))), "cross_entropy")
     expected = per_sample_gradient(of).params
-    monkeypatch.setattr(_per_sample_layers, "saved_by", lambda _, name: getattr(SimpleNamespace(), name))
+    monkeypatch.setattr(formulas, "saved_by", lambda _, name: getattr(SimpleNamespace(), name))
     assert_close(per_sample_gradient(of).params, expected)
 
 

@@ -25,6 +25,11 @@ def custom_nodes(loss: Tensor) -> list[Any]:
     return list(filter(is_custom, nodes_behind([loss])))
 
 
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Of a custom node. `autograd.grad` cannot pass through one."""
+    return bool(function_of(node).__name__ == "CheckpointFunction")
+
+
 def differentiate(
     outputs: Sequence[Tensor], by: Sequence[Tensor], cotangents: Sequence[Tensor] | None = None, **options: bool
 ) -> list[Tensor | None]:
@@ -77,7 +82,7 @@ def repeatable_vjp(
     root: Tensor, outputs: Sequence[Tensor], by: Sequence[Tensor], model: nn.Module
 ) -> Callable[[Sequence[Tensor | None]], list[Tensor | None]]:
     """u ↦ Jᵀu, on a graph that is kept. `root` leads to the graphs of all the outputs."""
-    if not any(function_of(node).__name__ == "CheckpointFunction" for node in mend([root], order=1)):
+    if not any(map(is_reentrant_checkpoint, mend([root], order=1))):
         return partial(pull_back, outputs, by, retain_graph=True)
 
     def through_reentrant_checkpoints(u: Sequence[Tensor | None]) -> list[Tensor | None]:

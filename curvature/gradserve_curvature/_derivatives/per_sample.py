@@ -22,15 +22,18 @@ from gradserve_curvature._data.sample_rows import by_sample
 from gradserve_curvature._errors import UnsplittableError
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._loss.own import OwnLoss
-from gradserve_curvature._samples.layer_formulas import LayerGradients
+from gradserve_curvature._samples.gradients import SampleGradients, Seed
 from gradserve_curvature._samples.losses import SampleLosses, loss_by_sample, sample_losses, warn_unless_added_up
 from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, tolerance_of
+from gradserve_curvature._samples.proof import Guess, find_gradients, matching, unless_formula_fails
+from gradserve_curvature._samples.uses import Graph
 from gradserve_curvature._sweep.pieces import sweep
 from gradserve_curvature._sweep.step import Step
-from gradserve_curvature._tensors.sums import read_together, widened
+from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._tensors.trees import map_leaves
 
 Stacks = dict[Tensor, Tensor]  # for a variable, its gradients with the samples on axis 0
+_ROUNDS = 2  # of finding the layers. Where samples mix, more would be spent in vain.
 
 
 def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Derivative:
@@ -101,18 +104,14 @@ class _BatchGradients:
         values, variables = self._losses.values, self._step.variables
         if self._losses.apart is not None or self._count == 1:
             return self._one_by_one(self._losses.apart or [values[0]], variables)
-        generator = torch.Generator().manual_seed(0)
-        c = (torch.randperm(self._count, generator=generator) + 0.5).mul(4 / self._count).sub(2)  # no two alike
-        c = (c + 0.1 * torch.rand(self._count, generator=generator) / self._count).to(values)
-        layers = LayerGradients(values, variables)
-        with layers.watching():
-            truth = self._pull_back((c * values).sum(), variables)
-        with layers.watching():
-            plain = self._pull_back(values.sum(), variables)
-        guesses = layers.stacks(c) | {tensor: self._rows(plain[tensor]) for tensor in self._inputs if tensor in plain}
-        stacks = self._confirmed(guesses, c, truth)
+        parameters, inputs = list(self._of.parameters.values()), list(self._step.inputs.values())
+        seed, graph = Seed.of_losses(values), Graph([values])
+        guess = find_gradients(seed, graph, self._of.model, parameters, inputs, _ROUNDS)
+        deltas, truth = guess.gradients.deltas, guess.truth
+        stacks = {tensor: self._rows(deltas[tensor]) for tensor in inputs if tensor in deltas}
+        stacks = self._confirmed(stacks | _by_formulas(guess.gradients), guess)
         if left := [variable for variable in truth if variable not in stacks]:
-            stacks |= self._confirmed(self._run_alone(left), c, truth)
+            stacks |= self._confirmed(self._run_alone(left), guess)
         if left := [variable for variable in truth if variable not in stacks]:
             stacks |= self._one_by_one(values.unbind(), left)
         return stacks
@@ -137,21 +136,10 @@ class _BatchGradients:
                 stacks[variable][sample] = own
         return stacks
 
-    def _confirmed(self, guesses: Stacks, c: Tensor, truth: Stacks) -> Stacks:
-        tried = [variable for variable in guesses if variable in truth]
-        misses = [
-            _norm(_weighted(c, guesses[variable], variable in self._inputs) - truth[variable]) for variable in tried
-        ]
-        norms = read_together([*map(_norm, truth.values()), *misses])
-        sizes = dict(zip(truth, norms, strict=False))
-        # A gradient that is 0 in theory, as by the bias of attention's keys, is all rounding.
-        floor = 0.02 * max(sizes.values(), default=0.0)
-        tolerance = max(tolerance_of(self._of).loss, 1e-11)
-        return {
-            variable: guesses[variable]
-            for variable, miss in zip(tried, norms[len(truth) :], strict=True)
-            if miss <= tolerance * (sizes[variable] + floor)
-        }
+    def _confirmed(self, stacks: Stacks, guess: Guess) -> Stacks:
+        sums = {variable: _weighted(guess.c, stack, variable in self._inputs) for variable, stack in stacks.items()}
+        confirmed = matching(sums, guess.truth, max(tolerance_of(self._of).loss, 1e-11))
+        return {variable: stack for variable, stack in stacks.items() if variable in confirmed}
 
     def _rows(self, gradient: Tensor) -> Tensor:
         return by_sample(gradient, self._count, "input")
@@ -164,6 +152,15 @@ class _BatchGradients:
         return {variable: grad for variable, grad in zip(variables, gradients, strict=True) if grad is not None}
 
 
+def _by_formulas(gradients: SampleGradients) -> Stacks:
+    stacks = {}
+    for parameter in gradients.uses:
+        with unless_formula_fails():
+            if parts := [dense.to(parameter.dtype) for _, dense in gradients.dense(parameter)]:
+                stacks[parameter] = _joined(parts).view(gradients.count, *parameter.shape)
+    return stacks
+
+
 def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:
     """The gradient of Σ weightᵢ·ℓᵢ, if the samples do not interact."""
     wide = widened(stack)
@@ -174,8 +171,3 @@ def _weighted(weights: Tensor, stack: Tensor, is_input: bool) -> Tensor:
 
 def _zeros(like: Tensor, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=like.dtype)
-
-
-def _norm(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(widened(tensor))
-    return norm

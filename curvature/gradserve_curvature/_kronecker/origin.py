@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import ModelError, listed
+from gradserve_curvature._loss.criteria import Criterion
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss
 
@@ -32,7 +33,7 @@ class Origin:
             if isinstance(tensor, Tensor):
                 weights.update(_digest(tensor))
         chosen = of.batch_loss()
-        loss = vars(chosen.criterion) if isinstance(chosen, CriterionLoss) else of.loss
+        loss = _without_defaults(chosen.criterion) if isinstance(chosen, CriterionLoss) else of.loss
         facts = "\n".join(_facts([loss, of.output_key, of.reduction], set()))
         name = of.loss if isinstance(of.loss, str) else getattr(of.loss, "__name__", type(of.loss).__name__)
         return cls(weights.hexdigest(), list(of.parameters), xxhash.xxh3_128_hexdigest(facts.encode()), name)
@@ -54,6 +55,18 @@ class Origin:
             raise ModelError(
                 f"The loss, {now.loss_name!r}, is not that of {what}, which had {other}.", again, differs="loss"
             )
+
+
+def _without_defaults(criterion: Criterion) -> dict[str, object]:
+    """So that "cross_entropy" and `nn.CrossEntropyLoss()` are one loss."""
+    arguments = inspect.signature(criterion.function).parameters
+    defaults = {name: argument.default for name, argument in arguments.items()}
+    options = {
+        name: value
+        for name, value in criterion.options.items()
+        if not (isinstance(value, _PLAIN) and name in defaults and value == defaults[name])
+    }
+    return vars(criterion) | {"options": options}
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -1,15 +1,17 @@
 """Every sample's gradient for one batch, held as what one backward pass leaves at each layer."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from gradserve_curvature._autograd.graphs import differentiate
+from gradserve_curvature._autograd.graphs import differentiate, through_grad_fields
 from gradserve_curvature._exact import unwatched_grad
 from gradserve_curvature._samples.terms import Dense, Term, of_transpose
 from gradserve_curvature._samples.uses import Graph, Place, Use
@@ -52,12 +54,29 @@ class Seed:
         scaled = [(part.reshape(self.count, -1) * factors.to(part)[:, None]).view_as(part) for part in self.cotangents]
         return Seed(self.outputs, scaled, self.count)
 
-    def pull_back(self, uses: Sequence[Use], leaves: Sequence[Tensor] = ()) -> dict[Any, Tensor]:
-        """δ by node, and the gradient by leaf. Autograd skips what only other leaves need, as weights' gradients."""
+    def pull_back(
+        self, uses: Sequence[Use], leaves: Sequence[Tensor], whole_model: nn.Module | None
+    ) -> dict[Any, Tensor]:
+        """δ by node, and the gradient by leaf. Autograd skips what only other leaves need, as weights' gradients.
+
+        With `whole_model` it runs `backward` instead, for custom nodes that write that model's `.grad` themselves.
+        """
         nodes = list(dict.fromkeys(use.site.node for use in uses))
-        wanted: list[Any] = [*(GradientEdge(node, 0) for node in nodes), *leaves]
-        found = differentiate(self.outputs, wanted, self.cotangents, retain_graph=True) if wanted else []
+        if whole_model is None:
+            wanted: list[Any] = [*(GradientEdge(node, 0) for node in nodes), *leaves]
+            found = differentiate(self.outputs, wanted, self.cotangents, retain_graph=True) if wanted else []
+        else:
+            found = self._by_backward(nodes, leaves, whole_model)
         return {key: value for key, value in zip([*nodes, *leaves], found, strict=True) if value is not None}
+
+    def _by_backward(self, nodes: Sequence[Any], leaves: Sequence[Tensor], model: nn.Module) -> list[Tensor | None]:
+        total = torch.stack([(y * u).sum() for y, u in zip(self.outputs, self.cotangents, strict=True)]).sum()
+        arrived: dict[Any, Sequence[Tensor | None]] = {}
+        with ExitStack() as hooks:
+            for node in nodes:
+                hooks.enter_context(node.register_prehook(partial(arrived.__setitem__, node)))
+            of_leaves = through_grad_fields(total, leaves, model.parameters(), retain_graph=True)
+        return [*(arrived[node][0] if node in arrived else None for node in nodes), *of_leaves]
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ its cotangent by cₙ. And the gradients Gₙ are right if Σ cₙ·Gₙ is auto
 with the same graph needs only the first pass.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradserve_curvature._autograd.graphs import custom_nodes, through_grad_fields
 from gradserve_curvature._data.cut_trial import Tolerance
 from gradserve_curvature._errors import ModelError, listed, warn
 from gradserve_curvature._samples.formulas import in_rows
@@ -29,9 +29,11 @@ Plan = dict[Place, Sequence[Layout]]  # the layouts that fit each use. With one 
 
 
 @dataclass(frozen=True)
-class Proof:
+class Guess:
+    """The gradients that the formulas give, and what to hold them against."""
+
     gradients: SampleGradients
-    unproven: list[Tensor]
+    c: Tensor
     truth: dict[Tensor, Tensor]
     """Autograd's gradient of Σ cₙ·ℓₙ, for each variable that it reaches."""
     plan: Plan | None
@@ -51,14 +53,15 @@ class ProvenGradients:
         key = seed.count == 1, graph.outline
         gradients = self._as_planned(seed, graph, self._plans[key]) if key in self._plans else None
         if gradients is None:
-            proof = prove(seed, graph, self._model, list(self._parameters.values()))
-            truth = [proof.truth.get(parameter) for parameter in self._parameters.values()]
+            guess = find_gradients(seed, graph, self._model, list(self._parameters.values()))
+            truth = [guess.truth.get(parameter) for parameter in self._parameters.values()]
             check_finite("The gradient", self._parameters, truth, batch)
-            if proof.unproven:
-                raise self._refusal(proof.unproven, graph)
-            if proof.plan is not None and not graph.routes_rows:
-                self._plans[key] = proof.plan
-            gradients = proof.gradients
+            sums = {parameter: _weighted_sum(guess, parameter) for parameter in guess.truth}
+            if unproven := set(sums) - matching(sums, guess.truth, _tolerance(seed)):
+                raise self._refusal(unproven, graph)
+            if guess.plan is not None and not graph.routes_rows:
+                self._plans[key] = guess.plan
+            gradients = guess.gradients
         self._reached.update(parameter for parameter, uses in gradients.uses.items() if uses)
         return gradients
 
@@ -73,12 +76,12 @@ class ProvenGradients:
             if found is None or not all(_still_fits(use, plan[use.place], seed.count) for use in found):
                 return None
             uses[parameter] = found
-        deltas = seed.pull_back([use for found in uses.values() for use in found])
+        every_use = [use for found in uses.values() for use in found]
+        deltas = seed.pull_back(every_use, (), self._model if graph.is_reentrant else None)
         return SampleGradients(seed.count, graph, uses, {place: fits[0] for place, fits in plan.items()}, deltas)
 
-    def _refusal(self, unproven: list[Tensor], graph: Graph) -> ModelError:
-        faulty = set(unproven)
-        names = [name for name, parameter in self._parameters.items() if parameter in faulty]
+    def _refusal(self, unproven: set[Tensor], graph: Graph) -> ModelError:
+        names = [name for name, parameter in self._parameters.items() if parameter in unproven]
         readers = sorted({reader for parameter in unproven for reader in graph.first_readers(parameter)})
         return ModelError(
             f"Each sample's own gradient cannot be had for {listed(names, 20)}. Either samples mix after the layer, "
@@ -102,19 +105,19 @@ def factors_for(count: int) -> Tensor:
     return sizes.where(torch.rand(count, generator=generator, device="cpu") < 0.5, -sizes)
 
 
-def prove(
+def find_gradients(
     seed: Seed,
     graph: Graph,
     model: nn.Module,
     parameters: Sequence[Tensor],
     inputs: Sequence[Tensor] = (),
     rounds: int = MOST_ROUNDS,
-) -> Proof:
-    """The gradients of Σ ℓₙ for the `inputs` are among the result's `deltas`, and are not judged."""
+) -> Guess:
+    """The gradients of Σ ℓₙ for the `inputs` are among the result's `deltas`."""
     c = factors_for(seed.count)
     scaled_seed, tolerance = seed.scaled(c), _tolerance(seed)
     shared: set[Place] = set()
-    truth = _by_backward(scaled_seed, [*parameters, *inputs], model) if any(map(custom_nodes, seed.outputs)) else None
+    truth, whole_model = None, model if graph.has_custom_nodes else None
 
     def may_have_samples(use: Use) -> bool:
         return use.place not in shared and use.rows > 0 and use.rows % seed.count == 0
@@ -122,12 +125,12 @@ def prove(
     for _ in range(rounds):
         uses = {parameter: graph.uses(parameter, may_have_samples) or [] for parameter in parameters}
         every_use = [use for found in uses.values() for use in found]
-        scaled = scaled_seed.pull_back(every_use, [*parameters, *inputs] if truth is None else ())
+        scaled = scaled_seed.pull_back(every_use, [*parameters, *inputs] if truth is None else (), whole_model)
         if truth is None:
             truth = {variable: scaled[variable] for variable in (*parameters, *inputs) if variable in scaled}
         after = {use.place: _row_sizes(use, scaled[use.site.node]) for use in every_use if use.site.node in scaled}
         del scaled
-        deltas = seed.pull_back(every_use, inputs)
+        deltas = seed.pull_back(every_use, inputs, whole_model)
         before = {use.place: _row_sizes(use, deltas[use.site.node]) for use in every_use if use.place in after}
         plan = _fitting_layouts(before, after, c, tolerance)
         if all(plan.values()):
@@ -137,11 +140,8 @@ def prove(
     uses = {parameter: [use for use in found if plan.get(use.place)] for parameter, found in uses.items()}
     layouts = {place: fits[0] for place, fits in plan.items() if fits}
     gradients = SampleGradients(seed.count, graph, uses, layouts, deltas)
-    sums = {parameter: _weighted_sum(gradients, parameter, c) for parameter in parameters if parameter in truth}
-    confirmed = matching(sums, truth, tolerance)
     is_telling = all(read_together([sizes.any() for sizes in before.values()])) and len(plan) == len(every_use)
-    proof = Proof(gradients, [parameter for parameter in sums if parameter not in confirmed], truth, plan)
-    return proof if is_telling else replace(proof, plan=None)
+    return Guess(gradients, c, truth, plan if is_telling else None)
 
 
 def matching(sums: Mapping[Tensor, Tensor | None], truth: Mapping[Tensor, Tensor], tolerance: float) -> set[Tensor]:
@@ -161,12 +161,6 @@ def _tolerance(seed: Seed) -> float:
     return Tolerance.of(map(narrowest_behind, seed.outputs)).derivative
 
 
-def _by_backward(seed: Seed, variables: Sequence[Tensor], model: nn.Module) -> dict[Tensor, Tensor]:
-    total = torch.stack([(y * u).sum() for y, u in zip(seed.outputs, seed.cotangents, strict=True)]).sum()
-    found = through_grad_fields(total, variables, model.parameters(), retain_graph=True)
-    return {variable: gradient for variable, gradient in zip(variables, found, strict=True) if gradient is not None}
-
-
 def _row_sizes(use: Use, delta: Tensor) -> Tensor:
     rows = in_rows(widened(delta), use.formula.row_axes(use.site))
     sizes: Tensor = torch.linalg.vector_norm(rows.reshape(len(rows), -1), 1, dim=1)
@@ -182,17 +176,24 @@ def _fitting_layouts(before: dict[Place, Tensor], after: dict[Place, Tensor], c:
     return {place: [layout for layout in Layout if next(found)] for place in before}
 
 
-def _weighted_sum(gradients: SampleGradients, parameter: Tensor, c: Tensor) -> Tensor | None:
-    total = None
+@contextmanager
+def unless_formula_fails() -> Iterator[None]:
+    """A formula may not suit some call of its operation, or this torch's node may keep other things."""
     try:
-        for samples, dense in gradients.dense(parameter):
-            part = c[samples].to(dense) @ dense
-            total = part if total is None else total.add_(part)
+        yield
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         if is_machines_fault(error):
             raise
-        return None  # the formula does not suit this call of the operation, or this torch's node keeps other things
-    return total if total is not None and total.numel() == parameter.numel() else None
+
+
+def _weighted_sum(guess: Guess, parameter: Tensor) -> Tensor | None:
+    with unless_formula_fails():
+        total = None
+        for samples, dense in guess.gradients.dense(parameter):
+            part = guess.c[samples].to(dense) @ dense
+            total = part if total is None else total.add_(part)
+        return total if total is not None and total.numel() == parameter.numel() else None
+    return None
 
 
 def _norm(tensor: Tensor) -> Tensor:

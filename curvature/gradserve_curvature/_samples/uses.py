@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradserve_curvature._autograd.graphs import nodes_behind
+from gradserve_curvature._autograd.graphs import is_reentrant_checkpoint, nodes_behind
+from gradserve_curvature._exact import is_custom
 from gradserve_curvature._samples.formulas import FORMULAS, Formula, Site
 from gradserve_curvature._torch_internals import saved_by
 
@@ -44,6 +45,8 @@ class Graph:
         self._leaves = {node.variable: node for node in self._numbers if hasattr(node, "variable")}
         self.outline = tuple(map(type, self._numbers))
         self.routes_rows = any(kind.__name__.startswith(_ROUTERS) for kind in set(self.outline))
+        custom = list(filter(is_custom, self._numbers))
+        self.has_custom_nodes, self.is_reentrant = bool(custom), any(map(is_reentrant_checkpoint, custom))
 
     def uses(self, parameter: Tensor, has_samples: Callable[[Use], bool]) -> list[Use] | None:
         """On each way from the parameter, the first operand that `has_samples`. None if some way has none."""
