@@ -20,6 +20,7 @@ class FolderHost:
         self.blobs.mkdir()
         self.code = {}
         self.steps = []
+        self.kinds = {}
 
     def add(self, content):
         """Store bytes or text, and return the FILE that names them."""
@@ -33,11 +34,22 @@ class FolderHost:
         tensors.write(tree, buffer)
         return self.add(buffer.getvalue())
 
+    def add_result(self, kind, tree):
+        """Store what a job of this kind returned as its tensors, and return what names it."""
+        job_id = f"{len(self.kinds):020x}"
+        self.kinds[job_id] = kind
+        with (self.blobs / job_id).open("wb") as file:
+            tensors.write(tree, file)
+        return {"job": job_id}
+
     def job(self, on="cpu", pieces=1, **fields):
         return Job(JOB_REQUEST.validate_json(json.dumps(fields)), torch.device(on), self, pieces)
 
     def open(self, file):
         return (self.blobs / file.blob).open("rb")
+
+    def open_result(self, job_id):
+        return (self.blobs / job_id).open("rb"), self.kinds[job_id]
 
     def progress(self, done, total, unit):
         self.steps.append((done, total, unit))

@@ -228,6 +228,9 @@ class AsyncJob:
     def __repr__(self) -> str:
         return f"<AsyncJob {self.id}>"
 
+    def _id_as_input(self) -> str:
+        return self.id
+
     @property
     def record(self) -> Awaitable[JobRecord]:
         """As it is now: its status, progress, values and any error."""
@@ -257,16 +260,17 @@ class AsyncJob:
         """
         return await self._drive(flows.wait(self._api, self.id, timeout))
 
-    async def result(self, timeout: float | None = None) -> Result:
+    async def result(self, timeout: float | None = None, *, download: bool = False) -> Result:
         """As `wait`, but gives the result, or raises the job's `JobError`.
 
         Args:
             timeout: In seconds. By default there is none.
+            download: Whether to fetch the tensors of a kind whose result stays on the service. Others always are.
 
         Examples:
             >>> result = await job.result(timeout=60)
         """
-        return await self._drive(flows.result(self._api, self.id, timeout))
+        return await self._drive(flows.result(self._api, self.id, timeout, with_tensors=download))
 
     async def save(self, path: FilePath) -> None:
         """As `result`, but streams it into a safetensors file.

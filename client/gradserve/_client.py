@@ -246,6 +246,9 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
 
+    def _id_as_input(self) -> str:
+        return self.id
+
     @property
     def record(self) -> JobRecord:
         """As it is now: its status, progress, values and any error."""
@@ -275,16 +278,17 @@ class Job:
         """
         return self._drive(flows.wait(self._api, self.id, timeout))
 
-    def result(self, timeout: float | None = None) -> Result:
+    def result(self, timeout: float | None = None, *, download: bool = False) -> Result:
         """As `wait`, but gives the result, or raises the job's `JobError`.
 
         Args:
             timeout: In seconds. By default there is none.
+            download: Whether to fetch the tensors of a kind whose result stays on the service. Others always are.
 
         Examples:
             >>> result = job.result(timeout=60)
         """
-        return self._drive(flows.result(self._api, self.id, timeout))
+        return self._drive(flows.result(self._api, self.id, timeout, with_tensors=download))
 
     def save(self, path: FilePath) -> None:
         """As `result`, but streams it into a safetensors file.

@@ -233,8 +233,8 @@ def test_damage_is_found_in_the_cache_and_in_the_bucket(bucket, tmp_path):
 
 def test_a_large_copy_is_hashed_only_when_it_has_changed_whoever_uses_it(bucket, tmp_path, monkeypatch):
     caches, blob = [Cache(bucket, tmp_path, MIB, 0) for _ in range(2)], stored(bucket, 100 * KIB)
-    hashed, has_sha256 = [], cache_module.has_sha256
-    monkeypatch.setattr(cache_module, "has_sha256", lambda *given: hashed.append(1) or has_sha256(*given))
+    hashed, has_digest = [], cache_module.has_digest
+    monkeypatch.setattr(cache_module, "has_digest", lambda *given: hashed.append(1) or has_digest(*given))
     for cache in caches * 3:
         run(use(cache, blob))
     assert len(hashed) == 1

@@ -82,6 +82,7 @@ class Opened(BaseModel):
     """To a sandbox, with the file that it asked for."""
 
     type: Literal["opened"] = "opened"
+    kind: str | None = None  # for a result: of the job that made it
 
 
 class Confinement(BaseModel):
@@ -106,6 +107,11 @@ class OwnCode(BaseModel):
 class Open(BaseModel):
     type: Literal["open"] = "open"
     blob: str
+
+
+class OpenResult(BaseModel):
+    type: Literal["open_result"] = "open_result"
+    job: str
 
 
 class Code(BaseModel):
@@ -161,7 +167,7 @@ class Done(BaseModel):
 ToZygote = Fork | Deadline
 FromZygote = Forked | Exited
 ToSandbox = Probe | StartDevice | Tidy | Run | Opened
-FromSandbox = Ready | OwnCode | Open | Code | Advanced | Vectors | Done
+FromSandbox = Ready | OwnCode | Open | OpenResult | Code | Advanced | Vectors | Done
 Message = ToZygote | FromZygote | ToSandbox | FromSandbox
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gradserve._request.arguments import batches_for, by_name, make_request
 from gradserve._request.batches import Sent, is_at_hand
 from gradserve._request.request import JobRequest
+from gradserve._request.stored import are_results
 from gradserve._request.surroundings import with_surroundings
 from gradserve._results.base import Result
 from gradserve._transport import flows
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PendingJob:
-    request: JobRequest  # without its data
+    request: JobRequest  # without its batches
     batches: Iterable[Sent] | None
     spread: "Spread | None"
 
@@ -28,8 +29,8 @@ class PendingJob:
         """Reads the model, the vectors and any batches that are at hand. A loader is left for `with_loader_read`."""
         arguments = with_surroundings(kind, by_name(kind, args, kwargs))
         data, spread = arguments.get("data"), None
-        batches = None if data is None else batches_for(kind, arguments)
-        others = arguments | {"data": None}
+        batches = None if data is None or are_results(data) else batches_for(kind, arguments)
+        others = arguments if batches is None else arguments | {"data": None}
         if may_spread and others.get("spread") is not None:
             from gradserve._composite.spread.shares import spread_request
 

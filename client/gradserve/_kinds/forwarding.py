@@ -5,6 +5,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from gradserve._request.inputs import FilePath, Layers, Pickled, Pretrained, Source, Uploaded
+from gradserve._request.stored import NamesResult
 from gradserve_common.protocol.registry import KINDS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -27,6 +28,7 @@ class TorchDevice(Protocol):
 
 ModelLike = TorchModule | Source | Pickled | Layers | Pretrained | FilePath
 TensorsLike = Iterable[Any] | Uploaded | FilePath  # a tensor, an array, a nest of them or a loader
+ResultLike = NamesResult | str  # an earlier job's result, the job, or its id
 FunctionLike = Callable[..., Any] | Source
 
 

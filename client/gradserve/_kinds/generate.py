@@ -28,7 +28,7 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from gradserve._kinds.forwarding import (
-    FunctionLike, Kinds, ModelLike, TensorsLike, TorchDevice, TorchDtype, runs_its_kind
+    FunctionLike, Kinds, ModelLike, ResultLike, TensorsLike, TorchDevice, TorchDtype, runs_its_kind
 )
 '''
 RESULTS_START = f'''{FIRST_LINE}
@@ -45,9 +45,10 @@ if TYPE_CHECKING:
 '''
 TYPES_BY_ROLE = {
     Role.MODEL: "ModelLike",
-    Role.BATCH: "TensorsLike",
-    Role.SHARDS: "TensorsLike",
-    Role.TENSORS: "TensorsLike",
+    Role.BATCH: "TensorsLike | ResultLike",
+    Role.SHARDS: "TensorsLike | ResultLike",
+    Role.TENSORS: "TensorsLike | ResultLike",
+    Role.STORED: "ResultLike",
     Role.FUNCTION: "FunctionLike",
     Role.VARIABLES: "Iterable[str] | Mapping[str, str]",
 }
@@ -82,7 +83,8 @@ def _stub(results: list[str]) -> str:
     error_names = [name for name, cls in classes if issubclass(cls, gradserve.errors.GradserveError)]
     exports = EXPORTS | {"_results": results, "errors": error_names}
     imports = "".join(f"from .{module} import {', '.join(names)}\n" for module, names in exports.items())
-    return f"{FIRST_LINE}\n{imports}\n__all__ = {[name for names in exports.values() for name in names]}\n"
+    public = [name for names in exports.values() for name in names]
+    return f"{FIRST_LINE}\nfrom . import errors as errors\n{imports}\n__all__ = {public}\n"
 
 
 def _methods(name: str, *, is_async: bool) -> str:

@@ -9,6 +9,7 @@ from gradserve._kinds.forwarding import (
     FunctionLike,
     Kinds,
     ModelLike,
+    ResultLike,
     TensorsLike,
     TorchDevice,
     TorchDtype,
@@ -40,9 +41,9 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -98,12 +99,12 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         steps: int = 64,
         probes: int = 4,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -161,7 +162,7 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         tol: float | None = None,
         max_iter: int | None = None,
@@ -170,7 +171,7 @@ class SyncKinds(Kinds):
         backward_tol: float | None = None,
         backward_max_iter: int | None = None,
         phantom_steps: int | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -236,11 +237,11 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -296,18 +297,18 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         k: int = 1,
         which: Literal["largest", "smallest", "magnitude"] = "largest",
-        preconditioner: TensorsLike | None = None,
-        start: TensorsLike | None = None,
+        preconditioner: TensorsLike | ResultLike | None = None,
+        start: TensorsLike | ResultLike | None = None,
         eigenvectors: bool = True,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -371,7 +372,7 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
@@ -417,12 +418,12 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         per_sample: bool = False,
         wrt: Literal["params", "input", "both"] = "params",
-        share_of: TensorsLike | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        share_of: TensorsLike | ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -484,15 +485,15 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike | None = None,
-        input_vector: TensorsLike | None = None,
+        vector: TensorsLike | ResultLike | None = None,
+        input_vector: TensorsLike | ResultLike | None = None,
         damping: float = 0.0,
         wrt: Literal["params", "input", "both"] = "params",
-        share_of: TensorsLike | None = None,
+        share_of: TensorsLike | ResultLike | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -555,15 +556,15 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        query: TensorsLike,
+        query: TensorsLike | ResultLike,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "ggn",
         damping: float = 0.0,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -665,12 +666,12 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         exact: bool | None = None,
         tol: float | None = None,
         direction: Literal["forward", "inverse"] = "forward",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -730,7 +731,7 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -774,10 +775,10 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike | None = None,
-        input_vector: TensorsLike | None = None,
+        vector: TensorsLike | ResultLike | None = None,
+        input_vector: TensorsLike | ResultLike | None = None,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -824,11 +825,11 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         taps: str | Sequence[str] | None = None,
-        replace: TensorsLike | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        replace: TensorsLike | ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -887,15 +888,15 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike,
+        vector: TensorsLike | ResultLike,
         damping: float = 0.0,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -955,11 +956,11 @@ class SyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1018,9 +1019,9 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1076,12 +1077,12 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         steps: int = 64,
         probes: int = 4,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1139,7 +1140,7 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         tol: float | None = None,
         max_iter: int | None = None,
@@ -1148,7 +1149,7 @@ class AsyncKinds(Kinds):
         backward_tol: float | None = None,
         backward_max_iter: int | None = None,
         phantom_steps: int | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1214,11 +1215,11 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1274,18 +1275,18 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         k: int = 1,
         which: Literal["largest", "smallest", "magnitude"] = "largest",
-        preconditioner: TensorsLike | None = None,
-        start: TensorsLike | None = None,
+        preconditioner: TensorsLike | ResultLike | None = None,
+        start: TensorsLike | ResultLike | None = None,
         eigenvectors: bool = True,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1349,7 +1350,7 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
@@ -1395,12 +1396,12 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         per_sample: bool = False,
         wrt: Literal["params", "input", "both"] = "params",
-        share_of: TensorsLike | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        share_of: TensorsLike | ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1462,15 +1463,15 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike | None = None,
-        input_vector: TensorsLike | None = None,
+        vector: TensorsLike | ResultLike | None = None,
+        input_vector: TensorsLike | ResultLike | None = None,
         damping: float = 0.0,
         wrt: Literal["params", "input", "both"] = "params",
-        share_of: TensorsLike | None = None,
+        share_of: TensorsLike | ResultLike | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1533,15 +1534,15 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        query: TensorsLike,
+        query: TensorsLike | ResultLike,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "ggn",
         damping: float = 0.0,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1643,12 +1644,12 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         exact: bool | None = None,
         tol: float | None = None,
         direction: Literal["forward", "inverse"] = "forward",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1708,7 +1709,7 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -1752,10 +1753,10 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike | None = None,
-        input_vector: TensorsLike | None = None,
+        vector: TensorsLike | ResultLike | None = None,
+        input_vector: TensorsLike | ResultLike | None = None,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -1802,11 +1803,11 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         taps: str | Sequence[str] | None = None,
-        replace: TensorsLike | None = None,
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        replace: TensorsLike | ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1865,15 +1866,15 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
-        vector: TensorsLike,
+        vector: TensorsLike | ResultLike,
         damping: float = 0.0,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,
@@ -1933,11 +1934,11 @@ class AsyncKinds(Kinds):
         self,
         /,
         model: ModelLike,
-        data: TensorsLike,
+        data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
-        loss: Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
         loss_args: dict[str, Any] | None = None,

@@ -12,6 +12,7 @@ from gradserve._request.inputs import Source
 from gradserve._request.models import describe_model, parameter_patterns
 from gradserve._request.plain import as_json
 from gradserve._request.request import JobRequest
+from gradserve._request.stored import are_results, batches_in_results, is_result, tensors_in_result, whole_result
 from gradserve._request.surroundings import variables
 from gradserve.errors import RequestError
 from gradserve_common.batches.reading import Use
@@ -94,13 +95,21 @@ class _Reader:
                 return describe_model(files, value, self._packed_functions, self._sources)
             case Role.FUNCTION:
                 return self._function(name, value)
+            case Role.STORED:
+                return [whole_result(entry, name) for entry in value] if is_list else whole_result(value, name)
+            case Role.BATCH if is_list and are_results(value):
+                return batches_in_results(value, name)
+            case Role.BATCH | Role.SHARDS | Role.TENSORS if not is_list and is_result(value):
+                return tensors_in_result(value)
             case Role.BATCH if is_list:
                 return [files.add(*batch) for batch in batches_for(self._kind, self._arguments, name)]
             case Role.BATCH:
                 return files.add(*one_batch(value, _use(self._kind, self._arguments), name))
             case Role.SHARDS | Role.TENSORS as role:
                 add = files.shards if role is Role.SHARDS else files.tensors
-                return [add(entry, name) for entry in value] if is_list else add(value, name)
+                if not is_list:
+                    return add(value, name)
+                return [tensors_in_result(entry) if is_result(entry) else add(entry, name) for entry in value]
         return as_json([value] if is_list and isinstance(value, str) else value, name)
 
     def _function(self, field: str, function: Any) -> Any:

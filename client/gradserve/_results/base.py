@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Result:
     """Each of the job's values and tensors is an attribute. Tensors are on the CPU.
 
+    It can be given to a later job, which then reads the service's own copy.
+
     Args:
         record: The ended job's record, which has its values.
         tensors: What its result file holds.
@@ -41,6 +43,11 @@ class Result:
 
     def __getattr__(self, name: str) -> Any:
         returned = self._returned()
+        if name not in returned and name in self._left_on_service():
+            raise AttributeError(
+                f"This result's {name!r} stays on the service, where later jobs read it. To have it here, call "
+                "client.job(result.id).result(download=True), or client.job(result.id).save(path)."
+            )
         if name not in returned:
             raise AttributeError(f"This result has no {name!r}. It has: {', '.join(returned)}.")
         return returned[name]
@@ -56,6 +63,7 @@ class Result:
         }
         numbers = [f"{name}={summary.brief(value)}" for name, value in shown.items() if name not in summary.UNSHOWN]
         arrays = [name for name in self.tensors if name not in shown]
+        arrays += [f"{name} (on the service)" for name in self._left_on_service() if name not in shown]
         warnings = [f"warnings={self.warnings}"] if self.warnings else []
         codes = [code for code, _ in summary.findings(self.record)]
         findings = [f"findings={summary.brief(codes)}"] if codes else []
@@ -102,6 +110,19 @@ class Result:
         from gradserve._results.apply import apply
 
         apply(self.tensors, model, self.values.get("loss_parameters", ()), loss)
+
+    def _id_as_input(self) -> str:
+        if "jobs" in self.values:
+            raise RequestError(
+                "This result was merged here from the jobs of a spread, so the service does not have it. "
+                f"Give its tensors instead, such as result.{self.record.kind}."
+            )
+        return self.id
+
+    def _left_on_service(self) -> list[str]:
+        if "record" not in vars(self) or self.tensors:  # it has no attributes yet while it is unpickled
+            return []
+        return list(dict.fromkeys(name.partition("/")[0] for name in self.record.tensors))
 
     def _returned(self) -> dict[str, Any]:
         return {**vars(self).get("values", {}), **vars(self).get("tensors", {})}

@@ -21,6 +21,7 @@ from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable
 from gradserve_common.plots.drawing import draw
 from gradserve_common.protocol.plots import read_plot
 from gradserve_common.protocol.records import RETENTION_HEADER, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
+from gradserve_common.protocol.registry import stays_on_service
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def _run(api: Api, request: JobRequest, expected: Container[str]) -> Flow[Result
     api.warnings.pass_on(record, but=expected)
     is_released = was_at_once and record.result is not None  # by the answer that brought it
     result = yield from result_of(api, record)
-    if request.retention == "cache" and not is_released:
+    if request.retention == "cache" and not is_released and not stays_on_service(record.kind):
         yield from release(api, record.id)
     return result
 
@@ -147,10 +148,10 @@ def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = Fa
             seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
 
 
-def result(api: Api, job_id: str, timeout: float | None) -> Flow[Result]:
+def result(api: Api, job_id: str, timeout: float | None, *, with_tensors: bool = False) -> Flow[Result]:
     record = yield from wait(api, job_id, timeout, with_result=True)
     api.warnings.pass_on(record)
-    return (yield from result_of(api, record))
+    return (yield from result_of(api, record, with_tensors=with_tensors))
 
 
 def save(api: Api, job_id: str, path: Path) -> Flow[None]:
@@ -217,10 +218,20 @@ def raise_unless_succeeded(record: JobRecord) -> None:
         raise Canceled(f"Job {record.id} was canceled.", job_id=record.id)
 
 
-def result_of(api: Api, record: JobReply) -> Flow[Result]:
+def result_of(api: Api, record: JobReply, *, with_tensors: bool = False) -> Flow[Result]:
+    """The tensors of a kind that stays on the service are left there, unless they are asked for."""
+    raise_unless_succeeded(record)
+    if with_tensors or not stays_on_service(record.kind):
+        return (yield from _downloaded(api, record))
+    record.result, plot = None, None
+    if record.has_plot:
+        plot = (yield from api.call("GET", job_path(record.id, "/plot.json"))).text
+    return RESULT_TYPES.get(record.kind, Result)(record, {}, plot)
+
+
+def _downloaded(api: Api, record: JobReply) -> Flow[Result]:
     from gradserve_common.wire import tensors
 
-    raise_unless_succeeded(record)
     content: bytearray | mmap.mmap
     if record.result is None:
         content = memory_for(record.result_bytes)

@@ -16,8 +16,9 @@ from gradserve_common.protocol.roles import FieldForm, Role
 
 METAVARS = {
     Role.BATCH: "FILE",
-    Role.SHARDS: "FILE",
-    Role.TENSORS: "FILE",
+    Role.SHARDS: "FILE|ID",
+    Role.TENSORS: "FILE|ID",
+    Role.STORED: "ID",
     Role.FUNCTION: "FILE:NAME",
     Role.VARIABLES: "NAME",
     Role.PLAIN: "VALUE",

@@ -42,7 +42,9 @@ class RunCommand(TyperCommand):
 def run(
     context: Context,
     kind: Annotated[str, Argument(help="One of the kinds below.")],
-    data: Annotated[list[Path], Option(help="A batch, or a folder of them. Repeat it for more.")],
+    data: Annotated[
+        list[str], Option(metavar="PATH|ID", help="A batch, a folder of them or a job's result. Repeat it for more.")
+    ],
     model: Annotated[str | None, Option(help=MODELS)] = None,
     kwargs: Annotated[str | None, Option(metavar="JSON", help="Keyword arguments for what builds it.")] = None,
     source: Annotated[Path | None, Option(help="The code of a pickled model's classes.")] = None,
@@ -60,6 +62,7 @@ def run(
     url: Url = None,
 ) -> None:
     """Run one job. Exits 0, or 1 if it failed, 2 if it was refused, 3 if the service is unreachable."""
+    from gradserve._request.stored import is_result
     from gradserve.cli.display import busy, follow, show_record
     from gradserve.cli.fields import field_value
 
@@ -76,7 +79,7 @@ def run(
             checkpoint=checkpoint or None,
             checkpoint_key=checkpoint_key,
         ),
-        "data": [file for path in data for file in _files(path)],
+        "data": [file for text in data for file in ([text] if is_result(text) else _files(Path(text)))],
     }
     fields |= {name: field_value(kind, name, given) for name, given in context.obj.items()}
     for assignment in other or ():

@@ -1,4 +1,4 @@
-"""How a request names its files."""
+"""How a request names its files, and the results of earlier jobs."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
@@ -9,6 +9,8 @@ from gradserve_common.protocol.counts import AtMost
 
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+JOB_ID_PATTERN = r"^[0-9a-f]{20}$"
+JobId = Annotated[str, Field(pattern=JOB_ID_PATTERN)]
 
 
 class Strict(BaseModel):
@@ -16,6 +18,17 @@ class Strict(BaseModel):
 
     # An infinity among a factory's arguments or inline numbers would otherwise be stored as null.
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, ser_json_inf_nan="constants")
+
+
+class Stored(Strict):
+    """The whole result of an earlier job, which the service still has. The id alone says the same."""
+
+    job: JobId = Field(description="The id of a job of yours that has succeeded.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_the_id(cls, value: object) -> object:
+        return {"job": value} if isinstance(value, str) else value
 
 
 class File(Strict):
@@ -40,9 +53,19 @@ class Code(File):
 
 
 class Tensors(File):
-    """A file of tensors, or the tensors themselves as nested JSON arrays."""
+    """A file of tensors, the tensors themselves as nested JSON arrays, or those in an earlier job's result."""
 
     inline: dict[str, Any] | list[Any] | None = None
+    job: JobId | None = Field(None, description="The id of a job of yours that has succeeded.")
+    key: Annotated[str, Field(max_length=200)] | None = Field(
+        None, description="With `job`: which of the tensors that it returns, such as `input_grad`."
+    )
+
+    @model_validator(mode="after")
+    def _key_needs_job(self) -> Self:
+        if self.key is not None and self.job is None:
+            raise ValueError("key names a part of a job's result, so it needs job")
+        return self
 
 
 class Shard(File):
@@ -70,3 +93,13 @@ def files_in(value: object) -> Iterator[File]:
     elif isinstance(value, list):
         for item in value:
             yield from files_in(item)
+
+
+def results_in(request: Strict) -> dict[str, str]:
+    """The jobs whose results a request names, each with the first field that does."""
+    fields: dict[str, str] = {}
+    for field, value in request.__dict__.items():
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Stored | Tensors) and item.job is not None:
+                fields.setdefault(item.job, field)
+    return fields

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.files import Code, File, Shards, Strict
@@ -12,6 +12,15 @@ CodeName = Annotated[str, Field(pattern=r"^([^\W\d][\w.]*:)?[^\W\d][\w.]*$", max
 FEW_LAYERS = AtMost(100_000, "Send the code that builds them, in the source format")
 
 
+def _is_no_result(checkpoint: Shards) -> Shards:
+    if checkpoint.job is not None:
+        raise ValueError("a job's result does not hold its model's weights. Name their blob, as that job did")
+    return checkpoint
+
+
+Checkpoint = Annotated[Shards, AfterValidator(_is_no_result)]
+
+
 class ModuleModel(Strict):
     """Any `nn.Module`, as the SDK packs it."""
 
@@ -19,13 +28,13 @@ class ModuleModel(Strict):
     version: Literal[1]
     structure: File
     source: File
-    checkpoint: Shards
+    checkpoint: Checkpoint
 
 
 class _Built(Strict):
     """A model that is built first, and then given its weights. Without them it keeps those drawn from the seed."""
 
-    checkpoint: Shards | None = None
+    checkpoint: Checkpoint | None = None
     checkpoint_key: str | None = None
 
     @model_validator(mode="after")
@@ -83,7 +92,7 @@ class TransformersModel(Strict):
     format: Literal["transformers"]
     config: File
     generation_config: File | None = None
-    checkpoint: Shards
+    checkpoint: Checkpoint
     architecture: Annotated[str, Field(pattern=r"^[A-Za-z]\w*$", max_length=200)] | None = None
 
 

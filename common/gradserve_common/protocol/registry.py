@@ -29,6 +29,11 @@ def forms_of(kind: str) -> dict[str, FieldForm]:
     return forms | KINDS[kind].forms if kind in KINDS else forms
 
 
+def stays_on_service(kind: str) -> bool:
+    """A record may be of a kind that this gradserve does not know."""
+    return kind in KINDS and KINDS[kind].stays_on_service
+
+
 def job_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
     """The JSON schema of a request, in which each kind has its example."""
     schema = JOB_REQUEST.json_schema(ref_template=ref_template)

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from gradserve_common.protocol.files import File, Shards
+from gradserve_common.protocol.files import File, Shards, Stored
 from gradserve_common.protocol.models import Function
 
 
 class Role(Enum):
-    """`Shards`, `Tensors` and `Function` are told by their type. Others are marks: `Annotated[…, Role.BATCH]`."""
+    """The roles in `_BY_TYPE` are told by a field's type. Others are marks: `Annotated[…, Role.BATCH]`."""
 
     MODEL = auto()
     BATCH = auto()
@@ -21,6 +21,7 @@ class Role(Enum):
     SET_BY_SDK = auto()
     SHARDS = auto()
     TENSORS = auto()
+    STORED = auto()
     FUNCTION = auto()
     PLAIN = auto()
 
@@ -34,7 +35,8 @@ class FieldForm:
     choices: tuple[str, ...]  # the names that it takes, if any
 
 
-_BY_TYPE = {Function: Role.FUNCTION, Shards: Role.SHARDS, File: Role.TENSORS}  # a subclass before its base
+# A subclass stands before its base.
+_BY_TYPE = {Function: Role.FUNCTION, Stored: Role.STORED, Shards: Role.SHARDS, File: Role.TENSORS}
 
 
 def form_of(field: FieldInfo) -> FieldForm:

@@ -73,6 +73,6 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
             workers,
             Metrics(database),
             Sessions(database),
-            Results(bucket),
+            Results(bucket, cache),
             RedisLog(database),
         )

@@ -9,10 +9,9 @@ async def confirm(store: Store, tenant: str, job_id: str) -> bool:
     answer = await store.database.run("confirm", tenant, job_id)
     if answer is None:
         return False
-    status, attempts, blobs = answer
+    blobs, results = answer
     keys = [blob_key(tenant, digest) for digest in blobs.split()[::2]]
-    if status == "succeeded":
-        keys.append(result_key(tenant, job_id, int(attempts)))
+    keys += [result_key(tenant, *result) for result in results]
     await store.bucket.flush(keys)
     await store.redis_log.sync()
     # A Redis that lost its power just before that sync has synced a log without the job.

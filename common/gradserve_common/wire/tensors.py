@@ -4,7 +4,7 @@ import ctypes
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 import torch
@@ -19,9 +19,16 @@ GRADIENTS_KEY = "gradserve.requires_grad"  # of a batch: whether each tensor tha
 # The second is for a file with complex128, which a reader of the first would take for pairs of real numbers.
 VERSION, COMPLEX_VERSION = "1", "2"
 MAP_FROM_BYTES = 256 * 1024  # below this, reading is faster than mapping
+Cut = Callable[[Tensor], Iterable[Tensor]]  # into parts whose elements, one after another, are the tensor's
 
 
-def encode(tree: Tree, plot: str | None = None, *, as_batch: bool = False) -> Iterator[bytes | memoryview]:
+def _whole(tensor: Tensor) -> Iterable[Tensor]:
+    return [tensor]
+
+
+def encode(
+    tree: Tree, plot: str | None = None, *, as_batch: bool = False, cut: Cut = _whole
+) -> Iterator[bytes | memoryview]:
     """The file, piece by piece. A piece may share a tensor's memory, and lasts until the next is asked for."""
     tensors, layout = flatten(tree)
     described = {name: (_dtype_name(name, tensor), tensor.shape) for name, tensor in tensors.items()}
@@ -33,14 +40,20 @@ def encode(tree: Tree, plot: str | None = None, *, as_batch: bool = False) -> It
         metadata[GRADIENTS_KEY] = json.dumps(tracked)
     yield write_header(described, metadata if plot is None else metadata | {PLOT_KEY: plot})
     for name in described:
-        tensor = _dense_on_cpu(name, tensors[name])
-        if tensor.nbytes:
+        yield from bytes_of(name, cut(tensors[name]))
+
+
+def bytes_of(name: str, parts: Iterable[Tensor]) -> Iterator[memoryview]:
+    """Each lasts until the next is asked for. Only a part that is not dense and on the CPU is copied."""
+    for part in parts:
+        dense = _dense_on_cpu(name, part)
+        if dense.nbytes:
             # Not `.numpy()`, which would forbid the caller ever to resize this tensor.
-            yield memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+            yield memoryview((ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 
 
-def write(tree: Tree, file: BinaryIO, plot: str | None = None) -> None:
-    for piece in encode(tree, plot):
+def write(tree: Tree, file: BinaryIO, plot: str | None = None, *, cut: Cut = _whole) -> None:
+    for piece in encode(tree, plot, cut=cut):
         file.write(piece)
 
 

@@ -22,6 +22,7 @@ from gradserve_service.result_json import to_json
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
+CHECKED_FOR_PLOT_BYTES = 2**30  # a larger result is not read to its end for the sake of its header
 SVG = "image/svg+xml"
 # Opened by itself, an SVG is a page of this site. matplotlib's styles are inline.
 SVG_HEADERS = {
@@ -53,7 +54,7 @@ async def read_result(request: Request, id: str, format: Literal["safetensors", 
 
 @router.post("/{id}/result/release", status_code=204)
 async def release_result(request: Request, id: str) -> None:
-    """Say that you have the result, so that it may be evicted. That of a tagged job is kept."""
+    """Say that you have the result, so that it may be evicted. One that is tagged or for later jobs is kept."""
     context, tenant = caller(request)
     _require_success(await context.store.jobs.read(tenant, id), "result")
     await context.store.blobs.room.trim(tenant, downloaded=id)
@@ -73,7 +74,8 @@ async def read_plot_data(request: Request, id: str) -> PlotData:
     _require_success(record, "plot")
     if not record.has_plot:
         raise Refusal("not_found", f"Job {id} has no plot. {WHICH_HAVE_PLOTS}")
-    return await plot_in(await _result(context.store.results, tenant, record, check_first=True), record)
+    check_first = record.result_bytes <= CHECKED_FOR_PLOT_BYTES
+    return await plot_in(await _result(context.store.results, tenant, record, check_first=check_first), record)
 
 
 @router.get("/{id}/logs", response_class=PlainTextResponse)

@@ -6,6 +6,7 @@ import structlog
 from fastapi import APIRouter, Request, Response
 
 from gradserve_common.protocol.records import JobReply
+from gradserve_common.protocol.registry import stays_on_service
 from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.jobs import new_job_id
 from gradserve_service.confirming import confirm_or_refuse
@@ -54,7 +55,8 @@ async def submit_job(request: Request) -> Response:
                     earlier.wake()
                     record = await wait_for_end(request, record, earlier, wishes.wait)
     status = 200 if wishes.wait and record.ended else 202
-    if status == 202 and not wishes.volatile:
+    is_left_here = status == 202 or (record.status == "succeeded" and stays_on_service(record.kind))
+    if is_left_here and not wishes.volatile:
         await confirm_or_refuse(context.store, tenant, record.id)
     response = await reply(request, record, wishes, status)
     response.headers["Location"] = f"/v1/jobs/{record.id}"

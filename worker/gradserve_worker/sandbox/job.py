@@ -30,6 +30,9 @@ class Host(Protocol):
     def open(self, file: File) -> BinaryIO:
         """One of the job's blobs, read-only and at its start. The caller closes it."""
 
+    def open_result(self, job_id: str) -> tuple[BinaryIO, str]:
+        """A result that the job names, read-only, and the kind of the job that made it. The caller closes it."""
+
     def progress(self, done: int, total: int, unit: str) -> None:
         """Tell the user how far the job is."""
 

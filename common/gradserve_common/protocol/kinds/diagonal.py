@@ -21,4 +21,6 @@ class DiagonalReturns(MatrixReturns):
     diagonal: TensorsByName = Field(description="Shaped like the parameters.")
 
 
-KIND = Kind(DiagonalRequest, DiagonalReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True)
+KIND = Kind(
+    DiagonalRequest, DiagonalReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True, as_vector="diagonal"
+)

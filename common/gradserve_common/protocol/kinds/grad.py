@@ -24,4 +24,4 @@ class GradReturns(DerivativeReturns):
     changed_buffers: list[str] = Field([], description="With `buffers`: those that the job changed.")
 
 
-KIND = Kind(GradRequest, GradReturns, example=WITH_LOSS, in_pieces=True, adds_over_batches=True)
+KIND = Kind(GradRequest, GradReturns, example=WITH_LOSS, in_pieces=True, adds_over_batches=True, as_vector="grad")

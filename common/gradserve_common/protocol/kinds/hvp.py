@@ -39,4 +39,11 @@ class HvpReturns(DerivativeReturns):
     vectors: int = Field(1, description="If several vectors were stacked, how many.")
 
 
-KIND = Kind(HvpRequest, HvpReturns, example={**WITH_LOSS, "vector": VECTOR}, in_pieces=True, adds_over_batches=True)
+KIND = Kind(
+    HvpRequest,
+    HvpReturns,
+    example={**WITH_LOSS, "vector": VECTOR},
+    in_pieces=True,
+    adds_over_batches=True,
+    as_vector="hvp",
+)

@@ -27,5 +27,9 @@ class SolveReturns(MatrixReturns):
 
 
 KIND = Kind(
-    SolveRequest, SolveReturns, example={**WITH_LOSS, "vector": VECTOR, "matrix": "ggn", "damping": 0.1}, in_pieces=True
+    SolveRequest,
+    SolveReturns,
+    example={**WITH_LOSS, "vector": VECTOR, "matrix": "ggn", "damping": 0.1},
+    in_pieces=True,
+    as_vector="solution",
 )

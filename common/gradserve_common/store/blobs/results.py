@@ -1,14 +1,16 @@
 """A result's digest, which its record keeps, and reading that never gives a damaged result whole."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from typing import BinaryIO
 
 import structlog
 import xxhash
 
 from gradserve_common.protocol.records import JobRecord
-from gradserve_common.store.buckets.bucket import Bucket, result_key
-from gradserve_common.store.buckets.stamps import Corrupt, Stamps, feed
+from gradserve_common.store.buckets.bucket import Bucket, result_key, storage_errors
+from gradserve_common.store.buckets.cache import Cache
+from gradserve_common.store.buckets.stamps import Corrupt, Stamps, feed, has_digest, stamp_of
 
 PREFIX = "xxh3-128:"  # ten times as fast as SHA-256, and nothing is looked up by it
 IN_MEMORY_BYTES = 4 * 2**20
@@ -24,8 +26,8 @@ async def result_digest(descriptor: int, size: int) -> str:
 class Results:
     """Raises `FileNotFoundError` for a result that is gone or damaged. One with no digest is checked by its size."""
 
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def __init__(self, bucket: Bucket, cache: Cache | None) -> None:
+        self._bucket, self._cache = bucket, cache
         self._sound = Stamps()
         self._damaged: set[str] = set()
 
@@ -36,6 +38,22 @@ class Results:
             content = file.read()
         self._judge(key, record, xxhash.xxh3_128_hexdigest(content))
         return content
+
+    async def open(self, tenant: str, record: JobRecord) -> BinaryIO:
+        """For a job that names it: a read-only file on this machine's disk."""
+        key, size, digest = result_key(tenant, record.id, record.attempts), record.result_bytes, record.result_digest
+        if self._cache is not None:
+            return await self._cache.open_result(tenant, key, size, digest)
+        with ExitStack() as unless_sound, storage_errors():
+            file = unless_sound.enter_context(await self._bucket.open_whole(key, size))
+            stamp = stamp_of(file.fileno())
+            if digest is not None and not self._sound.has(key, stamp):
+                if not await has_digest(file, size, digest):
+                    raise Corrupt(key)
+                if size > IN_MEMORY_BYTES:
+                    self._sound.add(key, stamp)
+            unless_sound.pop_all()
+        return file
 
     async def stream(self, tenant: str, record: JobRecord, *, check_first: bool = False) -> AsyncGenerator[bytes]:
         """A large one is checked as it goes, and raises in place of its last piece.

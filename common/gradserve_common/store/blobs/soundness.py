@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, storage_errors
 from gradserve_common.store.buckets.folder import Folder
-from gradserve_common.store.buckets.stamps import SMALL_BYTES, Corrupt, Stamp, Stamps, has_sha256, stamp_of
+from gradserve_common.store.buckets.stamps import SMALL_BYTES, Corrupt, Stamp, Stamps, has_digest, stamp_of
 from gradserve_common.store.database import Database
 from gradserve_common.store.errors import DatabaseDown
 
@@ -35,7 +35,7 @@ class Soundness:
             stamp = stamp_of(file.fileno())
             if stamp.size <= SMALL_BYTES or afresh or not await self._is_known(key, stamp):
                 with storage_errors():
-                    if not await has_sha256(file, stamp.size, digest):
+                    if not await has_digest(file, stamp.size, digest):
                         self._sound.discard(key)
                         raise Corrupt(key)
                 if stamp.size > SMALL_BYTES:

@@ -67,7 +67,7 @@ class CacheRoom:
         """The disk's spare bytes, if they are enough."""
         if (spare := self._spare()) < _on_disk(size):
             raise BucketFull(
-                f"a blob of {size:,} bytes does not fit the worker's disk, where {max(spare, 0):,} can be had "
+                f"a file of {size:,} bytes does not fit the worker's disk, where {max(spare, 0):,} can be had "
                 "(GRADSERVE_CACHE_DIR, GRADSERVE_MIN_FREE_BYTES)"
             )
         return spare

@@ -6,7 +6,9 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
+
+import xxhash
 
 SMALL_BYTES = 16 * 2**10  # hashed at every use, which costs about as much as opening the file
 AT_ONCE_BYTES = 2**18  # up to here, a thread would take longer than the hash
@@ -63,12 +65,27 @@ async def feed(update: Callable[[bytes], object], descriptor: int, size: int) ->
         await asyncio.to_thread(read, start)
 
 
-async def has_sha256(file: BinaryIO, size: int, digest: str) -> bool:
-    whole = hashlib.sha256()
+class Hash(Protocol):
+    def update(self, piece: bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
+
+
+def hash_for(digest: str) -> Hash:
+    """A new one, of the function that a blob's or a result's digest names."""
+    return hashlib.sha256() if digest.startswith("sha256:") else xxhash.xxh3_128()
+
+
+def is_digest_of(whole: Hash, digest: str) -> bool:
+    return whole.hexdigest() == digest.partition(":")[2]
+
+
+async def has_digest(file: BinaryIO, size: int, digest: str) -> bool:
+    whole = hash_for(digest)
     try:
         await feed(whole.update, file.fileno(), size)
     except OSError as error:
         if error.errno not in (errno.EIO, errno.EBADMSG):  # a bad sector, or a file system's own checksum
             raise
         return False
-    return whole.hexdigest() == digest.removeprefix("sha256:")
+    return is_digest_of(whole, digest)

@@ -4,7 +4,7 @@ local tenant, bound, quota, wanted, downloaded = unpack(ARGV)
 local AT_ONCE = 200
 
 local job = downloaded ~= '' and load(downloaded)
-if job and job.tenant == tenant and #cjson.decode(job.head).tags == 0 then
+if job and job.tenant == tenant and #cjson.decode(job.head).tags == 0 and call('HEXISTS', job.key, 'stays') == 0 then
   local size = call('HGET', job.key, 'result_bytes')
   if size then enter_cache(tenant, job.id, size, now) end
 end
@@ -21,9 +21,11 @@ end
 while excess > 0 and #blobs + #results < AT_ONCE do
   local name, time = unpack(call('ZRANGE', cache_key(tenant), passed, passed, 'WITHSCORES'))
   if not name or tonumber(time) > tonumber(now) then break end
+  local is_blob = string.find(name, ':')
+  if not is_blob then in_use[name] = reader_of(name) end
   if in_use[name] then
     passed = passed + 1
-  elseif string.find(name, ':') then
+  elseif is_blob then
     excess = excess - (call('HGET', sizes_key(tenant), name) or 0)
     drop_blob(tenant, name)
     claim_blob(tenant, name)

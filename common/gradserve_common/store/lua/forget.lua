@@ -12,4 +12,4 @@ end
 for _, tag in ipairs(described.tags) do call('ZREM', index_key(tenant, 'tag:' .. tag), id) end
 drop_result(job)
 call('ZREM', ENDED, id)
-call('DEL', job.key, once_key(tenant, once))
+call('DEL', job.key, readers_key(id), once_key(tenant, once))

@@ -13,7 +13,7 @@ local HOLD_SECONDS = 3600  -- for a job's first file, until its last has arrived
 local OTHER_POOL = {cpu = 'cuda', cuda = 'cpu'}
 
 local LEASES = 'gs:leases'    -- running job -> when its lease lapses
-local ENDED = 'gs:ended'      -- ended job -> when
+local ENDED = 'gs:ended'      -- ended job -> when, or when its result was last used
 local SWEPT = 'gs:swept'      -- tenant and digest -> when its file was deleted, or the latest that it will be
 local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs. Even at 0: sweeps find tenants here.
 local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
@@ -40,6 +40,7 @@ local function sizes_key(tenant) return 'gs:blob-sizes:' .. tenant end          
 local function uses_key(tenant) return 'gs:blob-uses:' .. tenant end                   -- digest -> last use
 local function cache_key(tenant) return 'gs:cache:' .. tenant end                      -- digest or job -> last use
 local function borrowers_key(tenant) return 'gs:borrowers:' .. tenant end              -- unended jobs that use it
+local function readers_key(id) return 'gs:readers:' .. id end                          -- unended jobs that name it
 local function metrics_key(tenant) return 'gs:metrics:of:' .. tenant end               -- series -> its value
 local function session_key(id) return 'gs:session:' .. id end                          -- a browser's record
 local function sessions_key(key_id) return 'gs:sessions:' .. key_id end                -- an API key's, newest first
@@ -101,6 +102,25 @@ end
 
 local function note_blobs(id, named)
   for digest in string.gmatch(call('HGET', job_key(id), 'blobs'), 'sha256:%x+') do named[digest] = true end
+end
+
+-- The jobs whose results a job names. A job that names none has no such field.
+local function inputs_of(id) return string.gmatch(call('HGET', job_key(id), 'inputs') or '', '%x+') end
+
+-- A queued or running job that names this job's result, if there is one.
+local function reader_of(id)
+  while true do
+    local reader = call('SRANDMEMBER', readers_key(id))
+    local status = reader and call('HGET', job_key(reader), 'status')
+    if not reader or status == 'queued' or status == 'running' then return reader end
+    call('SREM', readers_key(id), reader)  -- an earlier release has ended it
+  end
+end
+
+-- It is kept as long as if its job had just ended. In the cache, it becomes the newest.
+local function renew_result(tenant, id)
+  call('ZADD', ENDED, 'XX', now, id)
+  call('ZADD', cache_key(tenant), 'XX', now, id)
 end
 
 -- What Redis holds and what it may, once that is too little to finish the jobs that it has. Rewriting its log can take
@@ -277,6 +297,10 @@ local function move(job, status, ...)
   if ended then
     call('ZADD', ENDED, now, job.id)
     call('SREM', borrowers_key(job.tenant), job.id)
+    for input in inputs_of(job.id) do
+      call('SREM', readers_key(input), job.id)
+      renew_result(job.tenant, input)
+    end
   end
   call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
 end

@@ -1,7 +1,7 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
-local version, tenant, id, head, request, device, once, fingerprint, max_queued, age, quota, retention =
-  unpack(ARGV, 1, 12)
-local FIRST_BLOB = 13
+local version, tenant, id, head, request, device, once, fingerprint, inputs, stays, max_queued, age, quota, retention =
+  unpack(ARGV, 1, 14)
+local FIRST_BLOB = 15
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -9,6 +9,20 @@ if once ~= '' then
     if call('HGET', job_key(earlier), 'fingerprint') ~= fingerprint then return {'conflict', earlier} end
     return {'repeated', view(earlier)}
   end
+end
+
+for input in string.gmatch(inputs, '%x+') do
+  local earlier = load(input)
+  if not earlier or earlier.tenant ~= tenant or call('HEXISTS', earlier.key, 'forgetting') == 1 then
+    return {'no_result', {input, 'unknown'}}
+  end
+  if earlier.status ~= 'succeeded' then return {'no_result', {input, earlier.status}} end
+  if cjson.decode(earlier.head).result_evicted then return {'no_result', {input, 'evicted'}} end
+end
+
+-- Room is not to be made at the job's own cost, here or when its missing blobs are uploaded.
+local function hold_inputs()
+  for input in string.gmatch(inputs, '%x+') do call('ZADD', cache_key(tenant), 'XX', now + HOLD_SECONDS, input) end
 end
 
 local stored, sizes, missing = {}, {}, {}
@@ -25,6 +39,7 @@ if objection then
   for digest in pairs(sizes) do  -- room is not to be made at the job's own cost
     call('ZADD', cache_key(tenant), 'XX', now + HOLD_SECONDS, digest)
   end
+  hold_inputs()
   return objection
 end
 
@@ -37,7 +52,10 @@ for i = FIRST_BLOB, #ARGV, 2 do
     blobs[#blobs + 1] = digest .. ' ' .. sizes[digest]
   end
 end
-if #missing > 0 then return {'blob_missing', missing} end
+if #missing > 0 then
+  hold_inputs()
+  return {'blob_missing', missing}
+end
 if call('ZCARD', index_key(tenant, 'status:queued')) >= tonumber(max_queued) then return {'queue_full', 0} end
 
 -- A cursor shows this number, so it must not count other tenants' jobs. The clock keeps it rising past a deletion.
@@ -50,6 +68,12 @@ move(job, 'queued', 'version', version, 'tenant', tenant, 'number', job.number, 
   'blobs', table.concat(blobs, ' '), 'device', device, 'pool', job.pool, 'attempts', 0, 'created_at', now,
   'once', once, 'fingerprint', fingerprint, 'quota', quota)
 if cached_at then call('SADD', borrowers_key(tenant), id) end
+if stays == '1' then call('HSET', job.key, 'stays', 1) end
+if inputs ~= '' then call('HSET', job.key, 'inputs', inputs) end
+for input in string.gmatch(inputs, '%x+') do
+  call('SADD', readers_key(input), id)
+  renew_result(tenant, input)
+end
 if once ~= '' then call('SET', once_key(tenant, once), id) end
 
 local described = cjson.decode(head)

@@ -13,10 +13,12 @@ from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord, Retention
+from gradserve_common.protocol.registry import stays_on_service
 from gradserve_common.store.blobs.index import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
 from gradserve_common.store.database import Database
 from gradserve_common.store.errors import DatabaseDown
+from gradserve_common.store.queue.inputs import inputs_of, no_result
 from gradserve_common.store.queue.tickets import Tickets
 from gradserve_common.store.queue.views import VERSION, to_record
 
@@ -50,6 +52,7 @@ class Jobs:
         if isinstance(request, FreshNoise) and request.lacks_seed:
             request = request.model_copy(update={"drawn_seed": secrets.randbelow(DRAWN_SEEDS)})
             text = request.model_dump_json(exclude_defaults=True)
+        inputs = inputs_of(request)
         sizes: dict[str, int | str] = {str(file.blob): "" for file in files_in(request)}
         await self._blobs.write_all(tenant, parts)
         sizes |= {part.digest: part.size for part in parts}
@@ -64,17 +67,22 @@ class Jobs:
         known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}
         head = json.dumps(known, ensure_ascii=False)
         described = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
+        results = " ".join(inputs), int(stays_on_service(request.kind))
 
         def accept() -> Awaitable[Verdict]:
             terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
             kept = "keep" if request.tags else retention
-            return self._database.run("submit", *described, *terms, kept, *chain.from_iterable(sizes.items()))
+            blobs = chain.from_iterable(sizes.items())
+            return self._database.run("submit", *described, *results, *terms, kept, *blobs)
 
         written = [digest for digest, size in sizes.items() if size != ""]
         verdict, answer = await self._blobs.admit(accept, tenant, written)
+        if verdict in ("conflict", "no_result"):
+            for digest in written:
+                await self._blobs.delete_unless_known(tenant, digest)
+        if verdict == "no_result":
+            raise no_result(inputs[answer[0]], *answer)
         if verdict == "conflict":
-            for part in parts:
-                await self._blobs.delete_unless_known(tenant, part.digest)
             message = (
                 f"This Idempotency-Key was used for job {answer}, with other content. Use a new key for a new job."
             )
@@ -111,6 +119,9 @@ class Jobs:
         record = await self.read(tenant, job_id)
         if not record.ended:
             raise Refusal("conflict", f"Job {job_id} is still {record.status}. Cancel it, or wait for it to end.")
+        if reader := await self._database.run("forget_claim", tenant, job_id):
+            message = f"Job {reader} needs the result of job {job_id}. Cancel it, or wait for it to end."
+            raise Refusal("conflict", message, job=reader)
         # The files go first: if we stop halfway, the record still leads to what is left.
         for attempt in range(1, record.attempts + 1):
             await self._bucket.delete(result_key(tenant, job_id, attempt))

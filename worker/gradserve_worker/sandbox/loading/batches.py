@@ -19,6 +19,7 @@ from gradserve_worker.sandbox.loading.files.inline import read_inline
 from gradserve_worker.sandbox.loading.files.pickles import Stub
 from gradserve_worker.sandbox.loading.files.reading import opened, parse, read_tensors
 from gradserve_worker.sandbox.loading.files.sniffing import start_of
+from gradserve_worker.sandbox.loading.files.stored import tensors_in_result
 from gradserve_worker.sandbox.loading.saved_batches import batches_in_file
 
 _NEVER_FLOATS = re.compile(r".*(ids|index|indices|mask|lengths)", re.IGNORECASE)
@@ -58,6 +59,8 @@ class Batches:
         return self._read_all(file, "the first batch")[0]
 
     def _read_all(self, file: Tensors, what: str) -> list[Tree]:
+        if file.job is not None:
+            return [tensors_in_result(self.job, file, what, as_batch=True)]
         request = self.job.request
         use = Use.of(getattr(request, "loss", None), getattr(request, "objective", None))
         try:
@@ -81,8 +84,10 @@ class Batches:
     def _inline(self, file: Tensors, what: str, use: Use) -> list[Tree]:
         content = read_tensors(self.job, file, what=what, code="invalid_data")
         # JSON writes a pair of equal shapes as it writes a tensor of two rows.
-        if isinstance(content, torch.Tensor) and content.ndim > 1 and len(content) == 2 and use is not Use.INPUT:
-            content = [read_inline(item) for item in cast(list[Any], file.inline)]
+        axes = 2 if use is Use.TOKENS else 1  # of an input, at least
+        if isinstance(content, torch.Tensor) and content.ndim > axes and len(content) == 2 and use is not Use.INPUT:
+            items = [read_inline(item) for item in cast(list[Any], file.inline)]
+            content = tuple(items) if use is Use.TOKENS else items
         batches = list(batches_in(content, use))
         return [with_float_inputs(batch) for batch in batches] if self.inline_inputs_are_floats else batches
 

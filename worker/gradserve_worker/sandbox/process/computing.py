@@ -23,6 +23,7 @@ from gradserve_worker.sandbox.device import seed
 from gradserve_worker.sandbox.faults.file_limit import limited_files
 from gradserve_worker.sandbox.faults.sendable import printable
 from gradserve_worker.sandbox.job import Host, Job, Outcome
+from gradserve_worker.sandbox.loading.files.mapped import released_in_steps
 from gradserve_worker.sandbox.passes.layer_reports import take_residuals
 from gradserve_worker.sandbox.passes.panels import deq_convergence
 from gradserve_worker.sandbox.passes.pieces import refuse_spent_pieces
@@ -47,7 +48,7 @@ def run_job(text: str, device: torch.device, host: Host, result: BinaryIO, run: 
             refuse_spent_pieces(job, run.failed_pieces)
         outcome: Outcome = kind.run(job)
     solves = deq_convergence(take_residuals(outcome.values.get("reports") or {}))
-    tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves))
+    tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves), cut=released_in_steps)
     return outcome
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradserve_common.protocol.files import File
-from gradserve_worker.messages import Advanced, Code, Done, Open, OwnCode, Vectors, frame, receive
+from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OpenResult, OwnCode, Vectors, frame, receive
 from gradserve_worker.sandbox.faults.sendable import framed, printable
 
 MAX_CODE_CHARACTERS = 2**20
@@ -39,6 +39,12 @@ class SupervisorHost:
             self._supervisor.sendall(frame(Open(blob=str(file.blob))))
             _, (descriptor,) = receive(self._supervisor)
         return os.fdopen(descriptor, "rb")
+
+    def open_result(self, job_id: str) -> tuple[BinaryIO, str]:
+        self._supervisor.sendall(frame(OpenResult(job=job_id)))
+        opened, (descriptor,) = receive(self._supervisor)
+        assert isinstance(opened, Opened)
+        return os.fdopen(descriptor, "rb"), str(opened.kind)
 
     @contextmanager
     def peek(self, file: File) -> Iterator[BinaryIO]:

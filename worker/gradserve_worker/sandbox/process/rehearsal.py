@@ -66,6 +66,9 @@ class _MemoryHost:
         stream.seek(0)
         return stream
 
+    def open_result(self, job_id: str) -> tuple[BinaryIO, str]:
+        raise LookupError("a rehearsal names no result")
+
     def progress(self, done: int, total: int, unit: str) -> None:
         """No one is watching."""
 

@@ -28,6 +28,7 @@ from gradserve_worker.supervisor.sandboxes.habits import Likeness, model_likenes
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.pool import Needs, Sandboxes
 from gradserve_worker.supervisor.storage.blobs import JobBlobs
+from gradserve_worker.supervisor.storage.inputs import JobInputs
 from gradserve_worker.supervisor.storage.log import JobLog
 from gradserve_worker.supervisor.storage.result import JobResult
 from gradserve_worker.supervisor.storage.transfers import Transfers
@@ -43,8 +44,8 @@ class Attempt:
         self._sandboxes = sandboxes
         transfers = Transfers(claim, store.bucket, store.blobs) if isinstance(store.bucket, S3) else None
         self._blobs, self._result = JobBlobs(claim, store, transfers), JobResult(claim, store, transfers)
-        self._log = JobLog(claim, store)
-        self._execution = Execution(self._blobs, self._result, transfers, sandboxes.threads)
+        self._inputs, self._log = JobInputs(claim, store, transfers), JobLog(claim, store)
+        self._execution = Execution(self._blobs, self._inputs, self._result, transfers, sandboxes.threads)
         self._waited_s = 0.0  # for sandboxes, as while CUDA starts
 
     async def run(self) -> Ending:
@@ -82,7 +83,7 @@ class Attempt:
     async def _execute(self, ending: Ending) -> None:
         text = await self._blobs.request()
         request = JOB_REQUEST.validate_json(text)
-        allowed, lowered = allowance(request.limits, self._device, self._settings)
+        allowed, lowered = allowance(request.limits, KINDS[request.kind], self._device, self._settings)
         ending.add_warnings(dict.fromkeys(lowered, "lower_limit"))
         likeness = self._likeness(request) if request.isolation == "warm" else None
 
@@ -95,6 +96,7 @@ class Attempt:
                 try:
                     done = await self._execution.run(sandbox, text, allowed, manner)
                     await self._blobs.check_unchanged()
+                    self._inputs.check_unchanged()
                     if sandbox.imports and done.error is not None and done.error.code == "sandbox_violation":
                         done = Done(restart="other_imports")  # a library may have kept its nursery's HOME
                     if done.error is not None and self._execution.vectors:
@@ -111,7 +113,8 @@ class Attempt:
             may_fill_the_gpu = allowed.device_memory_mib == self._device.device_memory_mib
             return may_fill_the_gpu and self._sandboxes.spare_held_gpu_memory
 
-        done = await run_with_reruns(run, KINDS[request.kind], is_crowded)
+        with self._inputs.named_in(request):
+            done = await run_with_reruns(run, KINDS[request.kind], is_crowded)
         ending.add_warnings(done.warnings)
         ending.values, ending.error = done.values, done.error
 

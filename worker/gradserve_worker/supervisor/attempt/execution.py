@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from gradserve_common.protocol.records import Progress
 from gradserve_common.store.errors import BucketFull
-from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OwnCode, Run, Vectors
+from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OpenResult, OwnCode, Run, Vectors
 from gradserve_worker.supervisor.attempt import post_mortem
 from gradserve_worker.supervisor.attempt.file_watch import FileWatch
 from gradserve_worker.supervisor.attempt.post_mortem import Stop
@@ -16,6 +16,7 @@ from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.link import Garbled
 from gradserve_worker.supervisor.storage.blobs import JobBlobs
+from gradserve_worker.supervisor.storage.inputs import JobInputs
 from gradserve_worker.supervisor.storage.result import JobResult
 from gradserve_worker.supervisor.storage.transfers import Transfers
 
@@ -28,9 +29,15 @@ BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
 class Execution:
     def __init__(
-        self, blobs: JobBlobs, result: JobResult, transfers: Transfers | None, threads: StartingThreads
+        self,
+        blobs: JobBlobs,
+        inputs: JobInputs,
+        result: JobResult,
+        transfers: Transfers | None,
+        threads: StartingThreads,
     ) -> None:
-        self._blobs, self._result, self._transfers, self._threads = blobs, result, transfers, threads
+        self._blobs, self._inputs, self._result = blobs, inputs, result
+        self._transfers, self._threads = transfers, threads
         self._abandoned = False
         self._stop: Stop | BucketFull = Stop.TIMEOUT
         self._spent_s = 0.0
@@ -118,6 +125,9 @@ class Execution:
                 case Open(blob=blob):
                     with await self._blobs.open(blob) as file:
                         await sandbox.link.send(Opened(), [file.fileno()])
+                case OpenResult(job=job_id):
+                    earlier = await self._inputs.get(job_id)
+                    await sandbox.link.send(Opened(kind=earlier.kind), [earlier.file.fileno()])
                 case _:
                     raise Garbled(f"the message {message.type!r} out of turn")
 

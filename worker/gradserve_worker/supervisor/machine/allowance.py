@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradserve_common.protocol.fields import Limits
+from gradserve_common.protocol.kind import Kind
 from gradserve_common.settings import Settings
 from gradserve_worker.supervisor.machine.devices import Device
 
@@ -19,14 +20,14 @@ class Allowance(NamedTuple):
         return self.scratch_mib if self.has_own_scratch_limit else None
 
 
-def allowance(asked: Limits, device: Device, settings: Settings) -> tuple[Allowance, list[str]]:
+def allowance(asked: Limits, kind: Kind, device: Device, settings: Settings) -> tuple[Allowance, list[str]]:
     """With a warning for each limit that was lowered."""
     allowed = Allowance(
         device.memory_mib,
         device.device_memory_mib,
         settings.max_run_seconds,
         device.scratch_mib,
-        has_own_scratch_limit=asked.scratch_mib is not None,
+        has_own_scratch_limit=asked.scratch_mib is not None or kind.uses_shelf,
     )
     warnings = []
     for name, wanted in asked:

@@ -7,7 +7,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import torch
@@ -67,6 +67,16 @@ def in_steps(tensor: Tensor, like: Tensor) -> Sequence[Tensor]:
     if like.layout is not torch.strided or like.nbytes <= COPY_STEP_BYTES:
         return [tensor]
     return torch.split(tensor, max(1, len(like) * COPY_STEP_BYTES // like.nbytes))
+
+
+def released_in_steps(tensor: Tensor) -> Iterator[Tensor]:
+    """Its elements in order, a few MiB at a time. Each step is released when the next is asked for."""
+    if tensor.layout is not torch.strided or tensor.nbytes <= COPY_STEP_BYTES:
+        yield tensor
+        release(tensor)
+        return
+    for step in in_steps(tensor.detach(), tensor) if len(tensor) > 1 else [tensor.detach()[0]]:
+        yield from released_in_steps(step)
 
 
 def are_equal(first: Tensor, second: object) -> bool:

@@ -37,6 +37,7 @@ from gradserve_worker.sandbox.loading.files.sniffing import (
     start_of,
     zip_members,
 )
+from gradserve_worker.sandbox.loading.files.stored import tensors_in_result
 from gradserve_worker.sandbox.loading.files.unaligned import realigned
 from gradserve_worker.sandbox.loading.files.wrapped import is_wrapped, unwrap
 
@@ -51,6 +52,8 @@ def read_tensors(job: Job[Any], file: File | Tensors, *, what: str, code: str) -
         except ValueError as error:
             hint = "Write each tensor as nested arrays of numbers, with rows of equal length."
             raise JobFailure(code, f"{_subject(file, what)} cannot be read: {error}.", hint, file=what) from None
+    if isinstance(file, Tensors) and file.job is not None:
+        return tensors_in_result(job, file, what)
     with opened(job, file, what=what, code=code) as stream:
         return parse(stream, job.host.scratch)
 
