@@ -11,7 +11,7 @@ from gradserve_common.protocol.files import Strict, Tensors
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
 from gradserve_common.protocol.roles import Role
 
-LossName = Literal["cross_entropy", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+LossName = Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
 Loss = Annotated[
     Annotated[LossName, Tag("<name>")] | Annotated[Function, Tag("<function>")],
     Discriminator(lambda value: "<function>" if isinstance(value, dict | Function) else "<name>"),
@@ -31,7 +31,8 @@ FEW_PATTERNS = AtMost(100_000, "Let a wildcard stand for several, as in 'blocks.
 FEW_PRODUCTS = AtMost(1_000_000)
 DRAWN_SEEDS = 2**53  # every reader of JSON keeps these exact
 LOSS_ARGS = {
-    "cross_entropy": {"ignore_index", "weight", "label_smoothing"},
+    "cross_entropy": {"ignore_index", "weight", "label_smoothing", "class_axis"},
+    "causal_lm": {"ignore_index", "weight", "label_smoothing"},
     "nll": {"ignore_index", "weight"},
     "bce_with_logits": {"weight", "pos_weight"},
 }
@@ -53,6 +54,9 @@ class LossArgs(Strict):
     weight: list[float] | None = Field(None, description="One for each class.")
     pos_weight: list[float] | None = Field(None, description="Of the positive samples, for each class.")
     label_smoothing: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="The uniform share.")
+    class_axis: Annotated[int, Field(ge=-64, lt=64)] | None = Field(
+        None, description="The output's axis of classes, such as -1. By default 1, as in torch."
+    )
 
 
 class Request(Strict):
@@ -213,7 +217,7 @@ class MatrixRequest(LossRequest):
         if self.matrix in ("ggn", "fisher") and (self.objective is not None or self.loss == "model"):
             raise ValueError(
                 f"matrix: {self.matrix} needs the model's output apart from its loss, which an objective or "
-                "loss='model' hides. Name a loss, or use matrix='hessian'"
+                "loss='model' hides. Name a loss, such as causal_lm for a language model, or use matrix='hessian'"
             )
         return self
 
