@@ -43,6 +43,10 @@ def vector():
     return {"vector": [torch.randn_like(parameter) for parameter in images()[0].parameters()]}
 
 
+def queries():
+    return {"queries": labelled(1, 3, 3), "refine": 5, "damping": 1.0}
+
+
 def damped(tol):
     return LOSS | {"matrix": "ggn", "damping": 1.0, "tol": tol}
 
@@ -60,6 +64,10 @@ JOBS = {
     "density": (images, lambda _: LOSS | {"steps": 30, "probes": 1}, lambda result: result.nodes.max()),
     "solve": (images, lambda tol: damped(tol) | vector(), lambda result: result.solution),
     "influence": (images, lambda tol: damped(tol) | {"query": labelled(1, 3, 3)[0]}, lambda result: result.scores),
+    "factors": (images, lambda _: LOSS, lambda result: torch.tensor(result.mean_eigenvalue)),
+    "index": (images, lambda _: LOSS, lambda result: torch.tensor(result.damping)),
+    "self_influence": (images, lambda _: LOSS | {"damping": 1.0}, lambda result: result.scores),
+    "attribution": (images, lambda _: LOSS | queries(), lambda result: result.scores),
     "deq": (lambda: (Cell(4, 4), labelled(4)), lambda tol: LOSS | {"tol": tol}, lambda result: result.grad),
     "invertible": (couplings, lambda tol: LOSS | {"tol": tol}, lambda result: result.grad),
     "interp1d": (curve, lambda _: {}, lambda result: (result.output, result.input_grad)),

@@ -327,6 +327,16 @@ def assert_right(job, model, attempts=1):
     assert result.record.attempts == attempts
 
 
+@pytest.mark.parametrize(("width", "fetches"), [(4, 1), (1000, 2)], ids=["cached", "larger than the cache"])
+def test_a_result_is_an_input_through_the_cache(sdk, relay, width, fetches):
+    model, x = nn.Linear(1000, width, bias=False), torch.randn(2, 1000)
+    gradient = sdk.grad(model, x, loss="sum")
+    for _ in range(2):
+        product = sdk.jvp(model, x, vector=gradient).jvp
+        torch.testing.assert_close(product, (x @ x.sum(0))[:, None].expand(2, width), rtol=1e-4, atol=1e-3)
+    assert sum(line.startswith("GET") and gradient.id in line for line in relay.requests) == fetches
+
+
 def test_a_model_larger_than_the_cache_is_fetched_concurrently_and_once(machines, sdk, relay):
     model = nn.Sequential(nn.Linear(4, 512), *(nn.Linear(512, 512) for _ in range(20)))
     relay.delay = 0.1

@@ -1,6 +1,7 @@
 """Lightning and Hugging Face models, as they are in the middle of someone's work."""
 
 import lightning
+import peft
 import pytest
 import torch
 import torchmetrics
@@ -11,13 +12,16 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradserve
+import gradserve_curvature
 from gradserve_common.wire.modules import pack
+from tests.curvature.sample_oracle import rows
 from tests.modules.oracle import check, gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 IDS = torch.arange(12).view(2, 6) % 7 + 1
-TOKENS = {"input_ids": IDS, "attention_mask": (torch.arange(6) < torch.tensor([[6], [4]])).long(), "labels": IDS}
+UNLABELLED = {"input_ids": IDS, "attention_mask": (torch.arange(6) < torch.tensor([[6], [4]])).long()}
+TOKENS = {**UNLABELLED, "labels": IDS}
 
 
 def test_a_lightning_module_sends_itself_in_the_middle_of_fit(client, tmp_path):
@@ -95,6 +99,62 @@ def test_packing_copies_no_weight():
     held = pack(model, {}).tensors
     assert all(held[name] is parameter for name, parameter in model.named_parameters())
     assert "lm_head.weight" not in held
+
+
+def llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+
+
+def own_loss(model):
+    """Hugging Face's, on the tokens that are not padding."""
+    return model(**TOKENS | {"labels": IDS.masked_fill(TOKENS["attention_mask"] == 0, -100)}).loss
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)).eval()
+
+
+def with_prompt(model):
+    return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+
+
+def test_lora_goes_as_it_is(client):
+    model = with_lora(gpt2())
+    result = client.grad(model, UNLABELLED, loss="causal_lm")
+    assert result.loss == pytest.approx(own_loss(model).item())
+    assert all("lora_" in name for name in result.grad)
+    torch.testing.assert_close(result.grad, gradient(model, own_loss(model)))
+
+
+@pytest.mark.parametrize("build", [gpt2, llama])
+def test_each_texts_gradient_is_exact(build):
+    model = build().double().eval()
+    texts = [ids[mask == 1][None] for ids, mask in zip(IDS, TOKENS["attention_mask"], strict=True)]
+    gradients = rows([F.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]) for ids in texts], model)
+    result = gradserve_curvature.attribution(
+        gradserve_curvature.DataLoss(model, UNLABELLED, "causal_lm"), UNLABELLED, method="dot"
+    )
+    # Llama's norms compute in float32.
+    torch.testing.assert_close(result.scores, gradients @ gradients.T, rtol=1e-9 if build is gpt2 else 1e-5, atol=0)
+
+
+def test_the_tokens_behind_a_text_are_drawn(client):
+    class Letters:
+        def decode(self, tokens):
+            return " ".join(f"<{'abcdefgh'[token]}>" for token in tokens)
+
+    result = client.attribution(with_lora(gpt2()), UNLABELLED, queries=UNLABELLED, loss="causal_lm", per="token")
+    assert result.labels.tolist() == [[-100, 2, 3, 4, 5, 6], [-100, 1, 2, 3, -100, -100]]
+    assert torch.equal(result.scores != 0, (result.labels >= 0).expand(2, 2, 6))
+    assert "&lt;g&gt;" in result.plot(tokenizer=Letters())._repr_svg_()
+
+
+@pytest.mark.parametrize("adapted", [with_lora, with_prompt])
+def test_causal_lm_is_the_models_own_loss(adapted):
+    model = adapted(llama())
+    result = gradserve_curvature.gradient(gradserve_curvature.DataLoss(model, UNLABELLED, "causal_lm"))
+    torch.testing.assert_close(result.params, gradient(model, own_loss(model)))
 
 
 class OwnConfig(transformers.LlamaConfig):

@@ -1,4 +1,4 @@
-"""Runs `grad` and `hvp` jobs on a small model that the test also holds."""
+"""Runs jobs on a small model that the test also holds."""
 
 import importlib
 

@@ -245,3 +245,12 @@ def test_a_result_with_no_digest_opens(parts, sdk):
     assert_right(job.result(), model, batch)
     flip(result_of(parts, job.id), at=8)
     assert parts.http.get(f"/v1/jobs/{job.id}/result?format=json").status_code == 404
+
+
+@pytest.mark.parametrize("harm", [flip, os.unlink])
+def test_a_damaged_result_is_no_jobs_input(parts, sdk, harm):
+    model, batch = problem(4)
+    gradient = sdk.grad(model, batch, loss="mse")
+    harm(result_of(parts, gradient.id))
+    with pytest.raises(gradserve.InvalidData, match=f"job {gradient.id}, given as vector, is gone .* or damaged"):
+        sdk.hvp(model, batch, loss="mse", vector=gradient)

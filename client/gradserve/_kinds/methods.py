@@ -16,26 +16,106 @@ from gradserve._kinds.forwarding import (
     runs_its_kind,
 )
 from gradserve._results import (
+    AttributionResult,
     CheckResult,
     DensityResult,
     DeqResult,
     DiagonalResult,
     EigenResult,
+    FactorsResult,
     ForwardResult,
     GradResult,
     HvpResult,
+    IndexResult,
     InfluenceResult,
     Interp1dResult,
     InvertibleResult,
     JacobianResult,
     JvpResult,
     ProbeResult,
+    SelfInfluenceResult,
     SolveResult,
     TraceResult,
 )
 
 
 class SyncKinds(Kinds):
+    @runs_its_kind
+    def attribution(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        queries: TensorsLike | ResultLike,
+        method: Literal["ekfac", "dot"] = "ekfac",
+        refine: int = 0,
+        damping: float | None = None,
+        measure: Literal["loss", "margin"] | FunctionLike = "loss",
+        top_k: int | None = None,
+        bottom_k: int | None = None,
+        per: Literal["sample", "token", "parameter"] = "sample",
+        factors: ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> AttributionResult:
+        """How much each training sample helps each query. `data` is the training set, or the result of an `index` job.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            queries: Batches, each of whose samples is one query.
+            method: `ekfac` approximates the GGN's inverse. `dot` gives the plain products of gradients.
+            refine: Steps of preconditioned CG on the true GGN. Each costs a product for each query.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue, or with
+                `refine` four times it.
+            measure: What is explained: the loss, the margin, or your own `measure(output, target)`.
+            top_k: Keep only each query's so many highest scores, highest first.
+            bottom_k: Keep only the lowest, lowest first.
+            per: Split each score by token or by parameter, on a last axis that adds up to it.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            AttributionResult: `scores`, `indices`, `labels`, `samples`, `damping`, `approximation`, `ranking_change`,
+                `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.attribution(model, data, loss="mse", queries=queries)
+            >>> result.scores
+        """
+
     @runs_its_kind
     def check(
         self,
@@ -368,6 +448,64 @@ class SyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def factors(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        max_samples: int | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> FactorsResult:
+        """Fits EKFAC, an approximation of the GGN with a block for each layer, for later jobs to use.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            max_samples: Fit on only so many, drawn from all over the data.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.factors(model, data, loss="mse")
+            >>> result.factors
+        """
+
+    @runs_its_kind
     def forward(
         self,
         /,
@@ -552,6 +690,68 @@ class SyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def index(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        dimensions: int = 4096,
+        factors: ResultLike | None = None,
+        damping: float | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> IndexResult:
+        """Stores each sample's whitened, projected gradient. In place of `data`, it answers `attribution` with no pass.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            dimensions: How many numbers a sample keeps. A score's noise falls as their square root.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            IndexResult: `index`, `samples`, `damping`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.index(model, data, loss="mse", dimensions=64)
+            >>> result.index
+        """
+
+    @runs_its_kind
     def influence(
         self,
         /,
@@ -560,7 +760,7 @@ class SyncKinds(Kinds):
         *,
         query: TensorsLike | ResultLike,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "ggn",
-        damping: float = 0.0,
+        damping: float | None = None,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
@@ -590,7 +790,7 @@ class SyncKinds(Kinds):
             data: The batches.
             query: The one batch whose loss the samples influence.
             matrix: Which curvature matrix of the loss.
-            damping: Adds so much of the identity to the matrix.
+            damping: Adds so much of the identity to the matrix. By default four times its mean eigenvalue.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -612,7 +812,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InfluenceResult: `scores`, `residual`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `parameters`,
+                `reports`.
 
         Examples:
             >>> result = client.influence(model, data, loss="mse", query=query, damping=0.1)
@@ -884,6 +1085,66 @@ class SyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def self_influence(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        factors: ResultLike | None = None,
+        damping: float | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> SelfInfluenceResult:
+        """Scores each sample against itself, by EKFAC. Wrong labels and outliers score high.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            SelfInfluenceResult: `scores`, `damping`, `approximation`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.self_influence(model, data, loss="mse")
+            >>> result.scores
+        """
+
+    @runs_its_kind
     def solve(
         self,
         /,
@@ -1014,6 +1275,82 @@ class SyncKinds(Kinds):
 
 
 class AsyncKinds(Kinds):
+    @runs_its_kind
+    def attribution(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        queries: TensorsLike | ResultLike,
+        method: Literal["ekfac", "dot"] = "ekfac",
+        refine: int = 0,
+        damping: float | None = None,
+        measure: Literal["loss", "margin"] | FunctionLike = "loss",
+        top_k: int | None = None,
+        bottom_k: int | None = None,
+        per: Literal["sample", "token", "parameter"] = "sample",
+        factors: ResultLike | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, AttributionResult]:
+        """How much each training sample helps each query. `data` is the training set, or the result of an `index` job.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            queries: Batches, each of whose samples is one query.
+            method: `ekfac` approximates the GGN's inverse. `dot` gives the plain products of gradients.
+            refine: Steps of preconditioned CG on the true GGN. Each costs a product for each query.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue, or with
+                `refine` four times it.
+            measure: What is explained: the loss, the margin, or your own `measure(output, target)`.
+            top_k: Keep only each query's so many highest scores, highest first.
+            bottom_k: Keep only the lowest, lowest first.
+            per: Split each score by token or by parameter, on a last axis that adds up to it.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            AttributionResult: `scores`, `indices`, `labels`, `samples`, `damping`, `approximation`, `ranking_change`,
+                `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.attribution(model, data, loss="mse", queries=queries)
+            >>> result.scores
+        """
+
     @runs_its_kind
     def check(
         self,
@@ -1346,6 +1683,64 @@ class AsyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def factors(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        max_samples: int | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, FactorsResult]:
+        """Fits EKFAC, an approximation of the GGN with a block for each layer, for later jobs to use.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            max_samples: Fit on only so many, drawn from all over the data.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.factors(model, data, loss="mse")
+            >>> result.factors
+        """
+
+    @runs_its_kind
     def forward(
         self,
         /,
@@ -1530,6 +1925,68 @@ class AsyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def index(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        dimensions: int = 4096,
+        factors: ResultLike | None = None,
+        damping: float | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, IndexResult]:
+        """Stores each sample's whitened, projected gradient. In place of `data`, it answers `attribution` with no pass.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            dimensions: How many numbers a sample keeps. A score's noise falls as their square root.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            IndexResult: `index`, `samples`, `damping`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.index(model, data, loss="mse", dimensions=64)
+            >>> result.index
+        """
+
+    @runs_its_kind
     def influence(
         self,
         /,
@@ -1538,7 +1995,7 @@ class AsyncKinds(Kinds):
         *,
         query: TensorsLike | ResultLike,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "ggn",
-        damping: float = 0.0,
+        damping: float | None = None,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
@@ -1568,7 +2025,7 @@ class AsyncKinds(Kinds):
             data: The batches.
             query: The one batch whose loss the samples influence.
             matrix: Which curvature matrix of the loss.
-            damping: Adds so much of the identity to the matrix.
+            damping: Adds so much of the identity to the matrix. By default four times its mean eigenvalue.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -1590,7 +2047,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InfluenceResult: `scores`, `residual`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `parameters`,
+                `reports`.
 
         Examples:
             >>> result = await client.influence(model, data, loss="mse", query=query, damping=0.1)
@@ -1859,6 +2317,66 @@ class AsyncKinds(Kinds):
         Examples:
             >>> result = await client.probe(model, data, loss="mse", taps=["0"])
             >>> result.taps
+        """
+
+    @runs_its_kind
+    def self_influence(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        factors: ResultLike | None = None,
+        damping: float | None = None,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, SelfInfluenceResult]:
+        """Scores each sample against itself, by EKFAC. Wrong labels and outliers score high.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
+            reduction: How the batches of your own loss combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            SelfInfluenceResult: `scores`, `damping`, `approximation`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.self_influence(model, data, loss="mse")
+            >>> result.scores
         """
 
     @runs_its_kind

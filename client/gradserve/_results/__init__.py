@@ -11,6 +11,44 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class ModelResult(Result):
+    """Of a kind that passes over the data."""
+
+    parameters: list[str]
+    reports: dict[str, Any]
+
+
+class AttributionResult(ModelResult):
+    """What a `attribution` job returns.
+
+    Attributes:
+        scores: (queries, samples), or (queries, k), with a last axis for `per`. A positive score helps: the sample
+            lowers the loss or the function, or raises the margin.
+        indices: With `top_k` or `bottom_k`: which samples those are.
+        labels: With `per='token'`: each token's label, or -100. Shaped as one query's `scores`, or with `indices`
+            as all of them.
+        samples: How many were scored.
+        damping: As given or chosen, or none with `dot`.
+        approximation: How the scores depart from the exact ones, or none with `dot`.
+        ranking_change: With `refine`: 1 − the rank correlation of the scores before and after the last step, for
+            the worst query.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.attribution(model, data, loss="mse", queries=queries)
+        >>> result.scores
+    """
+
+    scores: Tensor
+    indices: Tensor
+    labels: Tensor
+    samples: int
+    damping: float | None
+    approximation: str | None
+    ranking_change: float | None
+
+
 class CheckResult(Result):
     """What a `check` job returns.
 
@@ -25,13 +63,6 @@ class CheckResult(Result):
 
     ok: bool
     findings: list[dict[str, Any]]
-
-
-class ModelResult(Result):
-    """Of a kind that passes over the data."""
-
-    parameters: list[str]
-    reports: dict[str, Any]
 
 
 class LossResult(ModelResult):
@@ -171,6 +202,28 @@ class EigenResult(MatrixResult):
     eigenvectors: dict[str, Tensor]
 
 
+class FactorsResult(ModelResult):
+    """What a `factors` job returns.
+
+    Attributes:
+        factors: What `gradserve_curvature.Factors.from_state_dict` takes.
+        samples: How many they were fitted on.
+        loss: Over those samples.
+        mean_eigenvalue: Of the curvature. A damping is large or small beside this.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.factors(model, data, loss="mse")
+        >>> result.factors
+    """
+
+    factors: Any
+    samples: int
+    loss: float
+    mean_eigenvalue: float
+
+
 class ForwardResult(ModelResult):
     """What a `forward` job returns.
 
@@ -215,11 +268,32 @@ class HvpResult(DerivativeResult):
     vectors: int
 
 
+class IndexResult(ModelResult):
+    """What a `index` job returns.
+
+    Attributes:
+        index: What `gradserve_curvature.Index.from_state_dict` takes.
+        samples: How many it holds.
+        damping: As given or chosen. It holds for every query.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.index(model, data, loss="mse", dimensions=64)
+        >>> result.index
+    """
+
+    index: Any
+    samples: int
+    damping: float
+
+
 class InfluenceResult(MatrixResult):
     """What a `influence` job returns.
 
     Attributes:
         scores: One for each sample, in order.
+        damping: As given or chosen.
         residual: Of the solve, relative to its right-hand side.
         products: How many were taken.
         loss: Over all the batches.
@@ -233,6 +307,7 @@ class InfluenceResult(MatrixResult):
     """
 
     scores: Tensor
+    damping: float
     residual: float
 
 
@@ -341,6 +416,26 @@ class ProbeResult(GradResult):
     unreached: list[str]
 
 
+class SelfInfluenceResult(ModelResult):
+    """What a `self_influence` job returns.
+
+    Attributes:
+        scores: One for each sample, in order. None is negative.
+        damping: As given or chosen.
+        approximation: How the scores depart from the exact ones.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.self_influence(model, data, loss="mse")
+        >>> result.scores
+    """
+
+    scores: Tensor
+    damping: float
+    approximation: str
+
+
 class SolveResult(MatrixResult):
     """What a `solve` job returns.
 
@@ -386,20 +481,24 @@ class TraceResult(MatrixResult):
 
 
 RESULT_TYPES: dict[str, type[Result]] = {
+    "attribution": AttributionResult,
     "check": CheckResult,
     "density": DensityResult,
     "deq": DeqResult,
     "diagonal": DiagonalResult,
     "eigen": EigenResult,
+    "factors": FactorsResult,
     "forward": ForwardResult,
     "grad": GradResult,
     "hvp": HvpResult,
+    "index": IndexResult,
     "influence": InfluenceResult,
     "interp1d": Interp1dResult,
     "invertible": InvertibleResult,
     "jacobian": JacobianResult,
     "jvp": JvpResult,
     "probe": ProbeResult,
+    "self_influence": SelfInfluenceResult,
     "solve": SolveResult,
     "trace": TraceResult,
 }

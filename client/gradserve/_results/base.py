@@ -4,7 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from gradserve._results import summary
-from gradserve._results.plot import Plot
+from gradserve._results.plot import Plot, Tokenizer, with_words
 from gradserve.errors import RequestError
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, read_plot
 from gradserve_common.protocol.records import JobRecord
@@ -79,11 +79,12 @@ class Result:
         """For IPython in a terminal. Inside a list or a dict it keeps to one line."""
         printer.text(str(self) if len(getattr(printer, "stack", ())) == 1 else repr(self))
 
-    def plot(self, path: str | PathLike[str] | None = None) -> Plot:
+    def plot(self, path: str | PathLike[str] | None = None, *, tokenizer: Tokenizer | None = None) -> Plot:
         """The job's plot, which shows itself in a notebook.
 
         Args:
             path: Where to save it too, as SVG, PNG or PDF.
+            tokenizer: To show the tokens of `per="token"` as text. Without it they are numbers.
 
         Examples:
             >>> result.plot("flow.svg")
@@ -91,7 +92,7 @@ class Result:
         if (data := read_plot(self._plot)) is None:
             why = "It is from a newer gradserve: upgrade." if self.record.has_plot else WHICH_HAVE_PLOTS
             raise RequestError(f"This {self.record.kind} result has no plot. {why}", code="not_found")
-        plot = Plot(data)
+        plot = Plot(data if tokenizer is None else with_words(data, tokenizer))
         if path is not None:
             plot.save(path)
         return plot

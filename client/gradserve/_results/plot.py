@@ -3,10 +3,17 @@
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
+from typing import Protocol
 
 from gradserve.errors import RequestError
 from gradserve_common.plots.drawing import FORMATS, draw
 from gradserve_common.protocol.plots import PlotData, label
+
+
+class Tokenizer(Protocol):
+    """As Hugging Face's are, and tiktoken's."""
+
+    def decode(self, tokens: list[int], /) -> str: ...
 
 
 class Plot:
@@ -39,6 +46,22 @@ class Plot:
 
     def _repr_svg_(self) -> str:
         return draw(self._data, "svg").decode()
+
+
+def with_words(plot: PlotData, tokenizer: Tokenizer) -> PlotData:
+    plot = plot.model_copy(deep=True)
+    for text in (text for panel in plot.panels for text in panel.texts or ()):
+        text.words = _words(text.tokens, tokenizer)
+    return plot
+
+
+def _words(tokens: list[int], tokenizer: Tokenizer) -> list[str]:
+    """Each is what it adds to the token before it, since alone it may lose its space."""
+    words = []
+    for at, token in enumerate(tokens):
+        before, both = tokenizer.decode(tokens[max(0, at - 1) : at]), tokenizer.decode(tokens[max(0, at - 1) : at + 1])
+        words.append(both[len(before) :] if both.startswith(before) else tokenizer.decode([token]))
+    return words
 
 
 def format_of(path: Path) -> str:

@@ -43,7 +43,7 @@ class Meter:
         totals, unit = [record.progress.total or 0 for record in records], records[0].progress.unit
         self._bar.total = sum(totals) if all(totals) else None
         self._bar.bar_format = COUNTED if self._bar.total else UNCOUNTED
-        self._bar.unit = unit if unit.isalpha() else ""  # a job's code can write it
+        self._bar.unit = unit if unit.replace(" ", "").isalpha() else ""  # a job's code can write it
         self._bar.set_description_str(f"{records[0].kind} {status}", refresh=False)
         self.reach(sum(record.progress.done for record in records))
 

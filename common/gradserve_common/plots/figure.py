@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from gradserve_common.plots import texts
 from gradserve_common.plots.scales import bounded, set_y_scale
 from gradserve_common.protocol.plots import Panel, PlotData, Series, label
 
@@ -19,12 +20,24 @@ ZERO_COLOUR = "#d55e00"
 
 
 def figure_of(plot: PlotData) -> Figure:
-    ticks = [_named_ticks(panel.names or []) for panel in plot.panels]
-    slanted = sum(max(map(len, names.values())) * CHARACTER_INCHES for names in ticks if _is_crowded(names))
-    figure = Figure(figsize=(WIDTH, HEIGHT * len(plot.panels) + slanted), layout="constrained")
-    for at, (panel, names) in enumerate(zip(plot.panels, ticks, strict=True)):
-        _draw_panel(figure.add_subplot(len(plot.panels), 1, at + 1), panel, names)
+    heights = [_inches_of(panel) for panel in plot.panels]
+    figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
+    ratios = [height if panel.texts else HEIGHT for panel, height in zip(plot.panels, heights, strict=True)]
+    for axes, panel in zip(
+        figure.subplots(len(ratios), squeeze=False, height_ratios=ratios)[:, 0], plot.panels, strict=True
+    ):
+        if panel.texts:
+            texts.draw_texts(axes, panel)
+        else:
+            _draw_panel(axes, panel, _named_ticks(panel.names or []))
     return figure
+
+
+def _inches_of(panel: Panel) -> float:
+    if panel.texts:
+        return texts.inches_of(panel)
+    names = _named_ticks(panel.names or [])
+    return HEIGHT + (max(map(len, names.values())) * CHARACTER_INCHES if _is_crowded(names) else 0)
 
 
 def _draw_panel(axes: Axes, panel: Panel, names: dict[int, str]) -> None:

@@ -7,14 +7,18 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.environment import NAME_PATTERN, is_sandboxes_own
-from gradserve_common.protocol.files import Strict, Tensors
+from gradserve_common.protocol.files import Stored, Strict, Tensors
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
 from gradserve_common.protocol.roles import Role
 
+
+def name_or_function(value: object) -> str:
+    return "<function>" if isinstance(value, dict | Function) else "<name>"
+
+
 LossName = Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
 Loss = Annotated[
-    Annotated[LossName, Tag("<name>")] | Annotated[Function, Tag("<function>")],
-    Discriminator(lambda value: "<function>" if isinstance(value, dict | Function) else "<name>"),
+    Annotated[LossName, Tag("<name>")] | Annotated[Function, Tag("<function>")], Discriminator(name_or_function)
 ]
 Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
@@ -90,6 +94,12 @@ class Request(Strict):
         return {}
 
     @property
+    def result_as_data(self) -> Stored | None:
+        """The whole result that stands in place of the batches, if one does."""
+        first, *others = self.data
+        return Stored(job=first.job) if first.job is not None and first.key is None and not others else None
+
+    @property
     def noise_seed(self) -> int:
         """Of what the passes over the data draw. Weights with no checkpoint come from `seed`."""
         return self.seed
@@ -163,11 +173,15 @@ class LossRequest(ModelRequest):
     )
     output_key: str | None = Field(None, description="The part of a structured output that the loss reads.")
 
+    def functions(self) -> Iterator[tuple[str, Function]]:
+        """The user's own, each with its field."""
+        for field, function in (("loss", self.loss), ("objective", self.objective)):
+            if isinstance(function, Function):
+                yield field, function
+
     def code(self) -> Iterator[str]:
         yield from super().code()
-        for function in (self.loss, self.objective):
-            if isinstance(function, Function) and function.source is not None:
-                yield str(function.source.blob)
+        yield from (str(function.source.blob) for _, function in self.functions() if function.source is not None)
 
     @model_validator(mode="after")
     def _loss_fields_apply(self) -> Self:
@@ -186,8 +200,8 @@ class LossRequest(ModelRequest):
             raise ValueError(f"reduction applies to your own losses and to 'model', not to {name}")
         if self.output_key is not None and (self.objective is not None or name == "model"):
             raise ValueError("output_key applies only to a loss that reads the model's output")
-        for field, function in (("loss", self.loss), ("objective", self.objective)):
-            if isinstance(function, Function) and function.source is None and not isinstance(self.model, ModuleModel):
+        for field, function in self.functions():
+            if function.source is None and not isinstance(self.model, ModuleModel):
                 raise ValueError(f"{field}.source is required")
         return self
 

@@ -14,9 +14,11 @@ T = TypeVar("T")
 
 PLOT_KEY = "gradserve.plot"
 MAX_PANELS, MAX_SERIES, MAX_POINTS, MAX_LABEL_CHARACTERS = 4, 8, 1024, 80
+MAX_TEXTS, MAX_TOKENS, MAX_TOKEN_CHARACTERS = 8, 64, 24
 MAX_PLOT_CHARACTERS = 2**21
 WHICH_HAVE_PLOTS = (
-    "Gradients, spectra, traces and solves have one, as does a model with a DEQ inside; a record's `has_plot` tells."
+    "Gradients, spectra, traces, solves and scores have one, as does a model with a DEQ inside; "
+    "a record's `has_plot` tells."
 )
 
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)]
@@ -37,6 +39,20 @@ class Level(BaseModel):
     y: FiniteFloat
 
 
+class Text(BaseModel):
+    """A sample's tokens, each with its score."""
+
+    tokens: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=MAX_TOKENS)
+    scores: list[FiniteFloat]
+    words: list[Label] | None = Field(default=None, description="To show in place of the tokens' numbers.")
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if any(along is not None and len(along) != len(self.tokens) for along in (self.scores, self.words)):
+            raise ValueError("tokens, scores and words differ in length")
+        return self
+
+
 class Panel(BaseModel):
     title: Label
     x_label: Label
@@ -46,6 +62,7 @@ class Panel(BaseModel):
     names: list[Label] | None = Field(default=None, max_length=MAX_POINTS, description="Of x = 1, 2, 3, …")
     series: list[Series] = Field(min_length=1, max_length=MAX_SERIES)
     level: Level | None = None
+    texts: list[Text] | None = Field(default=None, max_length=MAX_TEXTS, description="Shown in place of the series.")
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import subprocess
+import sys
 from datetime import UTC, datetime
 from typing import get_type_hints
 
@@ -39,3 +41,7 @@ def test_a_misspelt_method_or_missing_argument_fails_as_in_python():
 def test_a_result_is_pickled_under_the_name_that_it_was_released_with():
     result = gradserve.GradResult(JobRecord(id="j1", kind="grad", created_at=datetime.now(UTC)), {})
     assert b"cgradserve._results\nGradResult\n" in pickle.dumps(result, protocol=2)
+
+
+def test_the_errors_module_is_an_attribute_of_the_package():
+    subprocess.run([sys.executable, "-c", "import gradserve; gradserve.errors.JobError"], check=True)

@@ -24,6 +24,7 @@ OTHER_FIELDS = [
     ("hvp", {"wrt": "both", "vector": {"inline": [[1.0] * 6, [0.5] * 6]}}),
     ("jvp", {"vector": {"inline": [[1.0] * 6, [0.5] * 6]}}),
     ("eigen", {"eigenvectors": False}),
+    ("attribution", {"top_k": 1, "refine": 1}),
 ]
 
 
@@ -37,11 +38,12 @@ def test_each_definition_has_a_runner_and_describes_every_field():
 
 @pytest.mark.parametrize(("name", "fields"), [*((name, {}) for name in KINDS), *OTHER_FIELDS])
 def test_a_runner_returns_what_its_kind_says(client, http, name, fields):
-    schema = http.get("/openapi.json").json()["components"]["schemas"][f"{name.capitalize()}Request"]
+    title = "".join(word.capitalize() for word in name.split("_"))
+    schema = http.get("/openapi.json").json()["components"]["schemas"][f"{title}Request"]
     record = http.post("/v1/jobs", json=schema["examples"][0] | fields, headers=WAIT).raise_for_status().json()
-    result, returns = client.job(record["id"]).result(), KINDS[name].returns
+    result, returns = client.job(record["id"]).result(download=True), KINDS[name].returns
     returns.model_validate(result.values | result.tensors)  # none is missing, undeclared or of another type
-    assert type(result).__name__ == f"{name.capitalize()}Result"
+    assert type(result).__name__ == f"{title}Result"
     for field in result.values.keys() | result.tensors.keys():
         marks = [mark.sdk_type for mark in returns.model_fields[field].metadata if isinstance(mark, InResultFile)]
         assert bool(marks) == (field in result.tensors), field

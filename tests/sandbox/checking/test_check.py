@@ -10,6 +10,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from gradserve_curvature._loss import large_logits
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.jobs import check as kind
 from tests.folder_host import FolderHost
@@ -181,3 +182,9 @@ def test_the_manual_lists_every_code():
     codes = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/check.md").read_text(), re.MULTILINE))
     assert codes == {*CODES, "not_repeatable", "unchecked"}
     assert all(f'"{code}"' in sources for code in codes)
+
+
+def test_a_loss_in_chunks_is_no_finding_and_hides_none(host, monkeypatch):
+    monkeypatch.setattr(large_logits, "LARGE", 0)
+    assert not host.check(loss="cross_entropy")
+    assert [finding["code"] for finding in host.check("partial", loss="cross_entropy")] == ["gradient_cut"]

@@ -29,6 +29,16 @@ def test_by_parameters_and_input_over_ragged_batches(jobs):
     assert jobs.host.steps == [(done, 4, "batches") for done in (1, 2, 3, 4)]
 
 
+def test_two_inline_rows_of_tokens_are_two_texts(jobs):
+    jobs.spec = {"format": "layers", "layers": [{"type": "Embedding", "args": [5, 5]}]}
+    texts = [[0, 1, 2], [3, 4, 0]]
+    causal = jobs.run("grad", {"inline": texts}, loss="causal_lm").values
+    shifted = {"input": [text[:-1] for text in texts], "target": [text[1:] for text in texts]}
+    plain = jobs.run("grad", {"inline": shifted}, loss="cross_entropy", loss_args={"class_axis": -1}).values
+    assert (causal["loss"], causal["loss_weight"]) == (pytest.approx(plain["loss"]), 4)
+    assert jobs.run("grad", {"inline": [texts, texts]}, loss="causal_lm").values["loss"] == causal["loss"]
+
+
 def test_train_mode_returns_the_buffers_of_a_training_loop(jobs):
     model, batches = jobs.model.train(), split([4, 2], torch.randn(6, 4), torch.randn(6, 3))
     outcome = jobs.run("grad", *batches, loss="mse", mode="train")

@@ -16,11 +16,14 @@ class InfluenceRequest(IterativeRequest):
     kind: Literal["influence"]
     query: Batch = Field(description="The one batch whose loss the samples influence.")
     matrix: Matrix = Field("ggn", description="Which curvature matrix of the loss.")
-    damping: float = Field(0.0, description="Adds so much of the identity to the matrix.")
+    damping: float | None = Field(
+        None, description="Adds so much of the identity to the matrix. By default four times its mean eigenvalue."
+    )
 
 
 class InfluenceReturns(MatrixReturns):
     scores: Tensor = Field(description="One for each sample, in order.")
+    damping: float = Field(description="As given or chosen.")
     residual: float = Field(description="Of the solve, relative to its right-hand side.")
 
 

@@ -142,7 +142,7 @@ class Trace(TorchFunctionMode):
         in_region = is_off and bool(self._turned_off.frames) and not torch.is_inference_mode_enabled()
         site = self._turned_off if in_region else self._here()
         key = self._line(site)
-        if "/gradserve_layers/" in key.path:
+        if "/gradserve_layers/" in key.path or "/gradserve_curvature/_loss/" in key.path:
             return result
         self.cuts.setdefault(key, Cut("no_grad" if is_off else name, site)).sources += map(in_graph, sources)
         if self._first is None and name in ("detach", "data"):
@@ -156,7 +156,7 @@ class Trace(TorchFunctionMode):
         if function is CheckpointFunction:  # the same derivative, with its layers in sight
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(sources)):
                 return args[0](*args[2:])
-        is_users = not function.__module__.startswith(("torch.", "gradserve_layers."))
+        is_users = not function.__module__.startswith(("torch.", "gradserve_layers.", "gradserve_curvature."))
         is_tried = is_users and torch.is_grad_enabled()
         if self._is_hidden:
             self.hidden.add(function)

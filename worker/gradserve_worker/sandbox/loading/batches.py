@@ -31,21 +31,30 @@ class Batches:
 
     job: Job[Request]
     inline_inputs_are_floats: bool = False
+    are_queries: bool = False
     _further: dict[int, int] = field(default_factory=dict)  # for a file of several batches, how many follow its first
 
     def __len__(self) -> int:
         """A file counts as one batch until it has been read."""
-        return len(self.job.request.data) + sum(self._further.values())
+        return len(self.files) + sum(self._further.values())
 
     def __iter__(self) -> Iterator[Tree]:
         done = 0
-        for index, file in enumerate(self.job.request.data):
-            batches = self._read_all(file, f"batch {done}")
+        for index, file in enumerate(self.files):
+            batches = self._read_all(file, f"batch {done} of the queries" if self.are_queries else f"batch {done}")
             done += len(batches)
             if len(batches) > 1:
                 self._further[index] = len(batches) - 1
             while batches:
                 yield batches.pop(0)
+
+    @property
+    def files(self) -> list[Tensors]:
+        return getattr(self.job.request, "queries", []) if self.are_queries else self.job.request.data
+
+    def queries(self) -> "Batches":
+        """The request's `queries`, if it has any, read as its data is."""
+        return Batches(self.job, self.inline_inputs_are_floats, are_queries=True)
 
     def read(self, file: Tensors, what: str) -> Tree:
         """The one batch in a file."""

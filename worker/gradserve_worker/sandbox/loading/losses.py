@@ -6,13 +6,14 @@ from typing import Literal, TypedDict, cast
 
 import torch
 
+from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.fields import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_common.protocol.models import Function
 from gradserve_curvature import DataLoss
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
-from gradserve_worker.sandbox.loading.model import load_model
+from gradserve_worker.sandbox.loading.model import LoadedModel, load_model
 
 
 class PassOptions(TypedDict):
@@ -30,12 +31,15 @@ def load_loss(
     job: Job[LossRequest],
     wrt: Literal["params", "input", "both"] | None = "params",
     default_loss: Callable[..., torch.Tensor] | None = None,
+    model: LoadedModel | None = None,
 ) -> DataLoss:
     """With `wrt=None` it is a function of the parameters, or of the input if the model has none to train.
 
-    `default_loss` is summed over the batches, if the request has neither a loss nor an objective.
+    `default_loss` is summed over the batches, if the request has neither a loss nor an objective. `model` is the
+    job's, if it has been loaded.
     """
-    request, model, batches = job.request, load_model(job), Batches(job)
+    request, model, batches = job.request, model or load_model(job), Batches(job)
+    is_curvature = isinstance(request, MatrixRequest | SamplesRequest)
     loss = model.function(request.loss) if isinstance(request.loss, Function) else request.loss
     objective = None if request.objective is None else model.function(request.objective)
     reduction = request.reduction
@@ -55,7 +59,7 @@ def load_loss(
         params=request.params,
         wrt=wrt,
         share_of=batches.first(request.share_of) if isinstance(request, WrtRequest) and request.share_of else None,
-        on_first_draw=partial(_warn_of_noise, request.seed) if isinstance(request, MatrixRequest) else None,
+        on_first_draw=partial(_warn_of_noise, request.seed) if is_curvature else None,
         **pass_options(job),
     )
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.files import Stored
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.files.stored import StoredResult, map_result
@@ -19,9 +18,3 @@ def read_result(job: Job[Any], stored: Stored, field: str, kinds: Collection[str
         hint = f"Name a job of kind {' or '.join(kinds)}."
         raise result.refusal(f"the field {field}", "which cannot stand there", hint)
     return result
-
-
-def result_as_data(request: Request) -> Stored | None:
-    """The whole result that stands in place of the batches, if one does."""
-    first, *others = request.data
-    return Stored(job=first.job) if first.job is not None and first.key is None and not others else None

@@ -57,7 +57,7 @@ def input_has_floats(loss: DataLoss, batch: Tree) -> bool:
 
 def _first_with_whole_numbers(batches: Batches) -> Tree:
     request = batches.job.request
-    for file in (*request.data, getattr(request, "query", None)):
+    for file in (*request.data, *batches.queries().files, getattr(request, "query", None)):
         if file is not None and file.inline is not None:
             with suppress(JobFailure):  # as above
                 batch = batches.first(file)

@@ -11,12 +11,11 @@ from gradserve_curvature import UnsplittableError, count_samples
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
-from gradserve_worker.sandbox.loading.results import result_as_data
 
 
 def refuse_spent_pieces(job: Job[Request], failed_pieces: int) -> None:
     """The last try may have cut every batch to single samples already."""
-    if result_as_data(job.request):
+    if job.request.result_as_data:
         raise _unsplittable("its data is a job's result, which has no batches to cut")
     largest = max(count_samples(batch) for batch in Batches(job))
     if largest <= failed_pieces:

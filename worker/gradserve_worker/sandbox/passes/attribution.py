@@ -1,0 +1,48 @@
+"""What the kinds that rest on EKFAC's factors share."""
+
+from collections.abc import Callable
+
+from gradserve_common.protocol.attribution import SamplesRequest, WithFactorsRequest
+from gradserve_curvature import DataLoss, Factors, Resources
+from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.results import read_result
+from gradserve_worker.sandbox.passes.over_data import Progress, over_data
+from gradserve_worker.sandbox.passes.shelf import ScratchShelf
+
+# Of the memory that the weights leave. The rest is for the batch in hand, and for one block's eigenvectors in float64.
+SHARE_FOR_FACTORS_AND_QUERIES, SHARE_AFTER_RUNNING_OUT = 0.4, 0.15
+
+
+def over_samples(
+    job: Job[SamplesRequest], loss: DataLoss, compute: Callable[[DataLoss, Resources], Outcome]
+) -> Outcome:
+    """`compute` gets the loss as this run is to read its batches, and what it may use."""
+
+    def with_resources(loss: DataLoss, after_batch: Progress) -> Outcome:
+        def progress(stage: str, done: int, total: int) -> None:
+            after_batch(done % total)  # each stage counts from 0 again
+            job.host.progress(done, total, stage)
+
+        loss = loss.replace(loss_params=False)
+        outcome = compute(loss, Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress))
+        outcome.values["parameters"] = list(loss.parameters)
+        return outcome
+
+    outcome, reports = over_data(job, loss, with_resources)
+    outcome.values["reports"] = reports
+    return outcome
+
+
+def stored_factors(job: Job[WithFactorsRequest]) -> Factors | None:
+    if job.request.factors is None:
+        return None
+    result = read_result(job, job.request.factors, "factors", ["factors", "index"])
+    holder = result.tensors["index"] if result.kind == "index" else result.tensors
+    return Factors.from_state_dict(holder["factors"])
+
+
+def _budget(job: Job[SamplesRequest], loss: DataLoss) -> int | None:
+    if job.memory_bytes is None:
+        return None
+    left = max(0, job.memory_bytes - sum(weight.nbytes for weight in loss.model.parameters()))
+    return int(left * (SHARE_FOR_FACTORS_AND_QUERIES if job.keep_graphs else SHARE_AFTER_RUNNING_OUT))
