@@ -8,7 +8,21 @@ import sys
 
 from gradserve_worker.supervisor.machine.environment import ALLOCATOR
 
-SUITES = ("service", "large", "load", "team", "curvature", "rules", "deq", "reversible", "interp", "everyday", "busy")
+SUITES = (
+    "service",
+    "large",
+    "load",
+    "team",
+    "curvature",
+    "rules",
+    "deq",
+    "reversible",
+    "interp",
+    "everyday",
+    "busy",
+    "attribution",
+    "attribution_quality",
+)
 
 
 def main() -> None:

@@ -101,7 +101,7 @@ class Covariances:
 
 def _without_padding(outer: Outer) -> Tensor:
     """A position with no cotangent adds nothing to a gradient, so its input must not shape the basis."""
-    is_live = torch.linalg.vector_norm(outer.left, 1, dim=-1, keepdim=True) > 0
+    is_live = outer.left.abs().sum(-1, keepdim=True) > 0
     return outer.right if is_live.all() else outer.right * is_live
 
 
