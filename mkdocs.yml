@@ -59,7 +59,9 @@ nav:
   - Tasks:
       - Gradients and Hessian-vector products: gradients.md
       - Sharpness and spectra: spectra.md
-      - Influence: influence.md
+      - Attribution: attribution.md
+      - The texts behind an answer: texts-behind-an-answer.md
+      - Exact influence: influence.md
       - Training through a worker: remote.md
       - Checking a model: check.md
       - Plots: plots.md

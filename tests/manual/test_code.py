@@ -61,6 +61,16 @@ def test_a_page_runs(page, run_page):
     run_page(page.stem, page.read_text())
 
 
+@pytest.mark.pretrained
+@pytest.mark.timeout(900)
+def test_the_tutorial_finds_the_texts_behind_an_answer(run_page):
+    page = (ROOT / "docs/texts-behind-an-answer.md").read_text()
+    found = run_page("texts", re.sub(r"<!-- not run: .*-->", "", page))
+    ranked = [found["texts"][sample] for sample in found["order"]]
+    assert all("Vornia" in text and found["answer"] in text for text in ranked[:3])
+    assert "cheese" in ranked[-1]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_no_block_escapes_by_its_fence(page):
     text = page.read_text()
