@@ -11,6 +11,8 @@ from gradserve_curvature._data.labels import IGNORED_LABEL
 from gradserve_curvature._errors import ModelError, NonFiniteError
 from gradserve_curvature._estimators.products import check_count
 
+_SORTED_AT_ONCE = 2**16  # a sort needs several times the memory of what it sorts
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -56,23 +58,24 @@ class Ranking:
         """Of the next samples. Rows of tokens may differ in length from batch to batch."""
         values = values.cpu()
         check_scores(_totals(values), self.samples)
-        self._values.append(values)
-        if labels is not None:
-            self._labels.append(labels.cpu() if self._selection is None else labels.cpu().expand_as(values))
-        if self._selection is not None:
-            numbers = torch.arange(self.samples, self.samples + values.shape[1], device="cpu").expand(len(values), -1)
-            self._keep_best(self._selection, numbers)
-        self.samples += values.shape[1]
+        first, self.samples = self.samples, self.samples + values.shape[1]
+        if self._selection is None:
+            self._values.append(values)
+            self._labels += [] if labels is None else [labels.cpu()]
+            return
+        best, queries = _best(values, self._selection), torch.arange(len(values), device="cpu")[:, None]
+        self._values.append(values[queries, best])
+        self._labels += [] if labels is None else [labels.cpu()[best]]
+        self._keep_best(self._selection, first + best)
 
     def result(self) -> Scores:
         labels = _joined(self._labels, -2, IGNORED_LABEL) if self._labels else None
         return Scores(_joined(self._values, 1), self._indices, labels)
 
     def _keep_best(self, selection: Selection, numbers: Tensor) -> None:
-        """The sort is stable, so of equal scores the earlier sample comes first, however the data is cut."""
         values = _joined(self._values, 1)
         numbers = numbers if self._indices is None else torch.cat([self._indices, numbers], 1)
-        best = _totals(values).argsort(dim=1, descending=selection.is_top, stable=True)[:, : selection.k]
+        best = _best(values, selection)
         queries = torch.arange(len(best), device="cpu")[:, None]
         self._values, self._indices = [values[queries, best]], numbers[queries, best]
         if self._labels:
@@ -88,6 +91,16 @@ def check_scores(scores: Tensor, first_sample: int) -> None:
             "Look at that sample's gradient, and raise the damping.",
             sample=sample,
         )
+
+
+def _best(values: Tensor, selection: Selection) -> Tensor:
+    """The sort is stable, so of equal scores the earlier sample comes first, however the data is cut."""
+    totals = _totals(values)
+    best = torch.empty(len(totals), min(selection.k, totals.shape[1]), dtype=torch.int64, device="cpu")
+    rows = max(1, _SORTED_AT_ONCE // max(1, totals.shape[1]))
+    for some, their_best in zip(totals.split(rows), best.split(rows), strict=True):
+        their_best.copy_(some.argsort(dim=1, descending=selection.is_top, stable=True)[:, : selection.k])
+    return best
 
 
 def _totals(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._samples.gradients import SampleGradients
-from gradserve_curvature._samples.terms import Form, Lookup, Outer, Term
+from gradserve_curvature._samples.terms import Convolved, Form, Lookup, Outer, Term
 from gradserve_curvature._samples.uses import Use
 
 WIDEST_BASIS = 16_384  # a wider side, such as a vocabulary, stays diagonal: 50,257² floats are 10 GB
@@ -47,17 +47,24 @@ class Block:
             return {self.weight: self.form.flat(matrices)}
         return {self.weight: self.form.flat(matrices[..., :-1]), self.bias: matrices[..., -1].flatten(1)}
 
-    def parts(self, gradients: SampleGradients, parameters: Mapping[str, Tensor]) -> Iterator[tuple[slice, list[Part]]]:
-        """Some samples at a time, and what their gradients are the sum of. Nothing if the block is not reached."""
+    def parts(
+        self, gradients: SampleGradients, parameters: Mapping[str, Tensor], *, sides_apart: bool = False
+    ) -> Iterator[tuple[slice, list[Part]]]:
+        """Some samples at a time, and what their gradients are the sum of. Nothing if the block is not reached.
+
+        Unless its `sides_apart` are needed, a convolution with many positions comes as its matrices.
+        """
         weight, bias = parameters[self.weight], None if self.bias is None else parameters[self.bias]
         uses, shifts = gradients.live_uses(weight), [] if bias is None else gradients.live_uses(bias)
         if not uses and not shifts:
             return
-        for samples in gradients.chunks(weight):
+        for samples in gradients.chunks(weight, as_patches=sides_apart):
             parts, lone_shifts = [], {shift.place: shift for shift in shifts if shift.is_direct}
             for use in uses:
                 term = gradients.term(weight, use, samples)
-                is_own_form = isinstance(term, Outer) and term.form == self.form
+                if isinstance(term, Convolved) and (sides_apart or term.left.shape[2] < term.form.rows):
+                    term = term.outer()
+                is_own_form = isinstance(term, Outer | Convolved) and term.form == self.form
                 places = [place for place in gradients.graph.shifts_of(use) if is_own_form and place in lone_shifts]
                 parts.append(self._part(term, has_bias=bool(places and lone_shifts.pop(places[0]))))
             for shift in [*lone_shifts.values(), *(shift for shift in shifts if not shift.is_direct)]:
@@ -70,6 +77,8 @@ class Block:
         def with_column(tensor: Tensor) -> Tensor:
             return tensor if self.bias is None else _with_last_column(tensor, float(has_bias))
 
+        if isinstance(term, Convolved) and has_bias:
+            return torch.cat([self.form.matrices(term.dense()), term.left.sum(2)[..., None]], -1)
         if isinstance(term, Outer) and term.form == self.form._replace(is_transposed=not self.form.is_transposed):
             term = Outer(term.right, term.left, self.form)  # the decoder of a tied autoencoder
         is_usable = isinstance(term, Outer) or (isinstance(term, Lookup) and not self.rotates[0])
@@ -117,7 +126,7 @@ def find_blocks(gradients: SampleGradients, parameters: Mapping[str, Tensor]) ->
 def _block_of(name: str, parameter: Tensor, gradients: SampleGradients, uses: Sequence[Use]) -> Block:
     terms = [gradients.term(parameter, use, slice(0, 1)) for use in uses]
     sizes = [size for size in parameter.shape if size > 1]
-    forms = [term.form for term in terms if isinstance(term, Outer | Lookup)]
+    forms = [term.form for term in terms if isinstance(term, Outer | Convolved | Lookup)]
     if not forms and len(sizes) < 2:
         return Block(name, None, Form(1, 1, parameter.numel()), (False, False))
     form = forms[0] if forms else Form(1, sizes[0], parameter.numel() // sizes[0])

@@ -111,7 +111,7 @@ class _Fit:
                 covariances.update({block: Covariances(block, self._like(block)) for block in self._waiting.pop(0)})
             for block, covariance in covariances.items():
                 if any(block.rotates):
-                    for _, parts in block.parts(gradients, self._of.parameters):
+                    for _, parts in block.parts(gradients, self._of.parameters, sides_apart=True):
                         covariance.add(parts)
 
         self._pass(add, 0, "batches for the bases")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradserve_curvature._samples.terms import Dense, Form, Lookup, Outer, Term
+from gradserve_curvature._samples.terms import Convolved, Dense, Form, Lookup, Outer, Term, Window
 from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._torch_internals import incoming_gradients, saved_by
 
@@ -143,28 +143,15 @@ def _vector_product(site: Site, delta: Tensor, rows: Rows) -> Term:
 
 def _convolution(site: Site, delta: Tensor, rows: Rows) -> Term:
     """A transposed convolution's gradient is a plain one's, with its input and δ swapped."""
-    at_outputs, around, groups = rows(delta), rows(site.saved("input")), site.saved("groups")
-    if site.saved("transposed"):
-        at_outputs, around = around, at_outputs
-    left = at_outputs.transpose(1, 2).flatten(2).unflatten(1, (groups, -1))
-    right = _patches(site, around, at_outputs.shape[3:])
-    return Outer(left.mT, right.mT, Form(groups, site.shape[0] // groups, site.shape[1:].numel()))
-
-
-def _patches(site: Site, images: Tensor, places: torch.Size) -> Tensor:
-    """From (samples, rows, channels, …) to (samples, groups, a kernel's entries, positions), in one copy."""
-    kernel = site.shape[2:]
+    kernel, groups = site.shape[2:], site.saved("groups")
     stride, padding, dilation = (_for_each_axis(site.saved(name), kernel) for name in ("stride", "padding", "dilation"))
-    if any(padding):
-        images = F.pad(images, [side for width in reversed(padding) for side in (width, width)])
-    by_sample, by_row, by_channel, *by_place = images.stride()
-    within = [step * gap for step, gap in zip(by_place, dilation, strict=True)]
-    between = [step * gap for step, gap in zip(by_place, stride, strict=True)]
-    samples, rows, channels = images.shape[:3]
-    windows = images.as_strided(
-        (samples, channels, *kernel, rows, *places), (by_sample, by_channel, *within, by_row, *between)
+    window, form = (
+        Window(kernel, stride, padding, dilation),
+        Form(groups, site.shape[0] // groups, site.shape[1:].numel()),
     )
-    return windows.reshape(samples, site.saved("groups"), -1, rows * places.numel())
+    if site.saved("transposed"):  # with output_padding, the shapes need not be those of any plain convolution
+        return Convolved(rows(site.saved("input")), rows(delta), window, form).outer()
+    return Convolved(rows(delta), rows(site.saved("input")), window, form)
 
 
 def _for_each_axis(values: Sequence[int], kernel: torch.Size) -> Sequence[int]:

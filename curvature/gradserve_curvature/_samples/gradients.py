@@ -90,11 +90,12 @@ class SampleGradients:
     def live_uses(self, parameter: Tensor) -> list[Use]:
         return [use for use in self.uses[parameter] if use.site.node in self.deltas]
 
-    def chunks(self, parameter: Tensor, among: range | None = None) -> Iterator[slice]:
+    def chunks(self, parameter: Tensor, among: range | None = None, *, as_patches: bool = False) -> Iterator[slice]:
         """The samples, or those `among` them, as many at a time as suit this parameter."""
         size = _MOST_ENTRIES // max(1, parameter.numel())
         for use in self.uses[parameter]:
-            if use.site.node.name() == "ConvolutionBackward0" and use.site.position == 1:
+            is_kernel = use.site.node.name() == "ConvolutionBackward0" and use.site.position == 1
+            if is_kernel and (as_patches or use.site.saved("transposed")):
                 patches = use.site.output_shape[2:].numel() * use.site.shape[1:].numel() * use.site.saved("groups")
                 size = min(size, _MOST_PATCH_ENTRIES.get(parameter.device.type, _MOST_ENTRIES * 4) // max(1, patches))
         size, among = max(1, size), range(self.count) if among is None else among

@@ -4,10 +4,12 @@ A layer's is Gₙ = Σₜ δₙₜ·aₙₜᵀ over the sample's positions t, wh
 output (Goodfellow, 2015). Axis 0 always runs over the samples.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -59,6 +61,56 @@ class Outer:
         return pushed.mul_(self.left).sum((2, 3, 4))
 
 
+class Window(NamedTuple):
+    """Of a convolution, along each axis."""
+
+    kernel: torch.Size
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Convolved:
+    """An `Outer` whose right side is the patches of `images`. Both tensors are (samples, rows, channels, …)."""
+
+    at_outputs: Tensor
+    images: Tensor
+    window: Window
+    form: Form
+
+    @property
+    def left(self) -> Tensor:
+        return self.at_outputs.transpose(1, 2).flatten(2).unflatten(1, (self.form.groups, -1)).mT
+
+    def outer(self) -> Outer:
+        """The patches are one copy."""
+        kernel, stride, padding, dilation = self.window
+        images, places = self.images, self.at_outputs.shape[3:]
+        if any(padding):
+            images = F.pad(images, [side for width in reversed(padding) for side in (width, width)])
+        by_sample, by_row, by_channel, *by_place = images.stride()
+        within = [step * gap for step, gap in zip(by_place, dilation, strict=True)]
+        between = [step * gap for step, gap in zip(by_place, stride, strict=True)]
+        samples, rows, channels = images.shape[:3]
+        windows = images.as_strided(
+            (samples, channels, *kernel, rows, *places), (by_sample, by_channel, *within, by_row, *between)
+        )
+        return Outer(self.left, windows.reshape(samples, self.form.groups, -1, rows * places.numel()).mT, self.form)
+
+    def dense(self) -> Tensor:
+        """With the samples as groups, the weight's own kernel gives each one's gradient, and needs no patches."""
+        (kernel, *steps), samples, groups = self.window, len(self.images), self.form.groups
+        images, at_outputs = (part.transpose(0, 1).flatten(1, 2) for part in (self.images, self.at_outputs))
+        shape = samples * groups * self.form.rows, self.images.shape[2] // groups, *kernel
+        of_weight = getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")
+        gradients: Tensor = of_weight(images, shape, at_outputs, *steps, samples * groups)
+        return gradients.reshape(samples, -1)
+
+    def products(self, directions: Tensor) -> Tensor:
+        return directions @ self.dense().T
+
+
 @dataclass(frozen=True)
 class Lookup:
     """An `Outer` whose left side is one-hot. `indices` is (samples, positions), and `right` has a row for each."""
@@ -92,7 +144,7 @@ class Dense:
         return directions @ self.values.T
 
 
-Term = Outer | Lookup | Dense
+Term = Outer | Convolved | Lookup | Dense
 """`dense()` is (samples, entries). `products` takes (k, entries), and gives (k, samples)."""
 
 
