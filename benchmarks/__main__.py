@@ -20,6 +20,7 @@ SUITES = (
     "interp",
     "everyday",
     "busy",
+    "large_jobs",
     "attribution",
     "attribution_quality",
 )

@@ -1,4 +1,4 @@
-"""Jobs from many clients, a tenth of them faulty, while the service's parts are killed, stopped and terminated.
+"""Jobs from many clients, a tenth faulty and a fifth on two devices, while parts are killed, stopped and terminated.
 
 The jobs go in rounds. Each round has one fault, at a seeded point while its jobs are under way, and the next round
 begins when all of them have ended. So a job meets at most one fault, and none may end as `worker_lost`, which is the
@@ -43,6 +43,7 @@ STRIKES = [
     ("terminate", "family"),
 ]
 OWN_CODE_SHARE = 0.05  # of the sound jobs: each has a new sandbox, and the others share a warm one
+TWO_DEVICES_SHARE = 0.2
 PR_SET_CHILD_SUBREAPER = 36
 # The model, the code that it must end with, and the job's limits.
 FAULTS = [
@@ -66,6 +67,7 @@ class Trial:
     model: type = nn.Linear
     code: str | None = None
     limits: dict | None = None
+    devices: int = 1
     record: object = None  # as first read after it ended
     gradient: object = None
     mishap: str = "no answer came"
@@ -80,8 +82,8 @@ class Trial:
         model = nn.Linear(4, 2) if self.model is nn.Linear else self.model()
         model.load_state_dict({"weight": weight, "bias": bias})
         job, fields = (
-            ("grad", model, (x, y)),
-            {"loss": "cross_entropy", "tags": [self.tag], "limits": self.limits or {}},
+            ("grad", model, (x, y) if self.devices == 1 else [(x[:2], y[:2]), (x[2:], y[2:])]),
+            {"loss": "cross_entropy", "tags": [self.tag], "limits": self.limits or {}, "devices": self.devices},
         )
         try:
             # The two wait in different requests, and a kill may cut either short.
@@ -232,6 +234,8 @@ def plan_trials(seed, count, draw):
         trial.model = faults.Sound
     for turn, trial in enumerate(draw.sample(trials, count // 10)):
         trial.model, trial.code, trial.limits = FAULTS[turn % len(FAULTS)]
+    for trial in draw.sample(trials, int(TWO_DEVICES_SHARE * count)):
+        trial.devices = 2
     return trials
 
 
@@ -285,7 +289,10 @@ def run(folder, options):
     trials = plan_trials(options.seed, options.jobs, draw)
     strikes = [STRIKES[-number % len(STRIKES)] for number in range(1, options.faults + 1)]
     draw.shuffle(strikes)
-    with Cluster(folder, lease_seconds=LEASE_SECONDS, log_level="warning") as cluster, cluster.client() as client:
+    with (
+        Cluster(folder, lease_seconds=LEASE_SECONDS, cpu_slots=2, log_level="warning") as cluster,
+        cluster.client() as client,
+    ):
         parts, endings = Parts(cluster), overhear_endings(cluster.settings["redis_url"])
         play(trials, strikes or [None], Clients(cluster, options.clients), parts, draw)
         time.sleep(2 * LEASE_SECONDS)  # for any lease or ticket that is left to do its harm

@@ -69,7 +69,7 @@ class AsyncClient(AsyncKinds):
         Examples:
             >>> await client.run("grad", model, data, loss="mse")
         """
-        pending = _copied_now(kind, args, fields, may_spread=True)
+        pending = _copied_now(kind, args, fields)
 
         async def run() -> Result:
             return await self._drive((await pending()).run(self._api))
@@ -87,7 +87,7 @@ class AsyncClient(AsyncKinds):
         Examples:
             >>> job = await client.submit("eigen", model, data, loss="mse", k=3)
         """
-        pending = _copied_now(kind, args, fields, may_spread=False)
+        pending = _copied_now(kind, args, fields)
 
         async def submit() -> AsyncJob:
             return AsyncJob(self, (await self._drive((await pending()).submit(self._api))).id)
@@ -308,13 +308,11 @@ class AsyncJob:
         await self._drive(flows.delete(self._api, self.id))
 
 
-def _copied_now(
-    kind: str, args: tuple[Any, ...], fields: dict[str, Any], *, may_spread: bool
-) -> Callable[[], Awaitable[PendingJob]]:
+def _copied_now(kind: str, args: tuple[Any, ...], fields: dict[str, Any]) -> Callable[[], Awaitable[PendingJob]]:
     """What is wrong with the call is raised when it is awaited, as `gather` and its like expect."""
     copied: Future[PendingJob] = Future()
     try:
-        copied.set_result(PendingJob.of_call(kind, args, fields, may_spread=may_spread).with_tensors_copied())
+        copied.set_result(PendingJob.of_call(kind, args, fields).with_tensors_copied())
     except Exception as error:
         copied.set_exception(error)
     return lambda: asyncio.to_thread(copied.result().with_loader_read)

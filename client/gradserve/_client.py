@@ -70,7 +70,7 @@ class Client(SyncKinds):
         Examples:
             >>> client.run("grad", model, data, loss="mse")
         """
-        pending = PendingJob.of_call(kind, args, fields, may_spread=True).with_loader_read()
+        pending = PendingJob.of_call(kind, args, fields).with_loader_read()
         return self._drive(pending.run(self._api))
 
     def submit(self, kind: str, /, *args: Any, **fields: Any) -> "Job":
@@ -84,7 +84,7 @@ class Client(SyncKinds):
         Examples:
             >>> job = client.submit("eigen", model, data, loss="mse", k=3)
         """
-        pending = PendingJob.of_call(kind, args, fields, may_spread=False).with_loader_read()
+        pending = PendingJob.of_call(kind, args, fields).with_loader_read()
         return Job(self, self._drive(pending.submit(self._api)).id)
 
     def upload(self, data: Any) -> Uploaded:

@@ -54,6 +54,7 @@ class Settings(BaseSettings):
     memory_mib: PositiveInt | None = None
     scratch_mib: PositiveInt | None = None
     max_run_seconds: PositiveFloat = 3600
+    checkpoint_seconds: PositiveFloat = 60
     max_archive_bytes: PositiveInt = 256 * MIB
     max_archive_files: PositiveInt = 10_000
     max_log_bytes: PositiveInt = MIB

@@ -19,6 +19,7 @@ def chores(store: Store, keyring: Keyring, settings: Settings) -> list[Coroutine
     return [
         _repeat("reading keys", keyring.refresh, REFRESH_SECONDS),
         _repeat("reconciling", store.attempts.reconcile, min(settings.lease_seconds / 4, 1)),
+        _repeat("deleting saved states", store.attempts.delete_dropped, 1),
         _repeat("ending a dead service's sync", store.redis_log.switch_back, 30),
         _repeat("sweeping", lambda: sweep_old(store, keep), min(keep / 4, 30)),
         _repeat("sweeping strays", lambda: sweep_strays(store, keep), keep / 4),

@@ -82,8 +82,7 @@ def test_sending_again_heals_all_of_a_jobs_blobs(parts, sdk, harm, width, way):
 
 def test_spread_uploads_again(parts, sdk):
     model, batch = problem(3000)
-    sdk.grad(model, [batch, batch], loss="mse", spread=2)
-    for path in files_of(parts, sdk.jobs(limit=1)[0].id):
+    for path in files_of(parts, sdk.grad(model, [batch, batch], loss="mse", spread=2).id):
         flip(path)
     assert_right(sdk.grad(model, [batch, batch], loss="mse", spread=2), model, batch)
 

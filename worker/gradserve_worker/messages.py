@@ -14,12 +14,33 @@ MAX_IMPORTS = 500
 MODULE_NAME = r"^[A-Za-z_][A-Za-z0-9_.]{0,199}$"
 
 
+class Rank(BaseModel):
+    """One of the sandboxes of a job with several devices."""
+
+    number: int
+    count: int
+
+
+class Spread(BaseModel):
+    count: int  # of the shares
+    number: int | None  # of this one, or None for the job that was sent
+    stage: str | None  # the pass that this share is to make, or that those in `ended` have made
+    ended: list[str]
+
+
+class Saving(BaseModel):
+    every_s: float | None = None  # None if this run saves nothing
+    has_state: bool = False
+    has_parents_state: bool = False
+
+
 class Fork(BaseModel):
-    """To the zygote, with the new sandbox's socket, output pipe and fault pipe."""
+    """To the zygote, with the new sandbox's socket, output pipe and fault pipe. A rank also gets a file to meet at."""
 
     type: Literal["fork"] = "fork"
     confined: bool = True  # false only to probe a device that fails when confined
     imports: list[str] = Field(default_factory=list)  # with any, it becomes a nursery: it imports them, and forks
+    rank: Rank | None = None
 
 
 class Deadline(BaseModel):
@@ -76,10 +97,13 @@ class Run(BaseModel):
     failed_pieces: int = 0  # how many were too few: if no batch has more samples, it says so and does not run
     checks_storage: bool = False  # after a run that was about to free a storage: check each operand
     retraces: str | None = None  # after a run that failed with this code: watch for the line
+    spill_mib: int = 0  # of scratch space, for an estimator's vectors
+    saving: Saving = Field(default_factory=Saving)
+    spread: Spread | None = None
 
 
 class Opened(BaseModel):
-    """To a sandbox, with the file that it asked for."""
+    """To a sandbox, with the file that it asked for, unless it is not to have one."""
 
     type: Literal["opened"] = "opened"
     kind: str | None = None  # for a result: of the job that made it
@@ -112,6 +136,24 @@ class Open(BaseModel):
 class OpenResult(BaseModel):
     type: Literal["open_result"] = "open_result"
     job: str
+
+
+class OpenState(BaseModel):
+    type: Literal["open_state"] = "open_state"
+    of_parent: bool
+
+
+class OpenDraft(BaseModel):
+    """The job could save its state now. It gets a file if it is time to."""
+
+    type: Literal["open_draft"] = "open_draft"
+    must: bool
+
+
+class CloseDraft(BaseModel):
+    type: Literal["close_draft"] = "close_draft"
+    is_whole: bool
+    is_last: bool  # the job stops short, and a later one may go on from here
 
 
 class Code(BaseModel):
@@ -160,6 +202,7 @@ class Done(BaseModel):
     imports: Imports | None = None
     threads: int | None = Field(default=None, ge=1)  # that the cores had room for as it ended
     restart: Restart | None = None  # in place of an answer
+    awaited_stage: str | None = Field(default=None, max_length=200)  # in place of an answer: the pass to spread
     can_be_retraced: bool = False  # a watched run may find the error's line
     confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it
 
@@ -167,7 +210,9 @@ class Done(BaseModel):
 ToZygote = Fork | Deadline
 FromZygote = Forked | Exited
 ToSandbox = Probe | StartDevice | Tidy | Run | Opened
-FromSandbox = Ready | OwnCode | Open | OpenResult | Code | Advanced | Vectors | Done
+FromSandbox = (
+    Ready | OwnCode | Open | OpenResult | OpenState | OpenDraft | CloseDraft | Code | Advanced | Vectors | Done
+)
 Message = ToZygote | FromZygote | ToSandbox | FromSandbox
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 

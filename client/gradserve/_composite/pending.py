@@ -1,8 +1,8 @@
-"""What `client.run` and `client.submit` make of a call: one job, or several whose results are merged."""
+"""What `client.run` and `client.submit` make of a call."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from gradserve._request.arguments import batches_for, by_name, make_request
 from gradserve._request.batches import Sent, is_at_hand
@@ -14,30 +14,20 @@ from gradserve._transport import flows
 from gradserve._transport.api import Api, Flow
 from gradserve_common.protocol.records import JobReply
 
-if TYPE_CHECKING:
-    from gradserve._composite.spread.shares import Spread
-
 
 @dataclass(frozen=True)
 class PendingJob:
     request: JobRequest  # without its batches
     batches: Iterable[Sent] | None
-    spread: "Spread | None"
 
     @classmethod
-    def of_call(cls, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_spread: bool) -> Self:
+    def of_call(cls, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         """Reads the model, the vectors and any batches that are at hand. A loader is left for `with_loader_read`."""
         arguments = with_surroundings(kind, by_name(kind, args, kwargs))
-        data, spread = arguments.get("data"), None
+        data = arguments.get("data")
         batches = None if data is None or are_results(data) else batches_for(kind, arguments)
         others = arguments if batches is None else arguments | {"data": None}
-        if may_spread and others.get("spread") is not None:
-            from gradserve._composite.spread.shares import spread_request
-
-            request, spread = spread_request(kind, **others)
-        else:
-            request = make_request(kind, **others)
-        return cls(request, tuple(batches) if batches and is_at_hand(data) else batches, spread)
+        return cls(make_request(kind, **others), tuple(batches) if batches and is_at_hand(data) else batches)
 
     def with_tensors_copied(self) -> Self:
         """For a call that is sent later, so that training may go on."""
@@ -47,11 +37,7 @@ class PendingJob:
         return self if self.batches is None else replace(self, batches=tuple(self.batches))
 
     def run(self, api: Api) -> Flow[Result]:
-        if self.spread is None or self.batches is None:
-            return flows.run(api, self._whole())
-        from gradserve._composite.spread import running
-
-        return running.run(api, self.request, self.spread, tuple(self.batches))
+        return flows.run(api, self._whole())
 
     def submit(self, api: Api) -> Flow[JobReply]:
         return flows.submit(api, self._whole().kept())

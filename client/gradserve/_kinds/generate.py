@@ -127,8 +127,6 @@ def _arguments(kind: Kind) -> Iterator[tuple[str, str, str]]:
             has_default = isinstance(field.default, bool | int | float | str) and name != "seed"
             declared += f" = {field.default!r}" if has_default else " | None = None"
         yield name, f"{name}: {declared}", field.description or ""
-    if kind.adds_over_batches:
-        yield "spread", "spread: int | None = None", "Share the batches among so many jobs, and merge their results."
 
 
 def _taken(field: FieldInfo, form: FieldForm) -> str:

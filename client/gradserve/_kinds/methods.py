@@ -56,6 +56,9 @@ class SyncKinds(Kinds):
         bottom_k: int | None = None,
         per: Literal["sample", "token", "parameter"] = "sample",
         factors: ResultLike | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -90,6 +93,9 @@ class SyncKinds(Kinds):
             bottom_k: Keep only the lowest, lowest first.
             per: Split each score by token or by parameter, on a last axis that adds up to it.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -109,7 +115,7 @@ class SyncKinds(Kinds):
 
         Returns:
             AttributionResult: `scores`, `indices`, `labels`, `samples`, `damping`, `approximation`, `ranking_change`,
-                `parameters`, `reports`.
+                `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.attribution(model, data, loss="mse", queries=queries)
@@ -184,6 +190,8 @@ class SyncKinds(Kinds):
         steps: int = 64,
         probes: int = 4,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -211,6 +219,8 @@ class SyncKinds(Kinds):
             steps: Of Lanczos, for each probe.
             probes: How many random vectors to start from.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -251,6 +261,8 @@ class SyncKinds(Kinds):
         backward_tol: float | None = None,
         backward_max_iter: int | None = None,
         phantom_steps: int | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -285,6 +297,8 @@ class SyncKinds(Kinds):
             backward_tol: `tol`, for the backward solve.
             backward_max_iter: `max_iter`, for the backward solve.
             phantom_steps: Approximate the gradient by so many steps from the fixed point, with no backward solve.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -305,7 +319,7 @@ class SyncKinds(Kinds):
 
         Returns:
             DeqResult: `output`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.deq(model, data, loss="mse")
@@ -321,6 +335,8 @@ class SyncKinds(Kinds):
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -347,6 +363,8 @@ class SyncKinds(Kinds):
             data: The batches.
             max_products: The most products to spend.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -365,7 +383,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DiagonalResult: `diagonal`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.diagonal(model, data, loss="mse", max_products=20)
@@ -388,6 +406,8 @@ class SyncKinds(Kinds):
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -421,6 +441,8 @@ class SyncKinds(Kinds):
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -455,6 +477,9 @@ class SyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         max_samples: int | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -480,6 +505,9 @@ class SyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             max_samples: Fit on only so many, drawn from all over the data.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -498,7 +526,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `parameters`, `reports`.
+            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.factors(model, data, loss="mse")
@@ -512,6 +540,8 @@ class SyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        spread: int | None = None,
+        devices: int = 1,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -530,6 +560,8 @@ class SyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -544,7 +576,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            ForwardResult: `output`, `buffers`, `changed_buffers`, `parameters`, `reports`.
+            ForwardResult: `output`, `buffers`, `changed_buffers`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.forward(model, data)
@@ -559,6 +591,9 @@ class SyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         per_sample: bool = False,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         wrt: Literal["params", "input", "both"] = "params",
         share_of: TensorsLike | ResultLike | None = None,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
@@ -580,7 +615,6 @@ class SyncKinds(Kinds):
         limits: dict[str, Any] | None = None,
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
-        spread: int | None = None,
     ) -> GradResult:
         """The gradient of the loss over the data.
 
@@ -588,6 +622,9 @@ class SyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             per_sample: Stack on a new first axis the gradient of each sample's own loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             wrt: What the derivative is with respect to.
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             loss: A named loss, or your own `loss(output, target)`.
@@ -607,11 +644,10 @@ class SyncKinds(Kinds):
             limits: On memory, files and time, up to the worker's own.
             isolation: `fresh` gives the job a process of its own.
             tags: To find the job by.
-            spread: Share the batches among so many jobs, and merge their results.
 
         Returns:
             GradResult: `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`, `unreached_parameters`,
-                `loss`, `loss_weight`, `parameters`, `reports`.
+                `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.grad(model, data, loss="mse")
@@ -628,9 +664,12 @@ class SyncKinds(Kinds):
         vector: TensorsLike | ResultLike | None = None,
         input_vector: TensorsLike | ResultLike | None = None,
         damping: float = 0.0,
+        spread: int | None = None,
         wrt: Literal["params", "input", "both"] = "params",
         share_of: TensorsLike | ResultLike | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -649,7 +688,6 @@ class SyncKinds(Kinds):
         limits: dict[str, Any] | None = None,
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
-        spread: int | None = None,
     ) -> HvpResult:
         """The Hessian of the loss, or another `matrix`, times one vector or several.
 
@@ -659,9 +697,12 @@ class SyncKinds(Kinds):
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             input_vector: Shaped like the input.
             damping: Adds so much of the identity to the matrix.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
             wrt: What the derivative is with respect to.
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -678,11 +719,10 @@ class SyncKinds(Kinds):
             limits: On memory, files and time, up to the worker's own.
             isolation: `fresh` gives the job a process of its own.
             tags: To find the job by.
-            spread: Share the batches among so many jobs, and merge their results.
 
         Returns:
-            HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `loss`, `loss_weight`,
-                `parameters`, `reports`.
+            HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`,
+                `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.hvp(model, data, loss="mse", vector=vector)
@@ -699,6 +739,9 @@ class SyncKinds(Kinds):
         dimensions: int = 4096,
         factors: ResultLike | None = None,
         damping: float | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -726,6 +769,9 @@ class SyncKinds(Kinds):
             dimensions: How many numbers a sample keeps. A score's noise falls as their square root.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
             damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -744,7 +790,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            IndexResult: `index`, `samples`, `damping`, `parameters`, `reports`.
+            IndexResult: `index`, `samples`, `damping`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.index(model, data, loss="mse", dimensions=64)
@@ -764,6 +810,8 @@ class SyncKinds(Kinds):
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -794,6 +842,8 @@ class SyncKinds(Kinds):
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -872,6 +922,8 @@ class SyncKinds(Kinds):
         exact: bool | None = None,
         tol: float | None = None,
         direction: Literal["forward", "inverse"] = "forward",
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -900,6 +952,8 @@ class SyncKinds(Kinds):
             exact: Rebuild the activations bit for bit, as `Reversible` does with it.
             tol: The largest relative error of a rebuilt activation.
             direction: Which way to run the model.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -920,7 +974,7 @@ class SyncKinds(Kinds):
 
         Returns:
             InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `buffers`, `changed_buffers`,
-                `loss_parameters`, `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.invertible(model, data, loss="mse")
@@ -934,6 +988,8 @@ class SyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        spread: int | None = None,
+        devices: int = 1,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
         autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
@@ -951,6 +1007,8 @@ class SyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
             autocast: Run the model and the loss under `torch.autocast`, in this dtype.
@@ -964,7 +1022,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            JacobianResult: `jacobian`, `parameters`, `reports`.
+            JacobianResult: `jacobian`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.jacobian(model, data)
@@ -980,6 +1038,8 @@ class SyncKinds(Kinds):
         *,
         vector: TensorsLike | ResultLike | None = None,
         input_vector: TensorsLike | ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -1000,6 +1060,8 @@ class SyncKinds(Kinds):
             data: The batches.
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             input_vector: Shaped like the input.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1014,7 +1076,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            JvpResult: `jvp`, `vectors`, `output`, `buffers`, `changed_buffers`, `parameters`, `reports`.
+            JvpResult: `jvp`, `vectors`, `output`, `buffers`, `changed_buffers`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.jvp(model, data, vector=vector)
@@ -1077,7 +1139,7 @@ class SyncKinds(Kinds):
 
         Returns:
             ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.probe(model, data, loss="mse", taps=["0"])
@@ -1093,6 +1155,9 @@ class SyncKinds(Kinds):
         *,
         factors: ResultLike | None = None,
         damping: float | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1119,6 +1184,9 @@ class SyncKinds(Kinds):
             data: The batches.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
             damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1137,7 +1205,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            SelfInfluenceResult: `scores`, `damping`, `approximation`, `parameters`, `reports`.
+            SelfInfluenceResult: `scores`, `damping`, `approximation`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.self_influence(model, data, loss="mse")
@@ -1157,6 +1225,8 @@ class SyncKinds(Kinds):
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1187,6 +1257,8 @@ class SyncKinds(Kinds):
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1221,6 +1293,8 @@ class SyncKinds(Kinds):
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1247,6 +1321,8 @@ class SyncKinds(Kinds):
             data: The batches.
             max_products: The most products to spend.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1265,8 +1341,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            TraceResult: `trace`, `std_error`, `per_parameter`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `products`, `loss`,
+                `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.trace(model, data, loss="mse", max_products=20)
@@ -1291,6 +1367,9 @@ class AsyncKinds(Kinds):
         bottom_k: int | None = None,
         per: Literal["sample", "token", "parameter"] = "sample",
         factors: ResultLike | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1325,6 +1404,9 @@ class AsyncKinds(Kinds):
             bottom_k: Keep only the lowest, lowest first.
             per: Split each score by token or by parameter, on a last axis that adds up to it.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1344,7 +1426,7 @@ class AsyncKinds(Kinds):
 
         Returns:
             AttributionResult: `scores`, `indices`, `labels`, `samples`, `damping`, `approximation`, `ranking_change`,
-                `parameters`, `reports`.
+                `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.attribution(model, data, loss="mse", queries=queries)
@@ -1419,6 +1501,8 @@ class AsyncKinds(Kinds):
         steps: int = 64,
         probes: int = 4,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1446,6 +1530,8 @@ class AsyncKinds(Kinds):
             steps: Of Lanczos, for each probe.
             probes: How many random vectors to start from.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1486,6 +1572,8 @@ class AsyncKinds(Kinds):
         backward_tol: float | None = None,
         backward_max_iter: int | None = None,
         phantom_steps: int | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1520,6 +1608,8 @@ class AsyncKinds(Kinds):
             backward_tol: `tol`, for the backward solve.
             backward_max_iter: `max_iter`, for the backward solve.
             phantom_steps: Approximate the gradient by so many steps from the fixed point, with no backward solve.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1540,7 +1630,7 @@ class AsyncKinds(Kinds):
 
         Returns:
             DeqResult: `output`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.deq(model, data, loss="mse")
@@ -1556,6 +1646,8 @@ class AsyncKinds(Kinds):
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1582,6 +1674,8 @@ class AsyncKinds(Kinds):
             data: The batches.
             max_products: The most products to spend.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1600,7 +1694,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DiagonalResult: `diagonal`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.diagonal(model, data, loss="mse", max_products=20)
@@ -1623,6 +1717,8 @@ class AsyncKinds(Kinds):
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1656,6 +1752,8 @@ class AsyncKinds(Kinds):
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1690,6 +1788,9 @@ class AsyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         max_samples: int | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1715,6 +1816,9 @@ class AsyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             max_samples: Fit on only so many, drawn from all over the data.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1733,7 +1837,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `parameters`, `reports`.
+            FactorsResult: `factors`, `samples`, `loss`, `mean_eigenvalue`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.factors(model, data, loss="mse")
@@ -1747,6 +1851,8 @@ class AsyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        spread: int | None = None,
+        devices: int = 1,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -1765,6 +1871,8 @@ class AsyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1779,7 +1887,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            ForwardResult: `output`, `buffers`, `changed_buffers`, `parameters`, `reports`.
+            ForwardResult: `output`, `buffers`, `changed_buffers`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.forward(model, data)
@@ -1794,6 +1902,9 @@ class AsyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         per_sample: bool = False,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         wrt: Literal["params", "input", "both"] = "params",
         share_of: TensorsLike | ResultLike | None = None,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
@@ -1815,7 +1926,6 @@ class AsyncKinds(Kinds):
         limits: dict[str, Any] | None = None,
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
-        spread: int | None = None,
     ) -> Coroutine[Any, Any, GradResult]:
         """The gradient of the loss over the data.
 
@@ -1823,6 +1933,9 @@ class AsyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             per_sample: Stack on a new first axis the gradient of each sample's own loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             wrt: What the derivative is with respect to.
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             loss: A named loss, or your own `loss(output, target)`.
@@ -1842,11 +1955,10 @@ class AsyncKinds(Kinds):
             limits: On memory, files and time, up to the worker's own.
             isolation: `fresh` gives the job a process of its own.
             tags: To find the job by.
-            spread: Share the batches among so many jobs, and merge their results.
 
         Returns:
             GradResult: `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`, `unreached_parameters`,
-                `loss`, `loss_weight`, `parameters`, `reports`.
+                `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.grad(model, data, loss="mse")
@@ -1863,9 +1975,12 @@ class AsyncKinds(Kinds):
         vector: TensorsLike | ResultLike | None = None,
         input_vector: TensorsLike | ResultLike | None = None,
         damping: float = 0.0,
+        spread: int | None = None,
         wrt: Literal["params", "input", "both"] = "params",
         share_of: TensorsLike | ResultLike | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1884,7 +1999,6 @@ class AsyncKinds(Kinds):
         limits: dict[str, Any] | None = None,
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
-        spread: int | None = None,
     ) -> Coroutine[Any, Any, HvpResult]:
         """The Hessian of the loss, or another `matrix`, times one vector or several.
 
@@ -1894,9 +2008,12 @@ class AsyncKinds(Kinds):
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             input_vector: Shaped like the input.
             damping: Adds so much of the identity to the matrix.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
             wrt: What the derivative is with respect to.
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1913,11 +2030,10 @@ class AsyncKinds(Kinds):
             limits: On memory, files and time, up to the worker's own.
             isolation: `fresh` gives the job a process of its own.
             tags: To find the job by.
-            spread: Share the batches among so many jobs, and merge their results.
 
         Returns:
-            HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `loss`, `loss_weight`,
-                `parameters`, `reports`.
+            HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`,
+                `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.hvp(model, data, loss="mse", vector=vector)
@@ -1934,6 +2050,9 @@ class AsyncKinds(Kinds):
         dimensions: int = 4096,
         factors: ResultLike | None = None,
         damping: float | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -1961,6 +2080,9 @@ class AsyncKinds(Kinds):
             dimensions: How many numbers a sample keeps. A score's noise falls as their square root.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
             damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -1979,7 +2101,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            IndexResult: `index`, `samples`, `damping`, `parameters`, `reports`.
+            IndexResult: `index`, `samples`, `damping`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.index(model, data, loss="mse", dimensions=64)
@@ -1999,6 +2121,8 @@ class AsyncKinds(Kinds):
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -2029,6 +2153,8 @@ class AsyncKinds(Kinds):
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -2107,6 +2233,8 @@ class AsyncKinds(Kinds):
         exact: bool | None = None,
         tol: float | None = None,
         direction: Literal["forward", "inverse"] = "forward",
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -2135,6 +2263,8 @@ class AsyncKinds(Kinds):
             exact: Rebuild the activations bit for bit, as `Reversible` does with it.
             tol: The largest relative error of a rebuilt activation.
             direction: Which way to run the model.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -2155,7 +2285,7 @@ class AsyncKinds(Kinds):
 
         Returns:
             InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `buffers`, `changed_buffers`,
-                `loss_parameters`, `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.invertible(model, data, loss="mse")
@@ -2169,6 +2299,8 @@ class AsyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        spread: int | None = None,
+        devices: int = 1,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
         autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
@@ -2186,6 +2318,8 @@ class AsyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
             autocast: Run the model and the loss under `torch.autocast`, in this dtype.
@@ -2199,7 +2333,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            JacobianResult: `jacobian`, `parameters`, `reports`.
+            JacobianResult: `jacobian`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.jacobian(model, data)
@@ -2215,6 +2349,8 @@ class AsyncKinds(Kinds):
         *,
         vector: TensorsLike | ResultLike | None = None,
         input_vector: TensorsLike | ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         drawn_seed: int | None = None,
         params: str | Sequence[str] | Iterable[Any] | None = None,
         mode: Literal["train", "eval"] | None = None,
@@ -2235,6 +2371,8 @@ class AsyncKinds(Kinds):
             data: The batches.
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             input_vector: Shaped like the input.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2249,7 +2387,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            JvpResult: `jvp`, `vectors`, `output`, `buffers`, `changed_buffers`, `parameters`, `reports`.
+            JvpResult: `jvp`, `vectors`, `output`, `buffers`, `changed_buffers`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.jvp(model, data, vector=vector)
@@ -2312,7 +2450,7 @@ class AsyncKinds(Kinds):
 
         Returns:
             ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `loss`, `loss_weight`, `parameters`, `reports`.
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.probe(model, data, loss="mse", taps=["0"])
@@ -2328,6 +2466,9 @@ class AsyncKinds(Kinds):
         *,
         factors: ResultLike | None = None,
         damping: float | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -2354,6 +2495,9 @@ class AsyncKinds(Kinds):
             data: The batches.
             factors: The result of a `factors` or an `index` job. Without it, they are fitted now.
             damping: Adds so much of the identity to the curvature. By default a tenth of its mean eigenvalue.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -2372,7 +2516,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            SelfInfluenceResult: `scores`, `damping`, `approximation`, `parameters`, `reports`.
+            SelfInfluenceResult: `scores`, `damping`, `approximation`, `jobs`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.self_influence(model, data, loss="mse")
@@ -2392,6 +2536,8 @@ class AsyncKinds(Kinds):
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -2422,6 +2568,8 @@ class AsyncKinds(Kinds):
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -2456,6 +2604,8 @@ class AsyncKinds(Kinds):
         *,
         max_products: int = 100,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
+        resume: ResultLike | None = None,
+        devices: int = 1,
         loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
         | FunctionLike
         | None = None,
@@ -2482,6 +2632,8 @@ class AsyncKinds(Kinds):
             data: The batches.
             max_products: The most products to spend.
             matrix: Which curvature matrix of the loss.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
             objective: In place of `loss`: your `objective(model, batch)`, a scalar.
@@ -2500,8 +2652,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            TraceResult: `trace`, `std_error`, `per_parameter`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `products`, `loss`,
+                `loss_weight`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.trace(model, data, loss="mse", max_products=20)

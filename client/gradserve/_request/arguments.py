@@ -55,8 +55,6 @@ def make_request(kind: str, /, **arguments: Any) -> JobRequest:
     if "kind" in arguments:
         raise RequestError(f"kind: this is already a {kind} job. Leave the field out.")
     given = {name: value for name, value in arguments.items() if value is not None}
-    if "spread" in given:
-        raise RequestError("spread merges several jobs, and submit gives one. Call client.grad or client.hvp.")
     if "model" in given:
         given |= variables(given)
     if "params" in given:

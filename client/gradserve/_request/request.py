@@ -31,12 +31,9 @@ class JobRequest:
         content, payloads = {**self.content, **other.content}, {**self.payloads, **other.payloads}
         return replace(self, kind=other.kind, content=content, payloads=payloads, model_tensors=())
 
-    def with_data(self, data: Sequence[Sent], *, share_of: Sent | None = None) -> Self:
-        """`share_of` is the first batch of a data set that has more than these."""
+    def with_data(self, data: Sequence[Sent]) -> Self:
         files = Files()
-        content: dict[str, Any] = {"data": [files.add(*batch) for batch in data]}
-        if share_of is not None and self._has_own_loss and "reduction" not in self.content:
-            content["share_of"] = files.add(*share_of)
+        content = {"data": [files.add(*batch) for batch in data]}
         return self.joined(JobRequest(self.kind, content, files.payloads))
 
     def with_tensors_copied(self) -> Self:
@@ -69,8 +66,3 @@ class JobRequest:
             return "application/json", job
         form = httpx.Request("POST", "", files={name: (None, part) for name, part in {"job": job, **parts}.items()})
         return form.headers["Content-Type"], form.read()
-
-    @property
-    def _has_own_loss(self) -> bool:
-        loss = self.content.get("loss")
-        return "objective" in self.content or loss == "model" or isinstance(loss, dict)

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal  # noqa: F401
+from typing import TYPE_CHECKING, Any, Literal
 
 from gradserve._results.base import Result
 
@@ -18,7 +18,13 @@ class ModelResult(Result):
     reports: dict[str, Any]
 
 
-class AttributionResult(ModelResult):
+class SpreadResult(Result):
+    """Of a kind that takes `spread`."""
+
+    jobs: list[str]
+
+
+class AttributionResult(SpreadResult, ModelResult):
     """What a `attribution` job returns.
 
     Attributes:
@@ -32,6 +38,7 @@ class AttributionResult(ModelResult):
         approximation: How the scores depart from the exact ones, or none with `dot`.
         ranking_change: With `refine`: 1 − the rank correlation of the scores before and after the last step, for
             the worst query.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -103,7 +110,7 @@ class DensityResult(MatrixResult):
     weights: Tensor
 
 
-class DerivativeResult(LossResult):
+class DerivativeResult(SpreadResult, LossResult):
     """Of a kind that differentiates a loss in one pass."""
 
     loss_parameters: list[str]
@@ -120,6 +127,7 @@ class GradResult(DerivativeResult):
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
         unreached_parameters: Those that the loss does not reach, if any.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
         parameters: The names of the chosen parameters, in order.
@@ -147,6 +155,7 @@ class DeqResult(GradResult):
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
         unreached_parameters: Those that the loss does not reach, if any.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
         parameters: The names of the chosen parameters, in order.
@@ -165,6 +174,7 @@ class DiagonalResult(MatrixResult):
 
     Attributes:
         diagonal: Shaped like the parameters.
+        method: From every column; from a sketch; or, where that did not fit the job's memory, from plain probes.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
@@ -177,6 +187,7 @@ class DiagonalResult(MatrixResult):
     """
 
     diagonal: dict[str, Tensor]
+    method: Literal["exact", "sketch", "probes"]
 
 
 class EigenResult(MatrixResult):
@@ -202,7 +213,7 @@ class EigenResult(MatrixResult):
     eigenvectors: dict[str, Tensor]
 
 
-class FactorsResult(ModelResult):
+class FactorsResult(SpreadResult, ModelResult):
     """What a `factors` job returns.
 
     Attributes:
@@ -210,6 +221,7 @@ class FactorsResult(ModelResult):
         samples: How many they were fitted on.
         loss: Over those samples.
         mean_eigenvalue: Of the curvature. A damping is large or small beside this.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -224,13 +236,14 @@ class FactorsResult(ModelResult):
     mean_eigenvalue: float
 
 
-class ForwardResult(ModelResult):
+class ForwardResult(SpreadResult, ModelResult):
     """What a `forward` job returns.
 
     Attributes:
         output: Nested as the model returns it, with the batches joined on axis 0.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -253,6 +266,7 @@ class HvpResult(DerivativeResult):
         vectors: If several vectors were stacked, how many.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
         unreached_parameters: Those that the loss does not reach, if any.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
         parameters: The names of the chosen parameters, in order.
@@ -268,13 +282,14 @@ class HvpResult(DerivativeResult):
     vectors: int
 
 
-class IndexResult(ModelResult):
+class IndexResult(SpreadResult, ModelResult):
     """What a `index` job returns.
 
     Attributes:
         index: What `gradserve_curvature.Index.from_state_dict` takes.
         samples: How many it holds.
         damping: As given or chosen. It holds for every query.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -339,6 +354,7 @@ class InvertibleResult(GradResult):
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
         unreached_parameters: Those that the loss does not reach, if any.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
         parameters: The names of the chosen parameters, in order.
@@ -353,11 +369,12 @@ class InvertibleResult(GradResult):
     reconstruction_error: float | None
 
 
-class JacobianResult(ModelResult):
+class JacobianResult(SpreadResult, ModelResult):
     """What a `jacobian` job returns.
 
     Attributes:
         jacobian: Of shape (samples, *output, *input).
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -378,6 +395,7 @@ class JvpResult(ForwardResult):
         output: Nested as the model returns it, with the batches joined on axis 0.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -402,6 +420,7 @@ class ProbeResult(GradResult):
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
         unreached_parameters: Those that the loss does not reach, if any.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
         parameters: The names of the chosen parameters, in order.
@@ -416,13 +435,14 @@ class ProbeResult(GradResult):
     unreached: list[str]
 
 
-class SelfInfluenceResult(ModelResult):
+class SelfInfluenceResult(SpreadResult, ModelResult):
     """What a `self_influence` job returns.
 
     Attributes:
         scores: One for each sample, in order. None is negative.
         damping: As given or chosen.
         approximation: How the scores depart from the exact ones.
+        jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -464,6 +484,8 @@ class TraceResult(MatrixResult):
         trace: The estimate.
         std_error: Its standard error.
         per_parameter: Each parameter's part of it.
+        per_parameter_std_error: The standard error of each part.
+        method: From every column; from a sketch; or, where that did not fit the job's memory, from plain probes.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
@@ -478,6 +500,8 @@ class TraceResult(MatrixResult):
     trace: float
     std_error: float
     per_parameter: dict[str, float]
+    per_parameter_std_error: dict[str, float]
+    method: Literal["exact", "sketch", "probes"]
 
 
 RESULT_TYPES: dict[str, type[Result]] = {

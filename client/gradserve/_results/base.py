@@ -113,11 +113,6 @@ class Result:
         apply(self.tensors, model, self.values.get("loss_parameters", ()), loss)
 
     def _id_as_input(self) -> str:
-        if "jobs" in self.values:
-            raise RequestError(
-                "This result was merged here from the jobs of a spread, so the service does not have it. "
-                f"Give its tensors instead, such as result.{self.record.kind}."
-            )
         return self.id
 
     def _left_on_service(self) -> list[str]:

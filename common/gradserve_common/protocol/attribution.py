@@ -4,13 +4,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from gradserve_common.protocol.fields import LossRequest
+from gradserve_common.protocol.fields import LossRequest, Resuming, Spreading
 from gradserve_common.protocol.files import Stored
 
 Damping = Annotated[float, Field(gt=0)]
 
 
-class SamplesRequest(LossRequest):
+class SamplesRequest(Resuming, Spreading, LossRequest):
     """The fields of the kinds that take each sample's gradient, layer by layer."""
 
     @property

@@ -33,6 +33,7 @@ VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=2**16)]
 
 FEW_PATTERNS = AtMost(100_000, "Let a wildcard stand for several, as in 'blocks.*'")
 FEW_PRODUCTS = AtMost(1_000_000)
+MOST_DEVICES, MOST_SHARES = 64, 1000
 DRAWN_SEEDS = 2**53  # every reader of JSON keeps these exact
 LOSS_ARGS = {
     "cross_entropy": {"ignore_index", "weight", "label_smoothing", "class_axis"},
@@ -103,6 +104,37 @@ class Request(Strict):
     def noise_seed(self) -> int:
         """Of what the passes over the data draw. Weights with no checkpoint come from `seed`."""
         return self.seed
+
+
+class OnDevices(Request):
+    """The field of the kinds that sum or join over batches."""
+
+    devices: Annotated[Count, AtMost(MOST_DEVICES)] = Field(
+        1, description="Share the batches among so many devices of one worker. The answer is that of one."
+    )
+
+
+class Spreading(OnDevices):
+    """The field of the kinds that need only a few passes over the data."""
+
+    spread: Annotated[Count, AtMost(MOST_SHARES)] | None = Field(
+        None, description="Share the batches among so many jobs, on any workers, and merge their results."
+    )
+
+    @model_validator(mode="after")
+    def _is_shared_one_way(self) -> Self:
+        if self.spread is not None and self.devices > 1:
+            raise ValueError("give devices or spread, not both. A spread uses every free device, of any worker")
+        return self
+
+
+class Resuming(Request):
+    """The field of the kinds that save their state as they go."""
+
+    resume: Stored | None = Field(
+        None,
+        description="The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.",
+    )
 
 
 class ModelRequest(Request):
@@ -221,7 +253,7 @@ class WrtRequest(LossRequest):
         return self
 
 
-class MatrixRequest(LossRequest):
+class MatrixRequest(Resuming, OnDevices, LossRequest):
     """The fields of the kinds that are about a curvature matrix."""
 
     matrix: Matrix = Field("hessian", description="Which curvature matrix of the loss.")

@@ -19,12 +19,11 @@ class Kind:
         returns: Its values and tensors.
         example: The fields, but for `kind`, of a request that runs as plain JSON.
         in_pieces: Whether a job that ran out of memory may run again with each batch cut into pieces.
-        adds_over_batches: Whether `spread` may share its batches among jobs, and merge the tensors that have its name.
         row_for_each_sample: Whether its result has one, so that a loader must be read in its data set's order.
         as_vector: Which of its tensors its result stands for where another job takes one shaped like the parameters.
         stays_on_service: Whether its result is meant for later jobs. It is always kept as a submitted job's is, and
             the SDK downloads it only when asked to.
-        uses_shelf: Whether it keeps large tensors on a `ScratchShelf`, so that its files on disk have the worker's
+        uses_shelf: Whether it keeps large tensors in scratch files, so that its files on disk have the worker's
             bound on scratch space, and do not count as memory.
         batch_entries: For a kind with one batch and no model, the entries that the SDK takes in place of `data`, each
             with its description. The first `required_entries` of them must be given.
@@ -35,7 +34,6 @@ class Kind:
     _: KW_ONLY
     example: Mapping[str, Any]
     in_pieces: bool = False
-    adds_over_batches: bool = False
     row_for_each_sample: bool = False
     as_vector: str | None = None
     stays_on_service: bool = False

@@ -43,6 +43,7 @@ class JobRecord(BaseModel):
     tags: list[str] = Field(default_factory=list)
     seed: int | None = Field(default=None, description="Of the job's random numbers, whether given or drawn.")
     env: list[str] = Field(default_factory=list, description="The names of the environment variables that it was sent.")
+    parent: str | None = Field(default=None, description="For a share of a `spread`: the job that was sent.")
     created_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
@@ -92,6 +93,9 @@ class WorkerInfo(BaseModel):
     device: str
     device_name: str
     threads: int
+    devices: int = Field(
+        default=1, description="How many slots of this type its worker has: the most that a job can get."
+    )
     memory_mib: int
     device_memory_mib: int | None = None
     scratch_mib: int | None = None

@@ -33,6 +33,12 @@ class ModelReturns(Returns):
     )
 
 
+class SpreadReturns(Returns):
+    """Of a kind that takes `spread`."""
+
+    jobs: list[str] = Field([], description="With `spread`: the ids of the jobs that had the batches.")
+
+
 class LossReturns(ModelReturns):
     """Of a kind that differentiates a loss."""
 
@@ -40,7 +46,7 @@ class LossReturns(ModelReturns):
     loss_weight: float | None = Field(description="What the mean divides by, or none for a loss that adds up.")
 
 
-class DerivativeReturns(LossReturns):
+class DerivativeReturns(SpreadReturns, LossReturns):
     """Of a kind that differentiates a loss in one pass."""
 
     loss_parameters: list[str] = Field([], description="Those of `parameters` that the loss holds itself, if any.")

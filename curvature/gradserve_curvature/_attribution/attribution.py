@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,7 +21,9 @@ from gradserve_curvature._kronecker.fitting import for_samples
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._matrices.ggn import GGN
+from gradserve_curvature._matrices.together import lead
 from gradserve_curvature._samples.gradients import SampleGradients
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._tensors.flat import columns_by_name, row_bytes
 from gradserve_curvature._tensors.trees import Tree
 
@@ -94,32 +96,42 @@ def attribution(
     passes = GradientPasses(of, resources)
     asked = Queries(of, queries, measure, passes)
     copies = refining.VECTORS_FOR_EACH_QUERY if refine else 1
-    groups = asked.in_groups(resources.budget(of) // 2 // (copies * row_bytes(of.parameters)))
+    most = resources.budget(of) // 2 // (copies * row_bytes(of.parameters))
+    groups = asked.groups(resources.division.journal.once("queries at once", lambda: most))
     if method == "ekfac" and factors is None:
         asked.check()  # before the fit, which may take hours
     ekfac = None if method == "dot" else EKFAC(of, damping=damping, factors=factors, resources=resources)
     if ekfac is not None and refine and damping is None:
         ekfac.damping = REFINED_DAMPING * ekfac.factors.mean_eigenvalue
-    refiner = _Refiner(of, ekfac, refine, len(asked), passes, resources) if ekfac is not None and refine else None
-    found = []
-    for directions in groups:
+    refiner = _Refiner(of, ekfac, refine, asked, passes, resources) if ekfac is not None and refine else None
+
+    def directions_of(wanted: range) -> Tensor:
         if refiner is not None:
-            directions = refiner(directions)
-        elif ekfac is not None:
-            ekfac.transform_(directions, torch.reciprocal)
-        ranking = _scored(of, directions, per, selection, passes, resources)
-        found.append(ranking.result())
-        del directions  # before the next group's are made
-    passes.proven.warn_of_unreached()
-    scores = Scores.of_groups(found)
+            return refiner.directions(wanted)
+        gradients = asked.gradients(wanted)
+        return gradients if ekfac is None else ekfac.transform_(gradients, torch.reciprocal)
+
+    def scores_of(wanted: range) -> Scores:
+        ranking = Ranking(selection)
+
+        def add(bookmark: Bookmark) -> None:
+            _add_scores(of, directions_of(wanted), per, ranking, passes, resources, bookmark)
+
+        return Scores(
+            *resources.total(f"scores {wanted.start}", ranking, add, ranking.result, is_last=wanted == groups[-1])
+        )
+
+    scores = Scores.of_groups([scores_of(wanted) for wanted in groups])
+    if not of.is_share:
+        passes.proven.warn_of_unreached()
     return AttributionResult(
         scores.values,
         scores.indices,
         scores.labels,
-        ranking.samples,
+        scores.samples,
         damping=None if ekfac is None else ekfac.damping,
         approximation=None if ekfac is None else approximation(refine),
-        ranking_change=None if refiner is None else refiner.ranking_change,
+        ranking_change=None if refiner is None else max(map(refiner.ranking_change, groups)),
     )
 
 
@@ -144,41 +156,71 @@ def _check_options(
         raise ModelError(f"method='dot' uses no curvature, so {listed(unused)} would have no effect.", "Leave it out.")
 
 
-def _scored(
+def _add_scores(
     of: DataLoss,
     directions: Tensor,
     per: Per,
-    selection: Selection | None,
+    ranking: Ranking,
     passes: GradientPasses,
     resources: Resources,
-) -> Ranking:
-    ranking, columns = Ranking(selection), columns_by_name(directions, of.parameters)
+    bookmark: Bookmark | None = None,
+) -> None:
+    columns = columns_by_name(directions, of.parameters)
 
     def take(gradients: SampleGradients) -> None:
         parts = (gradients.products(of.parameters[name], part).to(part) for name, part in columns.items())
         ranking.add(torch.stack(list(parts), 2) if per == "parameter" else sum(parts, directions.new_zeros(())))
 
     if per == "token":
-        add_token_scores(of, list(zip(*columns.values(), strict=True)), ranking, resources.progress)
+        add_token_scores(of, list(zip(*columns.values(), strict=True)), ranking, resources.progress, bookmark)
     else:
-        passes.run(of, "batches scored", take)
-    return ranking
+        passes.run(of, "batches scored", take, bookmark)
 
 
 class _Refiner:
     def __init__(
-        self, of: DataLoss, ekfac: EKFAC, steps: int, queries: int, passes: GradientPasses, resources: Resources
+        self, of: DataLoss, ekfac: EKFAC, steps: int, asked: Queries, passes: GradientPasses, resources: Resources
     ) -> None:
-        self._ekfac, self._steps, self._passes, self._resources = ekfac, steps, passes, resources
-        self._compared = of.variant(batches=Subset.of(of.batches, _SAMPLES_COMPARED, of.seed))
-        matrix = GGN(of, damping=ekfac.damping, memory_budget=resources.budget(of) // 2).widened()
-        self._products = Products(matrix, steps * queries, partial(resources.report, "products"))
-        self.ranking_change = 0.0 if steps > 1 else 1.0  # before the first step there is no ranking
+        self._of, self._ekfac, self._steps, self._asked, self._passes, self._resources = (
+            of,
+            ekfac,
+            steps,
+            asked,
+            passes,
+            resources,
+        )
+        self._matrix = GGN(of, damping=ekfac.damping, memory_budget=resources.budget(of) // 2)
+        self._found: dict[range, tuple[Tensor, float]] = {}
 
-    def __call__(self, gradients: Tensor) -> Tensor:
-        solution, before = refining.refine(gradients, self._products, self._ekfac, self._steps)
-        if self._steps > 1:
-            both = torch.cat([solution, before])
-            scores = _scored(self._compared, both, "sample", None, self._passes, self._resources).result().values
-            self.ranking_change = max(self.ranking_change, refining.ranking_change(*scores.chunk(2)))
-        return solution
+    def directions(self, wanted: range) -> Tensor:
+        return self._refined(wanted)[0].to(self._ekfac.device)
+
+    def ranking_change(self, wanted: range) -> float:
+        return self._refined(wanted)[1]
+
+    def _refined(self, wanted: range) -> tuple[Tensor, float]:
+        division = self._resources.division
+
+        def together() -> Any:
+            own = lead(self._matrix, division.group, partial(self._refine, wanted))
+            return own if division.group is None else division.group.agreed(lambda: own)
+
+        if wanted not in self._found:
+            self._found[wanted] = division.journal.once(f"refined {wanted.start}", together)
+        return self._found[wanted]
+
+    def _refine(self, wanted: range) -> tuple[Tensor, float]:
+        of, resources, steps = self._of, self._resources, self._steps
+        progress = partial(resources.report, "products")
+        products = Products(
+            self._matrix.widened(), steps * len(self._asked), progress, journal=resources.division.journal
+        )
+        products.done = steps * wanted.start
+        gradients = partial(self._asked.gradients, wanted)
+        solution, before = refining.refine(gradients, products, self._ekfac, steps, str(wanted.start))
+        change = 1.0  # before the first step there is no ranking
+        if steps > 1:
+            compared, ranking = of.variant(batches=Subset.of(of.batches, _SAMPLES_COMPARED, of.seed)), Ranking(None)
+            _add_scores(compared, torch.cat([solution, before]), "sample", ranking, self._passes, resources)
+            change = refining.ranking_change(*ranking.result().values.chunk(2))
+        return resources.shelf.keep(solution), change

@@ -9,6 +9,7 @@ from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._samples.gradients import SampleGradients, Seed
 from gradserve_curvature._samples.losses import SampleLosses, loss_by_sample, sample_losses, warn_unless_added_up
 from gradserve_curvature._samples.proof import ProvenGradients
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.visiting import visit_batches
 
@@ -28,7 +29,12 @@ class GradientPasses:
         self.proven, self._resources = ProvenGradients(of.model, of.parameters), resources
 
     def run(
-        self, of: DataLoss, stage: str, take: Callable[[SampleGradients], None], values: Values = training_losses
+        self,
+        of: DataLoss,
+        stage: str,
+        take: Callable[[SampleGradients], None],
+        bookmark: Bookmark | None = None,
+        values: Values = training_losses,
     ) -> None:
         """`take` is given the samples in order, a batch or fewer at a time."""
         of = loss_by_sample(of)
@@ -40,4 +46,4 @@ class GradientPasses:
                 with torch.no_grad():
                     take(gradients)
 
-        visit_batches(of, visit, stage, self._resources.progress)
+        visit_batches(of, visit, stage, self._resources.progress, bookmark=bookmark)

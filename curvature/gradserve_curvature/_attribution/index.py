@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,9 @@ from gradserve_curvature._kronecker.fitting import for_samples
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._samples.gradients import SampleGradients
+from gradserve_curvature._sweep.visiting import require_samples
 from gradserve_curvature._tensors.flat import row_bytes, rows_at_once
+from gradserve_curvature._tensors.shelf import Shelf
 
 VERSION = 1
 
@@ -62,8 +65,8 @@ class Index:
         ekfac = EKFAC(of, damping=self.damping, factors=self.factors, resources=resources)
         sketch, found = Sketch(ekfac, self.rows.shape[1], self.seed), []
         asked = Queries(of, of.arguments["data"], measure, GradientPasses(of, resources))
-        for sketches in map(sketch.of_rows, asked.in_groups(resources.budget(of) // 2 // row_bytes(of.parameters))):
-            ranking = Ranking(selection)
+        for wanted in asked.groups(resources.budget(of) // 2 // row_bytes(of.parameters)):
+            sketches, ranking = sketch.of_rows(asked.gradients(wanted)), Ranking(selection)
             for some in rows_at_once(len(self.rows), max(self.rows.shape[1], len(sketches))):
                 ranking.add(sketches @ self.rows[some].to(sketches).T)
                 resources.shelf.release(self.rows[some])
@@ -114,14 +117,29 @@ def index(
     check_count("dimensions", dimensions)
     of, resources = for_samples(of), resources or Resources()
     ekfac = EKFAC(of, damping=damping, factors=factors, resources=resources)
-    sketch, rows, samples = Sketch(ekfac, dimensions, of.seed), resources.shelf.rows(), 0
+    sketch, rows = Sketch(ekfac, dimensions, of.seed), _IndexRows(resources.shelf)
 
     def take(gradients: SampleGradients) -> None:
-        nonlocal samples
         sketches = sketch.of_samples(gradients)
-        check_scores(sketches.T, samples)
-        rows.append(sketches)
-        samples += gradients.count
+        check_scores(sketches.T, rows.count)
+        rows.merge(sketches)
 
-    GradientPasses(of, resources).run(of, "batches indexed", take)
-    return Index(rows.joined(), ekfac.factors, ekfac.damping, of.seed)
+    add = partial(GradientPasses(of, resources).run, of, "batches indexed", take)
+    return Index(resources.total("rows", rows, add, rows.result, is_last=True), ekfac.factors, ekfac.damping, of.seed)
+
+
+class _IndexRows:
+    def __init__(self, shelf: Shelf) -> None:
+        self._rows, self.count = shelf.rows(), 0
+
+    def value(self) -> Tensor | None:
+        return self._rows.joined() if self.count else None
+
+    def merge(self, later: Tensor | None, /) -> None:
+        if later is not None:
+            self._rows.append(later)
+            self.count += len(later)
+
+    def result(self) -> Tensor:
+        require_samples(self.count)
+        return self._rows.joined()

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from gradserve_common.batches.reading import Use
-from gradserve_curvature._attribution.tangents import sample_scores
+from gradserve_curvature._attribution.ranking import Ranking, Scores
+from gradserve_curvature._attribution.tangents import add_sample_scores
 from gradserve_curvature._data.batches import in_data_set_order, one_batch
 from gradserve_curvature._derivatives.gradient import gradient
 from gradserve_curvature._errors import CurvatureError, ModelError
@@ -17,8 +18,12 @@ from gradserve_curvature._estimators.precision import for_measuring, in_enough_p
 from gradserve_curvature._estimators.products import Products, check_count
 from gradserve_curvature._estimators.solve import solve_as_it_is
 from gradserve_curvature._kronecker.ekfac import REFINED_DAMPING
-from gradserve_curvature._matrices.base import Curvature
+from gradserve_curvature._kronecker.resources import Resources
+from gradserve_curvature._matrices.base import Curvature, Precision
+from gradserve_curvature._matrices.together import lead
 from gradserve_curvature._samples.losses import loss_by_sample
+from gradserve_curvature._sweep.resuming import Bookmark
+from gradserve_curvature._tensors.journal import Division
 from gradserve_curvature._tensors.trees import Tree
 
 _PROBES = 8  # the damping matters only to within a factor of two
@@ -51,6 +56,7 @@ def influence(
     max_products: int = 1000,
     on_unconverged: Literal["raise", "warn"] = "raise",
     progress: Callable[[int, int], None] | None = None,
+    division: Division | None = None,
 ) -> InfluenceResult:
     """∇ℓᵢ·(M + damping·I)⁻¹∇loss(query) for each sample i of the matrix's data, where ℓᵢ is that sample's own loss.
 
@@ -63,6 +69,7 @@ def influence(
         max_products: The most products to spend on a vector.
         on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
         progress: Is told the products done, and the most there can be.
+        division: How a job saves the work, and shares it among processes.
 
     Examples:
         >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
@@ -80,13 +87,29 @@ def influence(
         if matrix.on_batch is not None:
             matrix.on_batch(done)
 
-    def compute(matrix: Curvature) -> InfluenceResult:
-        solved = solve_as_it_is(matrix, _gradient_of_query(matrix, query), tol, max_products, on_unconverged, progress)
-        with matrix.in_own_precision():
-            scores = sample_scores(matrix.of, solved.solution, matrix.audit, after_batch)
-        return InfluenceResult(scores, solved.residual, solved.products, solved.histories[0])
+    division, ranking = division or Division(), Ranking(None)
+    journal, group = division.journal, division.group
 
-    return in_enough_precision(matrix, compute, tol)
+    def solve(form: Curvature) -> dict[str, Any]:
+        found = solve_as_it_is(
+            form, _gradient_of_query(form, query), tol, max_products, on_unconverged, progress, journal
+        )
+        figures = found.residual, found.products, found.histories[0]
+        return {"solution": found.solution, "figures": figures, "precision": form.precision}
+
+    def solve_together() -> Any:
+        own = lead(matrix, group, lambda: in_enough_precision(matrix, solve, tol, journal))
+        return own if group is None else group.agreed(lambda: own)
+
+    solved = journal.once("solve", solve_together)
+
+    def score(bookmark: Bookmark) -> None:
+        form = matrix.in_precision(Precision(*solved["precision"]))
+        with form.in_own_precision():
+            add_sample_scores(form.of, solved["solution"], form.audit, ranking, after_batch, bookmark)
+
+    scores = Resources(division=division).total("scores", ranking, score, ranking.result, is_last=True)
+    return InfluenceResult(Scores(*scores).values[0], *solved["figures"])
 
 
 def choose_damping(matrix: Curvature) -> float:

@@ -45,11 +45,11 @@ class Queries:
 
     def __init__(self, of: DataLoss, batches: Tree, measure: Measure, passes: GradientPasses) -> None:
         with _in_queries():
-            self._of = for_samples(_measuring(of, measure).replace(data=batches, pieces=1))
+            self._of = for_samples(_measuring(of, measure).replace(data=batches, pieces=1, share_of=None))
             self._batches = list(self._of.batches)
         self._counts = [count_samples(batch) for batch in self._batches]
         self._values, self._passes = _negated_margins if measure == "margin" else sample_losses, passes
-        if not self._batches:
+        if not sum(self._counts):
             raise DataError("There are no queries.", "Give at least one batch.")
 
     def __len__(self) -> int:
@@ -57,16 +57,15 @@ class Queries:
 
     def check(self) -> None:
         """Raises what the first query would."""
-        self._gradients(range(1))
+        self.gradients(range(1))
 
-    def in_groups(self, most: int) -> Iterator[Tensor]:
-        """The gradients, as (queries, size), at most so many at a time."""
+    def groups(self, most: int) -> list[range]:
         size = math.ceil(len(self) / math.ceil(len(self) / max(1, most)))
-        for first in range(0, len(self), size):
-            yield self._gradients(range(first, min(first + size, len(self))))
+        return [range(first, min(first + size, len(self))) for first in range(0, len(self), size)]
 
     @_in_queries()
-    def _gradients(self, wanted: range) -> Tensor:
+    def gradients(self, wanted: range) -> Tensor:
+        """As (queries, size)."""
         parameters = self._of.parameters
         rows = zero_rows(len(wanted), parameters)
         columns = columns_by_name(rows, parameters)
@@ -85,7 +84,7 @@ class Queries:
             row += gradients.count
 
         chosen = self._of.variant(batches=self._batches[numbers[0] : numbers[-1] + 1], first_batch=numbers[0])
-        self._passes.run(chosen, "batches of queries", take, self._values)
+        self._passes.run(chosen, "batches of queries", take, values=self._values)
         check_finite("The gradient", columns, list(columns.values()))
         return rows
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 from gradserve_curvature._data.labels import IGNORED_LABEL
 from gradserve_curvature._errors import ModelError, NonFiniteError
 from gradserve_curvature._estimators.products import check_count
+from gradserve_curvature._sweep.visiting import require_samples
 
 _SORTED_AT_ONCE = 2**16  # a sort needs several times the memory of what it sorts
 
@@ -29,10 +31,10 @@ class Selection:
         return cls(k, top_k is not None)
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """Of some queries, on the CPU. With a selection, `indices` is as `values`, and so are `labels`."""
 
+    samples: int
     values: Tensor  # (queries, samples), or with a last axis of tokens or parameters
     indices: Tensor | None = None
     labels: Tensor | None = None  # (samples, tokens)
@@ -40,11 +42,11 @@ class Scores:
     @classmethod
     def of_groups(cls, groups: Sequence["Scores"]) -> "Scores":
         if groups[0].indices is None:
-            return cls(_joined([group.values for group in groups], 0), None, groups[0].labels)
+            return cls(groups[0].samples, _joined([group.values for group in groups], 0), None, groups[0].labels)
         indices = torch.cat([group.indices for group in groups if group.indices is not None])
         labels = [group.labels for group in groups if group.labels is not None]
         values = _joined([group.values for group in groups], 0)
-        return cls(values, indices, torch.cat(labels) if labels else None)
+        return cls(groups[0].samples, values, indices, torch.cat(labels) if labels else None)
 
 
 class Ranking:
@@ -58,19 +60,32 @@ class Ranking:
         """Of the next samples. Rows of tokens may differ in length from batch to batch."""
         values = values.cpu()
         check_scores(_totals(values), self.samples)
-        first, self.samples = self.samples, self.samples + values.shape[1]
+        labels = None if labels is None else labels.cpu()
         if self._selection is None:
-            self._values.append(values)
-            self._labels += [] if labels is None else [labels.cpu()]
+            self.merge(Scores(values.shape[1], values, None, labels))
+        else:
+            best, queries = _best(values, self._selection), torch.arange(len(values), device="cpu")[:, None]
+            self.merge(Scores(values.shape[1], values[queries, best], best, None if labels is None else labels[best]))
+
+    def value(self) -> Scores | None:
+        if not self._values:
+            return None
+        labels = _joined(self._labels, -2, IGNORED_LABEL) if self._labels else None
+        return Scores(self.samples, _joined(self._values, 1), self._indices, labels)
+
+    def merge(self, later: Scores | None, /) -> None:
+        if later is None:
             return
-        best, queries = _best(values, self._selection), torch.arange(len(values), device="cpu")[:, None]
-        self._values.append(values[queries, best])
-        self._labels += [] if labels is None else [labels.cpu()[best]]
-        self._keep_best(self._selection, first + best)
+        samples, values, indices, labels = later
+        self._values.append(values)
+        self._labels += [] if labels is None else [labels]
+        if self._selection is not None and indices is not None:
+            self._keep_best(self._selection, self.samples + indices)
+        self.samples += samples
 
     def result(self) -> Scores:
-        labels = _joined(self._labels, -2, IGNORED_LABEL) if self._labels else None
-        return Scores(_joined(self._values, 1), self._indices, labels)
+        require_samples(self.samples)
+        return cast(Scores, self.value())
 
     def _keep_best(self, selection: Selection, numbers: Tensor) -> None:
         values = _joined(self._values, 1)

@@ -3,6 +3,9 @@
 It stops by steps and not by residual: the scores' order settles long before the residual is small.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,14 +15,20 @@ from gradserve_curvature._kronecker.ekfac import EKFAC
 VECTORS_FOR_EACH_QUERY = 6  # the solution, the residual, the direction, its image, and two while a product is made
 
 
-def refine(gradients: Tensor, products: Products, ekfac: EKFAC, steps: int) -> tuple[Tensor, Tensor]:
-    """The solution for each row after so many steps, and before the last. It overwrites `gradients`."""
-    # A confident query's gradient is nearly zero, and its square would be.
-    scale = gradients.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(gradients.dtype).tiny)
-    residual = gradients.div_(scale)
-    solution, direction, spare = (torch.zeros_like(residual) for _ in range(3))
-    last_size = length = residual.new_zeros(len(residual), 1)
-    for _ in range(steps):
+def refine(
+    gradients: Callable[[], Tensor], products: Products, ekfac: EKFAC, steps: int, name: str
+) -> tuple[Tensor, Tensor]:
+    """The solution for each row after so many steps, and before the last. `name` tells these queries from others."""
+    name, journal = f"refining {name}", products.journal
+    saved = journal.recall(name)
+    if saved is None:
+        # A confident query's gradient is nearly zero, and its square would be.
+        residual = gradients()
+        scale = residual.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(residual.dtype).tiny)
+        saved = 0, scale, residual.div_(scale), *map(torch.zeros_like, (residual, residual, scale, scale))
+    done, scale, residual, solution, direction, last_size, length = saved
+    spare = torch.empty_like(residual)
+    for step in range(done, steps):
         preconditioned = ekfac.transform_(spare.copy_(residual), torch.reciprocal)
         size = _dot(residual, preconditioned)
         direction.mul_(_ratio(size, last_size)).add_(preconditioned)
@@ -27,6 +36,7 @@ def refine(gradients: Tensor, products: Products, ekfac: EKFAC, steps: int) -> t
         length, last_size = _ratio(size, _dot(direction, image)), size
         solution.addcmul_(direction, length)
         residual.addcmul_(image, length, value=-1)
+        journal.offer(name, partial(tuple, (step + 1, scale, residual, solution, direction, last_size, length)))
     return solution.mul_(scale), torch.addcmul(solution, direction, length * scale, value=-1, out=spare)
 
 

@@ -1,13 +1,14 @@
 """Each sample's score against itself, which is high where the model had to learn the sample by heart."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._attribution.attribution import approximation
 from gradserve_curvature._attribution.gradients import GradientPasses
-from gradserve_curvature._attribution.ranking import Ranking
+from gradserve_curvature._attribution.ranking import Ranking, Scores
 from gradserve_curvature._kronecker.ekfac import EKFAC
 from gradserve_curvature._kronecker.factors import Factors
 from gradserve_curvature._kronecker.fitting import for_samples
@@ -62,5 +63,6 @@ def self_influence(
                     )
         ranking.add(scores[None])
 
-    GradientPasses(of, resources).run(of, "batches scored", take)
-    return SelfInfluenceResult(ranking.result().values[0], ekfac.damping, approximation())
+    add = partial(GradientPasses(of, resources).run, of, "batches scored", take)
+    found = Scores(*resources.total("scores", ranking, add, ranking.result, is_last=True))
+    return SelfInfluenceResult(found.values[0], ekfac.damping, approximation())

@@ -21,20 +21,27 @@ from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 from gradserve_curvature._samples.losses import loss_by_sample
 from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.visiting import Stages, visit_batches
 from gradserve_curvature._tensors.sums import widened
 
 
-def sample_scores(of: DataLoss, u: Mapping[str, Tensor], audit: FunctionAudit, progress: Stages | None) -> Tensor:
+def add_sample_scores(
+    of: DataLoss,
+    u: Mapping[str, Tensor],
+    audit: FunctionAudit,
+    ranking: Ranking,
+    progress: Stages | None,
+    bookmark: Bookmark,
+) -> None:
     """∇ℓᵢ·u for each sample i, in the data set's order, from one pass over the data."""
-    of, ranking = loss_by_sample(of).variant(batches=in_data_set_order(of.batches)), Ranking(None)
+    of = loss_by_sample(of).variant(batches=in_data_set_order(of.batches))
 
     def visit(step: Step) -> None:
         ranking.add(_tangents(training_losses(of, step).values, step, audit, [[u[name] for name in of.parameters]]))
 
-    visit_batches(of, visit, "batches scored", progress, order=2)
-    return ranking.result().values[0]
+    visit_batches(of, visit, "batches scored", progress, order=2, bookmark=bookmark)
 
 
 def require_tokens(of: DataLoss) -> CriterionLoss:
@@ -47,7 +54,11 @@ def require_tokens(of: DataLoss) -> CriterionLoss:
 
 
 def add_token_scores(
-    of: DataLoss, directions: Sequence[Sequence[Tensor]], ranking: Ranking, progress: Stages | None
+    of: DataLoss,
+    directions: Sequence[Sequence[Tensor]],
+    ranking: Ranking,
+    progress: Stages | None,
+    bookmark: Bookmark | None,
 ) -> None:
     """A token's score is that of its own term in the sample's loss, so a sample's tokens add up to its score."""
     loss, audit = require_tokens(of), FunctionAudit()
@@ -65,7 +76,7 @@ def add_token_scores(
             scores, labels = scores.roll(1, -1), labels.roll(1, -1)
         ranking.add(scores, labels)
 
-    visit_batches(loss_by_sample(of), visit, "batches scored", progress, order=2)
+    visit_batches(loss_by_sample(of), visit, "batches scored", progress, order=2, bookmark=bookmark)
 
 
 def _by_token(tensor: Tensor, count: int) -> Tensor:

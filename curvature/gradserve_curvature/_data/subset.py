@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gradserve_curvature._data.cuts import count_samples, possible_cuts
+from gradserve_curvature._tensors.journal import Division
 from gradserve_curvature._tensors.trees import Tree
 
 
@@ -15,16 +16,28 @@ class Subset:
     batches: Iterable[Tree]
     taken: dict[int, int]  # how many samples, by the batch's number
     of_samples: int
+    first_batch: int  # the number of its first among those of all the shares
 
     @classmethod
-    def of(cls, batches: Iterable[Tree], most: int, seed: int) -> "Subset":
-        counts = [count_samples(batch) for batch in batches]
+    def of(
+        cls, batches: Iterable[Tree], most: int, seed: int, first_batch: int = 0, division: Division | None = None
+    ) -> "Subset":
+        """With a `division`, these are a share of the data set, and this is their part of its subset."""
+        gathered = _Counts()
+
+        def count() -> None:
+            gathered.merge({first_batch: [count_samples(batch) for batch in batches]})
+
+        by_share = (division or Division()).total("counts", gathered, count, gathered.value)
+        places = [(start, number) for start in sorted(by_share) for number in range(len(by_share[start]))]
         taken = {}
-        for number in random.Random(seed).sample(range(len(counts)), len(counts)):
+        for start, number in random.Random(seed).sample(places, len(places)):
             if most > 0:
-                taken[number] = min(most, counts[number])
-                most -= counts[number]
-        return cls(batches, taken, sum(counts))
+                taken[start, number] = min(most, by_share[start][number])
+                most -= by_share[start][number]
+        own = {number: samples for (start, number), samples in taken.items() if start == first_batch}
+        before = sum(start < first_batch for start, _ in taken)
+        return cls(batches, own, sum(map(sum, by_share.values())), min(by_share) + before)
 
     def __len__(self) -> int:
         return len(self.taken)
@@ -33,6 +46,19 @@ class Subset:
         for number, batch in enumerate(self.batches):
             if number in self.taken:
                 yield _thinned(batch, self.taken[number])
+
+
+class _Counts:
+    """Of each batch's samples, by the number of its share's first batch."""
+
+    def __init__(self) -> None:
+        self._by_share: dict[int, list[int]] = {}
+
+    def value(self) -> dict[int, list[int]]:
+        return self._by_share
+
+    def merge(self, later: dict[int, list[int]], /) -> None:
+        self._by_share |= later
 
 
 def _thinned(batch: Tree, count: int) -> Tree:

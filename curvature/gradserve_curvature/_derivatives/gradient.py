@@ -10,13 +10,17 @@ from gradserve_curvature._errors import DataError, UnsplittableError
 from gradserve_curvature._exact import mend
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._sweep.pieces import sweep
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.sweep import Sweep
+from gradserve_curvature._tensors.journal import Journal
 
 Attach = Callable[[Tensor], Tensor]
 
 
-def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach | None = None) -> Derivative:
+def gradient(
+    of: DataLoss, progress: Progress | None = None, *, attach: Attach | None = None, journal: Journal | None = None
+) -> Derivative:
     """The gradient, from one pass over the data. The model's parameters, buffers and `.grad` are left as they were.
 
     Args:
@@ -24,6 +28,7 @@ def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach |
         progress: Is told after each batch how many are done.
         attach: Is given each batch's share of the loss, and returns what to differentiate. Hooks then see, and replace,
             the gradient of the whole loss. A mean's shares are known only after a forward pass, which this adds.
+        journal: Where a job saves the work, and finds it again.
 
     Examples:
         >>> model, batch = nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2))
@@ -32,7 +37,10 @@ def gradient(of: DataLoss, progress: Progress | None = None, *, attach: Attach |
     """
     if attach is not None and of.pieces.count > 1:
         raise UnsplittableError("what is attached to the loss expects whole batches")
-    return sweep(of, _Gradient(of) if attach is None else _AttachedGradient(of, attach)).run(progress)
+    passing = sweep(of, _Gradient(of) if attach is None else _AttachedGradient(of, attach))
+    if journal is not None and of.wrt == "params":
+        passing.bookmark = Bookmark(journal, "gradient")
+    return passing.run(progress)
 
 
 class _Gradient:

@@ -11,10 +11,21 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.precision import in_enough_precision
-from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, finished
+from gradserve_curvature._estimators.products import (
+    COPIES_OF_A_ROW_IN_A_PASS,
+    Products,
+    Progress,
+    SymmetricOperator,
+    check_budget,
+    check_count,
+    finished,
+    resumed,
+    row_bytes,
+)
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
-from gradserve_curvature._estimators.vectors import Draws, orthonormalise
+from gradserve_curvature._estimators.vectors import Draws, orthonormalise, stacked
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
 from gradserve_curvature._tensors.state import State
 
 _GRID_POINTS = 1024
@@ -57,6 +68,7 @@ def density(
     memory_budget: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
+    journal: Journal = NO_JOURNAL,
 ) -> DensityResult:
     """The density of the eigenvalues.
 
@@ -66,9 +78,11 @@ def density(
         op: A `Hessian`, a `GGN` or a `Fisher`.
         steps: The products for each probe. More resolve finer detail.
         probes: How many random vectors to average over.
-        memory_budget: In bytes, for the vectors that are kept to reorthogonalise against. It is at most 512 MiB.
+        memory_budget: In bytes, for its vectors. With less, it does not reorthogonalise, and then takes fewer probes
+            at a time.
         seed: Of the random vectors.
         progress: Is told the products done, and the most there can be.
+        journal: Where a job saves the work, and finds it again.
 
     Examples:
         >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
@@ -77,29 +91,40 @@ def density(
     """
     check_count("steps", steps)
     check_count("probes", probes)
-    if memory_budget is not None:
-        check_count("memory_budget", memory_budget, least=0)
-    budget = _MOST_BASIS_BYTES if memory_budget is None else min(memory_budget, _MOST_BASIS_BYTES)
-    return in_enough_precision(op, lambda matrix: _density(real_form(matrix), steps, probes, budget, seed, progress))
+    check_budget(memory_budget)
+
+    def compute(matrix: SymmetricOperator) -> DensityResult:
+        real = real_form(matrix)
+        products = Products(real, probes * min(steps, real.size), progress, journal=journal)
+        return _density(products, steps, probes, memory_budget, seed)
+
+    return in_enough_precision(op, compute, journal=journal)
 
 
-def _density(
-    op: SymmetricOperator, steps: int, probes: int, budget: int, seed: int, progress: Progress | None
-) -> DensityResult:
+def _first_state(op: SymmetricOperator, steps: int, probes: int, budget: int | None, seed: int) -> "DensityState":
     most_steps = min(steps, op.size)
-    products = Products(op, probes * most_steps, progress)
     # Without reorthogonalisation a node may come twice, but the copies share its weight and the rule stays good.
-    fits = probes * most_steps * op.size * op.dtype.itemsize <= budget
-    remembered = most_steps if fits else 2
-    columns = steps if steps <= _MOST_PADDED_STEPS else most_steps
+    fits = probes * most_steps * row_bytes(op) <= min(_MOST_BASIS_BYTES, math.inf if budget is None else budget)
+    remembered, at_once = most_steps if fits else 2, probes
+    if not fits and budget is not None:
+        at_once = max(1, min(probes, budget // ((3 + COPIES_OF_A_ROW_IN_A_PASS) * row_bytes(op))))
     make_room(
         op,
         f"density with probes={probes:,} and steps={steps:,}",
         "Lower probes or steps",
-        vectors=probes * (remembered + 3),  # the latest, its copy in the stack, and its product
-        host_bytes=probes * (_BYTES_OF_A_RUN + 16 * columns),
+        vectors=at_once * (remembered + 3),  # the latest, its copy in the stack, and its product
+        host_bytes=probes * (_BYTES_OF_A_RUN + 16 * _columns(op, steps)),
     )
-    runs = finished(DensityState.start(Draws(op, seed).signs(probes), most_steps, remembered), products).runs
+    return DensityState(probes, most_steps, remembered, at_once, seed)
+
+
+def _columns(op: SymmetricOperator, steps: int) -> int:
+    return steps if steps <= _MOST_PADDED_STEPS else min(steps, op.size)
+
+
+def _density(products: Products, steps: int, probes: int, budget: int | None, seed: int) -> DensityResult:
+    op, columns = products.op, _columns(products.op, steps)
+    runs = finished(resumed(lambda: _first_state(op, steps, probes, budget, seed), products), products).runs
     # The tridiagonal matrix, its eigenvectors, and LAPACK's room for two more.
     taken = max(len(run.alphas) for run in runs)
     if taken > _MOST_PADDED_STEPS:
@@ -139,25 +164,34 @@ class ProbeRun(State):
 
 @dataclass(eq=False)
 class DensityState(State):
-    """The probes step together, so that they share each pass over the data."""
+    """Probes step together, `at_once` at a time, so that they share each pass over the data."""
 
-    runs: list[ProbeRun]
-    steps_left: int
-
-    @classmethod
-    def start(cls, signs: Tensor, steps: int, remembered: int) -> "DensityState":
-        size = signs.shape[1]
-        return cls([ProbeRun(probe / math.sqrt(size), probe.new_empty(remembered, size)) for probe in signs], steps)
+    probes: int
+    steps: int
+    remembered: int
+    at_once: int
+    seed: int
+    runs: list[ProbeRun] = field(default_factory=list)
 
     @property
     def is_done(self) -> bool:
-        return not self.steps_left or all(run.has_ended for run in self.runs)
+        return len(self.runs) == self.probes and not self._going()
 
     def step(self, products: Products) -> None:
-        going = [run for run in self.runs if not run.has_ended]
-        for run, image in zip(going, products(torch.stack([run.latest for run in going])), strict=True):
+        if not self._going():
+            draws, size = Draws(products.op, self.seed), products.op.size
+            for number in range(len(self.runs), min(self.probes, len(self.runs) + self.at_once)):
+                probe = draws.signs(number).div_(math.sqrt(size))
+                self.runs.append(ProbeRun(probe, probe.new_empty(self.remembered, size)))
+            del probe
+        going = self._going()
+        for run, image in zip(going, products(stacked([run.latest for run in going])), strict=True):
             run.take(image)
-        self.steps_left -= 1
+            if run.has_ended or len(run.alphas) == self.steps:
+                run.latest, run.ring, run.has_ended = image.new_empty(0), image.new_empty(0), True
+
+    def _going(self) -> list[ProbeRun]:
+        return [run for run in self.runs[-self.at_once :] if not run.has_ended]
 
 
 def _smoothed(nodes: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, Tensor]:

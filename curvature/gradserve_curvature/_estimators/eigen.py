@@ -21,17 +21,30 @@ from gradserve_curvature._estimators.precision import (
     for_measuring,
     in_enough_precision,
 )
-from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator, check_count, flatten_finite
+from gradserve_curvature._estimators.products import (
+    Products,
+    Progress,
+    SymmetricOperator,
+    check_budget,
+    check_count,
+    flatten_finite,
+    offer,
+    resumed,
+    row_bytes,
+)
 from gradserve_curvature._estimators.real_form import for_both_parts, real_form
 from gradserve_curvature._estimators.room import make_room
-from gradserve_curvature._estimators.vectors import norm
+from gradserve_curvature._estimators.vectors import combinations, norm
 from gradserve_curvature._tensors.dtypes import dtype_name
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
+from gradserve_curvature._tensors.spilling import Spill
 from gradserve_curvature._tensors.trees import Tree
 
 Which = Literal["largest", "smallest", "magnitude"]
 
 _SIDES = {"largest": (1,), "smallest": (-1,), "magnitude": (1, -1)}
 _DEFAULT_BASIS_BYTES = 2**28
+_WORKING_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,8 @@ def eigen(
     memory_budget: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
+    spill: Spill | None = None,
+    journal: Journal = NO_JOURNAL,
 ) -> EigenResult:
     """The k most extreme eigenvalues of M, or with a positive `preconditioner` P, of P^-½·M·P^-½.
 
@@ -86,6 +101,8 @@ def eigen(
         memory_budget: In bytes, for the basis. A few working vectors and the result come on top.
         seed: Of the random vectors.
         progress: Is told the products done, and the most there can be.
+        spill: Where a job lets vectors go that do not fit `memory_budget`.
+        journal: Where a job saves the work, and finds it again.
 
     Examples:
         >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
@@ -97,18 +114,24 @@ def eigen(
     def compute(matrix: SymmetricOperator) -> EigenResult:
         real, half = real_form(matrix), asked_for_half(matrix)
         _check_options(real, k, which, tol, max_products)
-        products = Products(real, max_products, progress)
+        products = Products(real, max_products, progress, journal=journal)
         scaling = None if preconditioner is None else _inverse_root(real, for_both_parts(matrix, preconditioner))
         goal = tol / 2 if half else tol  # the rest is for rounding
-        capacity = _capacity(real, k, memory_budget)
-        make_room(real, f"eigen with k={k:,}", "Lower k", vectors=capacity + (k if eigenvectors else 0))
-        state = EigenState(KrylovBasis.empty(real, capacity), None if start is None else _unit_start(real, start))
+
+        def first_state() -> EigenState:
+            basis = _empty_basis(real, k, k if eigenvectors else 0, memory_budget, spill)
+            return EigenState(basis, None if start is None else _unit_start(real, start))
+
+        state = resumed(first_state, products)
         lanczos = Lanczos(state, products, scaling, k, _SIDES[which], goal, seed)
         while not lanczos.is_done:
             lanczos.step()
-        wanted, known = lanczos.ritz.taken(slice(k)), lanczos.basis.known
+            offer(state, products)
+        if state.phase != "complete":
+            journal.keep()
+        wanted = lanczos.ritz.taken(slice(k))
         residuals = lanczos.residuals(wanted)
-        vectors = wanted.coordinates.to(known) @ known if eigenvectors or half else known[:0]
+        vectors = combinations(wanted.coordinates[: k if eigenvectors or half else 0], lanczos.basis.known)
         if half:  # the recurrence knows nothing of such rounding
             products.go_on_with(real_form(for_measuring(matrix)), k)
             residuals = lanczos.measured(vectors, wanted.values)
@@ -119,7 +142,7 @@ def eigen(
         named = real.unflatten(vectors) if eigenvectors else None
         return EigenResult(wanted.values.clone(), named, residuals, products.done)
 
-    return in_enough_precision(op, compute, tol)
+    return in_enough_precision(op, compute, tol, journal)
 
 
 def _check_options(op: SymmetricOperator, k: int, which: str, tol: float, max_products: int) -> None:
@@ -142,23 +165,27 @@ def _check_options(op: SymmetricOperator, k: int, which: str, tol: float, max_pr
         )
 
 
-def _capacity(op: SymmetricOperator, k: int, memory_budget: int | None) -> int:
-    """The rows of the basis. At the least: k Ritz vectors, their residuals, and room to go on."""
-    row_bytes = op.size * op.dtype.itemsize
-    ample = max(128, 4 * k)  # more rows cost more in reorthogonalisation than they save in products
-    if memory_budget is None:
-        return min(op.size, ample, max(2 * k + 20, _DEFAULT_BASIS_BYTES // row_bytes))
-    check_count("memory_budget", memory_budget, least=0)
-    least = min(op.size, 2 * k + 4)
-    if memory_budget < least * row_bytes:
-        raise ModelError(
-            f"A memory budget of {memory_budget:,} bytes is too small for k={k}: "
-            f"the basis needs {least} vectors, or {least * row_bytes:,} bytes.",
-            "Allow more memory, lower k, or choose fewer parameters with params.",
-            memory_budget=memory_budget,
-            needed=least * row_bytes,
-        )
-    return min(op.size, ample, memory_budget // row_bytes)
+def _empty_basis(
+    op: SymmetricOperator, k: int, kept: int, memory_budget: int | None, spill: Spill | None
+) -> KrylovBasis:
+    """It needs k Ritz vectors, their residuals, and room to go on. With few more rows than that, it restarts often."""
+    check_budget(memory_budget)
+    least, modest = min(op.size, 2 * k + 4), min(op.size, 2 * k + 20)
+    ample = min(op.size, max(128, 4 * k))  # more rows cost more in reorthogonalisation than they save in products
+    budget = max(modest * row_bytes(op), _DEFAULT_BASIS_BYTES) if memory_budget is None else memory_budget
+    if (fitting := min(ample, budget // row_bytes(op))) >= least:
+        make_room(op, f"eigen with k={k:,}", "Lower k", vectors=fitting + kept)
+        return KrylovBasis.empty(op, fitting)
+    if spill is not None and (fitting := min(modest, spill.bytes // row_bytes(op))) >= least:
+        make_room(op, f"eigen with k={k:,}", "Lower k", vectors=max(kept, _WORKING_VECTORS))
+        return KrylovBasis.empty(op, fitting, spill)
+    raise ModelError(
+        f"A memory budget of {memory_budget:,} bytes is too small for k={k}: "
+        f"the basis needs {least} vectors, or {least * row_bytes(op):,} bytes.",
+        "Allow more memory, lower k, or choose fewer parameters with params.",
+        memory_budget=memory_budget,
+        needed=least * row_bytes(op),
+    )
 
 
 def _one_vector(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import SymmetricOperator
-from gradserve_curvature._estimators.vectors import inner, orthonormalise, recombine
+from gradserve_curvature._estimators.vectors import inner, new_rows, orthonormalise, recombine
+from gradserve_curvature._tensors.spilling import Rows, Spill
 from gradserve_curvature._tensors.state import State
 
 Multiply = Callable[[Tensor], Tensor]
@@ -36,20 +37,19 @@ class KrylovBasis(State):
     M·Vᵀ = Vᵀ·T + Fᵀ·C. In plain Lanczos T is tridiagonal and F is one row.
     """
 
-    rows: Tensor
+    rows: Rows
     t_over_c: Tensor
 
     @classmethod
-    def empty(cls, op: SymmetricOperator, capacity: int) -> "KrylovBasis":
-        rows = torch.empty(capacity, op.size, dtype=op.dtype, device=op.device)
-        return cls(rows, torch.zeros(0, 0, dtype=torch.float64))
+    def empty(cls, op: SymmetricOperator, capacity: int, spill: Spill | None = None) -> "KrylovBasis":
+        return cls(new_rows(op, capacity, spill), torch.zeros(0, 0, dtype=torch.float64))
 
     @property
-    def known(self) -> Tensor:
+    def known(self) -> Rows:
         return self.rows[: self.t_over_c.shape[1]]
 
     @property
-    def frontier(self) -> Tensor:
+    def frontier(self) -> Rows:
         return self.rows[len(self.known) : len(self.t_over_c)]
 
     def has_room_for(self, count: int) -> bool:

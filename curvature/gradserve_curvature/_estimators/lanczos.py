@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.krylov import KrylovBasis, RitzPairs
-from gradserve_curvature._estimators.missed import Search, search_beyond
+from gradserve_curvature._estimators.missed import Search
 from gradserve_curvature._estimators.precision import ROUNDING_IN_EPS
 from gradserve_curvature._estimators.products import Products
 from gradserve_curvature._estimators.vectors import Draws, norm
@@ -21,12 +21,13 @@ class EigenState(State):
     lead: Tensor | None = None  # a direction to take in next
     phase: Literal["converging", "searching", "complete"] = "converging"
     matrix_norm: float = 0.0
-    products: int = 0
+    search: Search | None = None
+    sides_searched: int = 0
     draws: int = 0  # of random vectors
 
 
 class Lanczos:
-    """Steps `state`, which can be saved between any two steps. A step is one product, or one whole search."""
+    """Steps `state`, which can be saved between any two steps. A step takes at most one product."""
 
     def __init__(
         self,
@@ -40,26 +41,22 @@ class Lanczos:
     ) -> None:
         self._products, self._scaling, self._k, self._sides, self._tol = products, scaling, k, sides, tol
         self.state, self.basis, self._op, self._draws = state, state.basis, products.op, Draws(products.op, seed)
-        products.done = state.products
-        for _ in range(state.draws):  # a resumed run goes on in the same stream
-            self._draws.normal()
         self._update_ritz_pairs()
 
     @property
     def is_done(self) -> bool:
-        return self.state.phase == "complete" or (self.state.phase == "converging" and not self._products.left)
+        needs_a_product = self.state.phase == "converging" or self.state.search is not None
+        return self.state.phase == "complete" or (needs_a_product and self._products.left <= 0)
 
     def step(self) -> None:
         state = self.state
         if state.phase == "searching":
-            nothing_missed, state.lead = self._search()
-            state.phase = "complete" if nothing_missed else "converging"
+            self._search()
         else:
             self._grow(state.lead)
             state.lead = None
             if len(self.ritz.values) >= self._k and not len(self._unconverged()):
-                state.phase = "searching"
-        state.products = self._products.done
+                state.phase, state.sides_searched = "searching", 0
 
     def residuals(self, pairs: RitzPairs) -> Tensor:
         # The recurrence's residual goes on falling where the true one has met rounding.
@@ -86,19 +83,23 @@ class Lanczos:
 
     def _draw(self) -> Tensor:
         self.state.draws += 1
-        return self._draws.normal()
+        return self._draws.normal(self.state.draws - 1)
 
-    def _search(self) -> Search:
-        if len(self.basis.known) == self._op.size:
-            return Search(nothing_missed=True)
-        last = self.ritz.values[self._k - 1]
-        tau = float(self._extremeness(last) + self._tol * self._scales(last))
-        for side in self._sides:
-            z = self._draw()
-            search = search_beyond(tau, side, self.basis, self.ritz, self._multiply, z, self._products.left)
-            if not search.nothing_missed:
-                break
-        return search
+    def _search(self) -> None:
+        state = self.state
+        if state.sides_searched == len(self._sides) or len(self.basis.known) == self._op.size:
+            state.phase = "complete"
+            return
+        if state.search is None:
+            last = self.ritz.values[self._k - 1]
+            tau = float(self._extremeness(last) + self._tol * self._scales(last))
+            state.search = Search.start(tau, self._sides[state.sides_searched], self.basis, self.ritz, self._draw())
+        else:
+            state.search.step(self.basis, self._multiply)
+        if state.search.verdict == "missed":
+            state.phase, state.lead, state.search = "converging", state.search.direction, None
+        elif state.search.verdict == "nothing missed":
+            state.sides_searched, state.search = state.sides_searched + 1, None
 
     def _restart(self) -> None:
         # Half of the spare rows keep the next best pairs, which is what makes a restart lose little.

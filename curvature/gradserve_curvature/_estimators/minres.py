@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import Products
-from gradserve_curvature._estimators.vectors import dot, norm
+from gradserve_curvature._estimators.vectors import dot, norm, stacked
 from gradserve_curvature._tensors.state import State
 
 
@@ -115,6 +115,11 @@ class Minres(State):
         else:
             self._recur(self.recurrence, product)
 
+    def allow(self, more_products: int) -> None:
+        self.products_left = max(self.products_left + more_products, min(2, self.products_left))
+        if self.asked is None:
+            self._recur_if_needed()
+
     def _recur_if_needed(self) -> None:
         enough = self.tol * self.b_norm
         if self.r_norm > enough and self.products_left > 1 and not self.stalled:
@@ -147,15 +152,28 @@ class Minres(State):
 
 @dataclass(eq=False)
 class SolveState(State):
-    """Several solves step together, so that they share each pass over the data."""
+    """Solves step together, `at_once` at a time, so that they share each pass over the data."""
 
-    solves: list[Minres]
+    waiting: list[Tensor]  # right-hand sides
+    tol: float
+    max_products: int
+    at_once: int
+    solves: list[Minres] = field(default_factory=list)
 
     @property
     def is_done(self) -> bool:
-        return all(solve.asked is None for solve in self.solves)
+        return not self.waiting and all(solve.asked is None for solve in self.solves)
+
+    def allow(self, max_products: int) -> None:
+        """In all, for each solve."""
+        for solve in self.solves:
+            solve.allow(max_products - self.max_products)
+        self.max_products = max_products
 
     def step(self, products: Products) -> None:
-        asked = {solve: solve.asked for solve in self.solves if solve.asked is not None}
-        for solve, product in zip(asked, products(torch.stack(list(asked.values()))), strict=True):
-            solve.take(product)
+        if all(solve.asked is None for solve in self.solves):
+            self.solves += [Minres.start(b, self.tol, self.max_products) for b in self.waiting[: self.at_once]]
+            del self.waiting[: self.at_once]
+        if asked := {solve: solve.asked for solve in self.solves if solve.asked is not None}:
+            for solve, product in zip(asked, products(stacked(list(asked.values()))), strict=True):
+                solve.take(product)

@@ -13,53 +13,59 @@ Woźniakowski, 1992). Only the eigenvalues near τ that V has not absorbed slow 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.krylov import KrylovBasis, RitzPairs
-from gradserve_curvature._estimators.vectors import dot, norm, orthonormalise, project_out
+from gradserve_curvature._estimators.vectors import add_combination, dot, norm, orthonormalise, project_out
+from gradserve_curvature._tensors.state import State
 
 MISS_PROBABILITY = 1e-3
 
 
-class Search(NamedTuple):
-    nothing_missed: bool
-    lead: Tensor | None = None
-    """A direction that brings a Ritz value beyond τ into the basis. With neither, the products ran out."""
+@dataclass(eq=False)
+class Search(State):
+    """Above τ in the spectrum of side·M, with conjugate gradients in their Lanczos form."""
 
+    tau: float
+    side: int
+    schur: Tensor
+    q: Tensor
+    q_before: Tensor
+    direction: Tensor
+    """If something was missed, it brings a Ritz value beyond τ into the basis."""
+    residual: float
+    verdict: Literal["open", "nothing missed", "missed"]
+    beta: float = 0.0
+    pivot: float = 1.0
 
-def search_beyond(
-    tau: float,
-    side: int,
-    basis: KrylovBasis,
-    ritz: RitzPairs,
-    multiply: Callable[[Tensor], Tensor],
-    z: Tensor,
-    max_products: int,
-) -> Search:
-    """Search above τ in the spectrum of side·M, with conjugate gradients in their Lanczos form."""
-    below = ritz.taken(side * ritz.values < tau)
-    schur = below.couplings.T @ (below.couplings / (tau - side * below.values)[:, None])
-    _, residual = orthonormalise(basis.known, z)
-    q, q_before, direction = z, torch.zeros_like(z), z.clone()
-    beta, pivot = 0.0, 1.0
-    if not residual:
-        return Search(nothing_missed=True)
-    for _ in range(max_products):
-        w = multiply(q).mul_(side).sub_(q_before, alpha=beta)
-        if len(schur):
-            w.addmv_(basis.frontier.T, (schur @ basis.along_frontier(q)).to(w))
+    @classmethod
+    def start(cls, tau: float, side: int, basis: KrylovBasis, ritz: RitzPairs, z: Tensor) -> "Search":
+        below = ritz.taken(side * ritz.values < tau)
+        schur = below.couplings.T @ (below.couplings / (tau - side * below.values)[:, None])
+        _, residual = orthonormalise(basis.known, z)
+        return cls(
+            tau, side, schur, z, torch.zeros_like(z), z.clone(), residual, "open" if residual else "nothing missed"
+        )
+
+    def step(self, basis: KrylovBasis, multiply: Callable[[Tensor], Tensor]) -> None:
+        q = self.q
+        w = multiply(q).mul_(self.side).sub_(self.q_before, alpha=self.beta)
+        if len(self.schur):
+            add_combination(w, basis.frontier, self.schur @ basis.along_frontier(q))
         alpha = dot(q, w)
         project_out(basis.known, w.sub_(q, alpha=alpha))
-        pivot = tau - alpha - beta**2 / pivot  # the curvature of τ − S along the direction
-        beta = norm(w)
-        if pivot <= torch.finfo(z.dtype).eps * beta:
-            return Search(nothing_missed=False, lead=direction)
-        residual *= beta / pivot
-        if residual <= MISS_PROBABILITY:
-            return Search(nothing_missed=True)
-        q, q_before = w.div_(beta), q
-        direction.mul_(beta / pivot).add_(q)
-    return Search(nothing_missed=False)
+        self.pivot = self.tau - alpha - self.beta**2 / self.pivot  # the curvature of τ − S along the direction
+        self.beta = norm(w)
+        if self.pivot <= torch.finfo(q.dtype).eps * self.beta:
+            self.verdict = "missed"
+            return
+        self.residual *= self.beta / self.pivot
+        if self.residual <= MISS_PROBABILITY:
+            self.verdict = "nothing missed"
+            return
+        self.q, self.q_before = w.div_(self.beta), q
+        self.direction.mul_(self.beta / self.pivot).add_(self.q)

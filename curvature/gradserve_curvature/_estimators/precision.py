@@ -8,7 +8,8 @@ from typing import Self, TypeVar
 import torch
 
 from gradserve_curvature._estimators.products import SymmetricOperator
-from gradserve_curvature._tensors.dtypes import TooCoarse, is_narrower
+from gradserve_curvature._tensors.dtypes import TooCoarse, dtype_name, is_narrower
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
 
 ROUNDING_IN_EPS = 8  # what a product cannot resolve, as a multiple of ε·‖M‖
 
@@ -32,19 +33,21 @@ class Widenable(ABC):
     def refusing_rounding(self, eps: float) -> AbstractContextManager[None]: ...
 
 
-def in_enough_precision(op: _Op, compute: Callable[[_Op], _T], tol: float = 1e-4) -> _T:
+def in_enough_precision(op: _Op, compute: Callable[[_Op], _T], tol: float = 1e-4, journal: Journal = NO_JOURNAL) -> _T:
     """`compute` is given the matrix in that dtype. If it raises `TooCoarse`, it starts again in the dtype named."""
     if not isinstance(op, Widenable) or asked_for_half(op):
         return compute(op)
     dtype = op.dtype.to_real()
     if tol < ROUNDING_IN_EPS * torch.finfo(dtype).eps and can_widen(op):
         dtype = torch.float64
-    matrix = op.widened(dtype)
+    needed = journal.noted("precision")
+    matrix = op.widened(dtype) if needed is None else op.widened(getattr(torch, needed), always=True)
     while True:
         try:
             with matrix.refusing_rounding(tol / ROUNDING_IN_EPS):
                 return compute(matrix)
         except TooCoarse as coarse:
+            journal.note("precision", dtype_name(coarse.needed))
             matrix = op.widened(coarse.needed, always=True)
 
 

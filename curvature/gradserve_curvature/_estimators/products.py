@@ -1,5 +1,7 @@
 """What an estimator needs of a matrix, and the count of its products."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
@@ -7,12 +9,15 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._errors import DataError, ModelError, NonFiniteError
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
 from gradserve_curvature._tensors.trees import Tree
 
 Progress = Callable[[int, int], None]  # told the products done, and the most there can be
 
 _MOST_ROWS_IN_A_PASS = 32
 _MOST_BYTES_IN_A_PASS = 2**28
+_ROWS_IN_A_TIMED_PASS = 4  # until one has been timed
+COPIES_OF_A_ROW_IN_A_PASS = 4
 
 
 class SymmetricOperator(Protocol):
@@ -42,10 +47,21 @@ class SymmetricOperator(Protocol):
 class Products:
     """Multiplies rows by the matrix, counts them and reports the count."""
 
-    def __init__(self, op: SymmetricOperator, most: int, progress: Progress | None) -> None:
-        self.op, self.most, self.done, self._progress = op, most, 0, progress
-        fitting = _MOST_BYTES_IN_A_PASS // max(1, op.size * op.dtype.itemsize)
-        self.rows_in_a_pass = max(1, min(_MOST_ROWS_IN_A_PASS, fitting))
+    def __init__(
+        self,
+        op: SymmetricOperator,
+        most: int,
+        progress: Progress | None,
+        memory_budget: int | None = None,
+        journal: Journal = NO_JOURNAL,
+    ) -> None:
+        self.op, self.most, self.done, self._progress, self.journal = op, most, 0, progress, journal
+        room = _MOST_BYTES_IN_A_PASS
+        if memory_budget is not None:
+            room = min(room, memory_budget // 2 // COPIES_OF_A_ROW_IN_A_PASS)
+        self._fitting = max(1, min(_MOST_ROWS_IN_A_PASS, room // max(1, row_bytes(op))))
+        self._is_timed = math.isfinite(journal.seconds_between_saves)
+        self.rows_in_a_pass = min(self._fitting, _ROWS_IN_A_TIMED_PASS) if self._is_timed else self._fitting
 
     @property
     def left(self) -> int:
@@ -57,19 +73,30 @@ class Products:
 
     def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """The products, in `out` or a new tensor, which the caller may overwrite."""
+        if out is None and len(rows) <= self._fitting:
+            images = self._in_one_pass(rows)
+            is_shared = images.untyped_storage().data_ptr() == rows.untyped_storage().data_ptr()
+            return images.to(rows.dtype, copy=is_shared)
         images = torch.empty_like(rows) if out is None else out
-        for first in range(0, len(rows), self.rows_in_a_pass):
-            taken = slice(first, first + self.rows_in_a_pass)
-            images[taken] = self.op.apply(rows[taken]).detach()
-            if not _is_finite(images[taken]):
-                raise NonFiniteError(
-                    f"A product with the matrix is NaN or infinite, after {self.done} that were finite.",
-                    "Look for overflow, which a wider dtype may cure.",
-                    products=self.done,
-                )
-            self.done += len(rows[taken])
-            if self._progress is not None:
-                self._progress(self.done, self.most)
+        for first in range(0, len(rows), self._fitting):
+            images[first : first + self._fitting] = self._in_one_pass(rows[first : first + self._fitting])
+        return images
+
+    def _in_one_pass(self, rows: Tensor) -> Tensor:
+        started = time.monotonic()
+        images = self.op.apply(rows).detach()
+        if not _is_finite(images):
+            raise NonFiniteError(
+                f"A product with the matrix is NaN or infinite, after {self.done} that were finite.",
+                "Look for overflow, which a wider dtype may cure.",
+                products=self.done,
+            )
+        self.done += len(rows)
+        if self._is_timed:  # work is saved only between two passes
+            in_time = len(rows) * self.journal.seconds_between_saves / 2 / max(time.monotonic() - started, 1e-6)
+            self.rows_in_a_pass = max(1, min(self._fitting, int(in_time)))
+        if self._progress is not None:
+            self._progress(self.done, self.most)
         return images
 
 
@@ -82,13 +109,34 @@ class Iteration(Protocol):
     def step(self, products: Products, /) -> None: ...
 
 
+_State = TypeVar("_State")
 _Iteration = TypeVar("_Iteration", bound=Iteration)
+
+
+def resumed(start: Callable[[], _State], products: Products) -> _State:
+    """The state that the journal has, or else a new one."""
+    state: _State
+    state, products.done = products.journal.recall(_name_in_journal(products)) or (start(), products.done)
+    return state
+
+
+def offer(state: object, products: Products) -> None:
+    products.journal.offer(_name_in_journal(products), lambda: (state, products.done))
 
 
 def finished(iteration: _Iteration, products: Products) -> _Iteration:
     while not iteration.is_done:
         iteration.step(products)
+        offer(iteration, products)
     return iteration
+
+
+def _name_in_journal(products: Products) -> str:
+    return f"iteration in {products.op.dtype}"
+
+
+def row_bytes(op: SymmetricOperator) -> int:
+    return op.size * op.dtype.itemsize
 
 
 def flatten_finite(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
@@ -104,6 +152,11 @@ def flatten_finite(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
             f"The {name} is NaN or infinite in {count} entries.", "Look at how it was computed.", count=count
         )
     return flat
+
+
+def check_budget(memory_budget: int | None) -> None:
+    if memory_budget is not None:
+        check_count("memory_budget", memory_budget, least=0)
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:

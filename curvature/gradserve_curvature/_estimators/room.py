@@ -12,7 +12,7 @@ from gradserve_curvature._estimators.products import SymmetricOperator
 from gradserve_curvature._tensors.free_memory import total_memory
 
 _MIB = 2**20
-_SURELY_FITS = 256 * _MIB
+SURELY_FITS = 256 * _MIB
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def make_room(op: SymmetricOperator, asked: str, fewer: str, *, vectors: int, ho
     if (watcher := _watcher.get()) is not None:
         watcher(workspace)
     for needed, device in ((workspace.bytes, op.device), (host_bytes, torch.device("cpu"))):
-        if needed > _SURELY_FITS and (total := total_memory(device)) and needed > total:
+        if needed > SURELY_FITS and (total := total_memory(device)) and needed > total:
             raise ModelError(
                 f"{asked} needs at least {needed // _MIB:,} MiB for its own vectors, "
                 f"and {device} has {total // _MIB:,} MiB in all.",

@@ -17,20 +17,26 @@ from gradserve_curvature._estimators.convergence import (
 from gradserve_curvature._estimators.minres import Minres, SolveState
 from gradserve_curvature._estimators.precision import asked_for_half, can_widen, for_measuring, in_enough_precision
 from gradserve_curvature._estimators.products import (
+    COPIES_OF_A_ROW_IN_A_PASS,
     Products,
     Progress,
     SymmetricOperator,
+    check_budget,
     check_count,
     finished,
     flatten_finite,
+    resumed,
+    row_bytes,
 )
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import norm
 from gradserve_curvature._tensors.dtypes import TooCoarse, dtype_name
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
 from gradserve_curvature._tensors.trees import Tree
 
 _VECTORS_OF_MINRES = 9  # for each right-hand side, with itself and its product
+_VECTORS_AT_REST = 3  # b, x and the residual
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ def solve(
     tol: float = 1e-4,
     max_products: int = 1000,
     on_unconverged: OnUnconverged = "raise",
+    memory_budget: int | None = None,
     progress: Progress | None = None,
+    journal: Journal = NO_JOURNAL,
 ) -> SolveResult:
     """M⁻¹·vector. Stacked vectors share their passes over the data, and each may take `max_products`.
 
@@ -69,7 +77,9 @@ def solve(
         tol: The largest relative residual of the solve.
         max_products: The most products to spend on a vector.
         on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
+        memory_budget: In bytes. Of a stack, only as many vectors as fit are solved for at a time.
         progress: Is told the products done, and the most there can be.
+        journal: Where a job saves the work, and finds it again.
 
     Examples:
         >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
@@ -78,9 +88,12 @@ def solve(
     """
     check_stopping(tol, on_unconverged)
     check_count("max_products", max_products)
-    return in_enough_precision(
-        op, lambda matrix: solve_as_it_is(matrix, vector, tol, max_products, on_unconverged, progress), tol
-    )
+    check_budget(memory_budget)
+
+    def compute(matrix: SymmetricOperator) -> SolveResult:
+        return solve_as_it_is(matrix, vector, tol, max_products, on_unconverged, progress, journal, memory_budget)
+
+    return in_enough_precision(op, compute, tol, journal)
 
 
 def solve_as_it_is(
@@ -90,6 +103,8 @@ def solve_as_it_is(
     max_products: int,
     on_unconverged: OnUnconverged,
     progress: Progress | None,
+    journal: Journal,
+    memory_budget: int | None = None,
 ) -> SolveResult:
     """For a caller within `in_enough_precision`."""
     op, half = real_form(matrix), asked_for_half(matrix)
@@ -97,12 +112,15 @@ def solve_as_it_is(
     rows = torch.atleast_2d(flat)
     if not len(rows):
         raise DataError("The stack of vectors is empty.", "Give at least one vector.")
-    asked = "A solve for one vector" if len(rows) == 1 else f"A solve for {len(rows):,} vectors"
-    fewer = "Allow more memory" if len(rows) == 1 else "Solve for fewer vectors at once"
-    make_room(op, asked, fewer, vectors=_VECTORS_OF_MINRES * len(rows))
-    products = Products(op, max_products * len(rows), progress)
+    products = Products(op, max_products * len(rows), progress, journal=journal)
     goal = tol / 2 if half else tol  # the rest is for rounding
-    outcomes = finished(SolveState([Minres.start(b, goal, max_products) for b in rows]), products).solves
+    state = resumed(
+        lambda: SolveState(list(rows), goal, max_products, _at_once(op, len(rows), memory_budget)), products
+    )
+    state.allow(max_products)
+    outcomes = finished(state, products).solves
+    if any(outcome.residual > goal and not outcome.stalled for outcome in outcomes):
+        journal.keep()
     if any(outcome.stalled and outcome.residual > tol for outcome in outcomes) and can_widen(matrix):
         raise TooCoarse(torch.float64)  # only that can tell a singular matrix from an ill-conditioned one
     x, residuals = torch.stack([outcome.x for outcome in outcomes]), [outcome.residual for outcome in outcomes]
@@ -118,6 +136,18 @@ def solve_as_it_is(
         raise_or_warn(error, on_unconverged)
     solution = _in_the_form_of(vector, x.reshape(flat.shape), op, matrix)
     return SolveResult(solution, residuals[worst], products.done, [outcome.history for outcome in outcomes])
+
+
+def _at_once(op: SymmetricOperator, count: int, memory_budget: int | None) -> int:
+    at_once = count
+    if memory_budget is not None:
+        at_once = max(
+            1, min(count, memory_budget // ((_VECTORS_OF_MINRES + COPIES_OF_A_ROW_IN_A_PASS) * row_bytes(op)))
+        )
+    asked = "A solve for one vector" if count == 1 else f"A solve for {count:,} vectors"
+    fewer = "Allow more memory" if count == 1 else "Solve for fewer vectors at once"
+    make_room(op, asked, fewer, vectors=_VECTORS_OF_MINRES * at_once + _VECTORS_AT_REST * (count - at_once))
+    return at_once
 
 
 def _in_the_form_of(vector: Tree, x: Tensor, op: SymmetricOperator, matrix: SymmetricOperator) -> Tree:

@@ -1,4 +1,4 @@
-"""The trace by XTrace, with normalised probes.
+"""The trace by XTrace, with normalised probes, or where that does not fit by plain ones.
 
 Epperly, Tropp and Webber (2024), "XTrace: making the most of every sample in stochastic trace estimation".
 """
@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.precision import asked_for_half, in_enough_precision
-from gradserve_curvature._estimators.products import Products, Progress, SymmetricOperator
+from gradserve_curvature._estimators.probing import METHODS, ColumnsState, Method, ProbesState, probed
+from gradserve_curvature._estimators.products import Progress, SymmetricOperator
 from gradserve_curvature._estimators.real_form import real_form
-from gradserve_curvature._estimators.sketch import exact_diagonal, planned_products, sketch
-from gradserve_curvature._estimators.vectors import Draws, column_blocks, dot, inner
+from gradserve_curvature._estimators.sketch import SketchState
+from gradserve_curvature._estimators.vectors import column_blocks, inner, norm
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
+from gradserve_curvature._tensors.spilling import Spill
 
 
 @dataclass(frozen=True)
@@ -30,42 +33,67 @@ class TraceResult:
     std_error: float
     """Of `trace`; 0 where every column was computed, in float32 or wider."""
     per_parameter: dict[str, float]
-    """Unbiased estimates for each parameter's own block, which sum to `trace`. `std_error` does not bound them."""
+    """Unbiased estimates for each parameter's own block, which sum to `trace`."""
+    per_parameter_std_error: dict[str, float]
     products: int
+    method: Method
+    """One of "exact", from every column; "sketch"; and "probes", where the sketch did not fit."""
 
 
 def trace(
-    op: SymmetricOperator, *, max_products: int = 100, seed: int = 0, progress: Progress | None = None
+    op: SymmetricOperator,
+    *,
+    max_products: int = 100,
+    memory_budget: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+    spill: Spill | None = None,
+    journal: Journal = NO_JOURNAL,
 ) -> TraceResult:
     """The trace: an unbiased estimate, exact when `max_products` reaches the size or exceeds twice the rank.
 
     Args:
         op: A `Hessian`, a `GGN` or a `Fisher`.
         max_products: How many products to spend.
+        memory_budget: In bytes. By default half of the free memory. The sketch needs 1.5 vectors for each product. If
+            they do not fit, plain probes give a noisier estimate.
         seed: Of the random vectors.
         progress: Is told the products done, and the most there can be.
+        spill: Where a job lets vectors go that do not fit `memory_budget`.
+        journal: Where a job saves the work, and finds it again.
 
     Examples:
         >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
         >>> trace(matrix).std_error
         0.0
     """
-    return in_enough_precision(op, lambda matrix: _trace(matrix, max_products, seed, progress))
+
+    def compute(matrix: SymmetricOperator) -> TraceResult:
+        real = real_form(matrix)
+        state, products = probed(real, "trace", max_products, memory_budget, seed, progress, spill, journal)
+        sizes = [parameter.numel() for parameter in real.parameters.values()]
+        if isinstance(state, ColumnsState):
+            parts = torch.stack([part.sum() for part in state.diagonal.double().split(sizes)]).cpu()
+            errors, std_error = torch.zeros_like(parts), 0.0
+        elif isinstance(state, ProbesState):
+            parts, errors, std_error = _of_independent(torch.cat(state.by_parameter), real.dtype)
+        else:
+            parts, errors, std_error = _XTrace(state).estimates(sizes)
+        if half := asked_for_half(matrix):  # the forward pass's rounding is in every product, and does not average out
+            rounding = torch.finfo(half).eps * parts.abs()
+            errors, std_error = errors.hypot(rounding), math.hypot(std_error, float(rounding.sum()))
+        per_parameter, of_each = (dict(zip(real.parameters, row.tolist(), strict=True)) for row in (parts, errors))
+        return TraceResult(math.fsum(parts.tolist()), std_error, per_parameter, of_each, products, METHODS[type(state)])
+
+    return in_enough_precision(op, compute, journal=journal)
 
 
-def _trace(matrix: SymmetricOperator, max_products: int, seed: int, progress: Progress | None) -> TraceResult:
-    op = real_form(matrix)
-    products = Products(op, planned_products(op, "trace", max_products), progress)
-    if products.most == op.size:
-        shares, std_error = exact_diagonal(products).double(), 0.0
-    else:
-        estimator = _XTrace(products, Draws(op, seed).normal(products.most // 2))
-        shares, std_error = estimator.shares(), estimator.std_error()
-    if half := asked_for_half(matrix):  # the forward pass's rounding is in every product, and does not average out
-        std_error = math.hypot(std_error, torch.finfo(half).eps * float(shares.abs().sum()))
-    parts = shares.split([parameter.numel() for parameter in op.parameters.values()])
-    per_parameter = dict(zip(op.parameters, torch.stack([part.sum() for part in parts]).tolist(), strict=True))
-    return TraceResult(math.fsum(per_parameter.values()), std_error, per_parameter, products.done)
+def _of_independent(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """From (probes, parameters): each parameter's mean and its standard error, and that of their sum."""
+    means = samples.mean(0)
+    rounding = 4 * torch.finfo(dtype).eps * means.abs()
+    errors = (samples.var(0) / len(samples) + rounding**2).sqrt()
+    return means, errors, math.sqrt(float(samples.sum(1).var() / len(samples) + rounding.sum() ** 2))
 
 
 class _XTrace:
@@ -74,9 +102,9 @@ class _XTrace:
     Row i of each small matrix belongs to probe i, and is in the coordinates of Q.
     """
 
-    def __init__(self, products: Products, omega: Tensor) -> None:
-        self.omega = omega
-        self.q, self.z, self.r, self.s = sketch(products, omega)
+    def __init__(self, state: SketchState) -> None:
+        self.omega = omega = state.probes
+        self.q, self.z, self.r, self.s = state.sketch()
         h, omega_z = inner(self.z, self.q), inner(omega, self.z)
         self.h = (h + h.T) / 2  # Q·M·Qᵀ
         self.w = inner(omega, self.q)  # ωᵢ
@@ -84,31 +112,38 @@ class _XTrace:
         self.mg = omega_z - self.x @ self.h  # Mgᵢ
         self.shs = _rowwise(self.s @ self.h, self.s)
         self.gmg = _rowwise(self.w, self.r) - _rowwise(self.x, omega_z + self.mg)
-        self.gg = h.new_tensor([dot(probe, probe) for probe in omega]) - _rowwise(self.x, self.x)
+        self.gg = h.new_tensor([norm(omega[i]) ** 2 for i in range(len(omega))]) - _rowwise(self.x, self.x)
         self.dimensions = omega.shape[1] - len(self.q) + _rowwise(self.s, self.s)
         self.nu = self.dimensions / self.gg
 
-    def shares(self) -> Tensor:
-        """Each coordinate's share: the diagonal of PM + MP − PMP, and νg ⊙ (I − P)Mg for that of (I − P)M(I − P)."""
-        count, s, h = len(self.omega), self.s, self.h
-        mean_lost = s.T @ s / count
-        mean_p = torch.eye(len(h), dtype=torch.float64) - mean_lost
-        mean_pmp = h - mean_lost @ h - h @ mean_lost + s.T @ (self.shs[:, None] * s) / count
-        outside = self.r - self._projected(self.mg)
-        mean_p, mean_pmp, outside, x, nu = (m.to(self.q.device) for m in (mean_p, mean_pmp, outside, self.x, self.nu))
-        shares = torch.empty_like(self.omega[0], dtype=torch.float64)
+    def estimates(self, sizes: list[int]) -> tuple[Tensor, Tensor, float]:
+        """The trace of each run of so many coordinates, its standard error, and that of the whole.
+
+        The paper's estimate treats the tᵢ as independent. Their covariance is added here, and so is rounding. It is
+        known only for the whole, and each part's error grows by the same factor.
+        """
+        means, errors, _ = _of_independent(self._by_parameter(sizes), self.q.dtype)
+        samples = self.nu * self.gmg - self.shs  # tᵢ, less the tr(H) that all have
+        apart = float(samples.var()) / len(samples)
+        variance = apart + max(0.0, self._covariance())
+        rounding = 4 * torch.finfo(self.q.dtype).eps * float(torch.linalg.eigvalsh(self.h).abs().sum())
+        errors = (errors**2 * (variance / apart if apart > rounding**2 else 1) + rounding**2).sqrt()
+        return means, errors, math.sqrt(variance + rounding**2)
+
+    def _by_parameter(self, sizes: list[int]) -> Tensor:
+        """Each tᵢ in parts: the diagonal of PM + MP − PMP, and νg ⊙ (I − P)Mg for that of (I − P)M(I − P)."""
+        small = self.s, self.h, self.r - self._projected(self.mg), self.x, self.nu[:, None], self.shs[:, None]
+        s, h, outside, x, nu, shs = (matrix.to(self.q.device) for matrix in small)
+        ends = torch.tensor(sizes).cumsum(0).to(self.q.device)
+        samples = s.new_zeros(len(s), len(sizes))
         for block in column_blocks(self.omega):
             q, z = self.q[:, block].double(), self.z[:, block].double()
-            sketched = (q * (2 * mean_p @ z - mean_pmp @ q)).sum(0)
-            shares[block] = sketched + nu @ ((self.omega[:, block] - x @ q) * (outside @ q - x @ z)) / count
-        return shares
-
-    def std_error(self) -> float:
-        """The paper's estimate treats the tᵢ as independent. Their covariance is added here, and so is rounding."""
-        samples = self.nu * self.gmg - self.shs  # tᵢ, less the tr(H) that all have
-        variance = float(samples.var()) / len(samples) + max(0.0, self._covariance())
-        rounding = 4 * torch.finfo(self.q.dtype).eps * float(torch.linalg.eigvalsh(self.h).abs().sum())
-        return math.sqrt(variance + rounding**2)
+            hq, lost = h @ q, s @ q
+            shares = (q * (2 * z - hq)).sum(0) + lost * (2 * (s @ (hq - z)) - shs * lost)
+            shares += nu * (self.omega[:, block] - x @ q) * (outside @ q - x @ z)
+            columns = torch.arange(block.start, block.start + q.shape[1], device=q.device)
+            samples.index_add_(1, torch.bucketize(columns, ends, right=True), shares)
+        return samples.cpu()
 
     def _covariance(self) -> float:
         """Cov(tᵢ, tⱼ) = E[ΔᵢⱼΔⱼᵢ], where Δᵢⱼ is the change in tᵢ when probe j is left out as well.

@@ -10,40 +10,74 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.products import SymmetricOperator
+from gradserve_curvature._tensors.spilling import Rows, Spill
 
 _STREAM = 0x9E3779B97F4A7C15
 
 
 class Draws:
-    """Random rows from a generator of their own."""
+    """Numbered random vectors. Each has a generator of its own, so it is the same whenever it is drawn."""
 
     def __init__(self, op: SymmetricOperator, seed: int) -> None:
-        self._op = op
+        self._op, self._seed = op, seed
+
+    def normal(self, number: int) -> Tensor:
+        op = self._op
+        return torch.randn(op.size, generator=self._generator(number), dtype=op.dtype, device=op.device)
+
+    def signs(self, number: int) -> Tensor:
+        row = torch.empty(self._op.size, dtype=self._op.dtype, device=self._op.device)
+        return row.bernoulli_(0.5, generator=self._generator(number)).mul_(2).sub_(1)
+
+    def _generator(self, number: int) -> torch.Generator:
         # Not the stream of torch.manual_seed(seed), which may well have drawn the weights or a start vector.
-        self._generator = torch.Generator(op.device).manual_seed((seed + _STREAM) % 2**64)
-
-    def normal(self, *stack: int) -> Tensor:
-        op = self._op
-        return torch.randn(*stack, op.size, generator=self._generator, dtype=op.dtype, device=op.device)
-
-    def signs(self, *stack: int) -> Tensor:
-        op = self._op
-        rows = torch.empty(*stack, op.size, dtype=op.dtype, device=op.device)
-        return rows.bernoulli_(0.5, generator=self._generator).mul_(2).sub_(1)
+        return torch.Generator(self._op.device).manual_seed((self._seed + (number + 1) * _STREAM) % 2**64)
 
 
-def column_blocks(rows: Tensor) -> Iterator[slice]:
-    """Blocks small enough for a CPU's cache, or large enough to occupy a GPU."""
-    width = max(1024, (2**18 if rows.is_cpu else 2**23) // max(1, len(rows)))
+def new_rows(op: SymmetricOperator, count: int, spill: Spill | None) -> Rows:
+    if spill is None:
+        return torch.empty(count, op.size, dtype=op.dtype, device=op.device)
+    return spill.rows(count, op.size, op.dtype, op.device)
+
+
+def stacked(vectors: list[Tensor]) -> Tensor:
+    """One alone is not copied."""
+    return vectors[0][None] if len(vectors) == 1 else torch.stack(vectors)
+
+
+def column_blocks(rows: Rows) -> Iterator[slice]:
+    """Blocks small enough for a CPU's cache, or large enough to be worth reading from a file, or to occupy a GPU."""
+    entries = 2**23 if rows.device.type != "cpu" else 2**18 if isinstance(rows, Tensor) else 2**19
+    width = max(1024, entries // max(1, len(rows)))
     return (slice(first, first + width) for first in range(0, rows.shape[1], width))
 
 
-def inner(left: Tensor, right: Tensor) -> Tensor:
+def inner(left: Rows, right: Rows) -> Tensor:
     """left·rightᵀ."""
-    total = left.new_zeros(len(left), len(right), dtype=torch.float64)
+    total = torch.zeros(len(left), len(right), dtype=torch.float64, device=left.device)
     for block in column_blocks(left):
         total.addmm_(left[:, block].double(), right[:, block].double().T)
     return total.cpu()
+
+
+def add_combination(vector: Tensor, rows: Rows, coefficients: Tensor) -> None:
+    coefficients = coefficients.to(vector)
+    if isinstance(rows, Tensor):
+        vector.addmv_(rows.T, coefficients)
+    else:
+        for block in column_blocks(rows):
+            vector[block].addmv_(rows[:, block].T, coefficients)
+
+
+def combinations(mixture: Tensor, rows: Rows) -> Tensor:
+    """mixture·rows."""
+    mixture = mixture.to(rows.device, rows.dtype)
+    if isinstance(rows, Tensor):
+        return mixture @ rows
+    mixed = mixture.new_empty(len(mixture), rows.size)
+    for block in column_blocks(rows):
+        mixed[:, block] = mixture @ rows[:, block]
+    return mixed
 
 
 def dot(left: Tensor, right: Tensor) -> float:
@@ -54,15 +88,15 @@ def norm(vector: Tensor) -> float:
     return math.sqrt(dot(vector, vector))
 
 
-def project_out(rows: Tensor, vector: Tensor) -> Tensor:
+def project_out(rows: Rows, vector: Tensor) -> Tensor:
     """Take from `vector`, in place, its components along orthonormal rows, and return them."""
     components = inner(rows, vector[None])[:, 0]
     if len(rows):
-        vector.addmv_(rows.T, components.to(vector), alpha=-1)
+        add_combination(vector, rows, -components)
     return components
 
 
-def orthonormalise(rows: Tensor, vector: Tensor) -> tuple[Tensor, float]:
+def orthonormalise(rows: Rows, vector: Tensor) -> tuple[Tensor, float]:
     """Gram–Schmidt in place: the components along the rows, and the length left, which is 0 if it is only rounding.
 
     A pass that cancels much is repeated (Daniel, Gragg, Kaufman and Stewart, 1976).
@@ -81,7 +115,7 @@ def orthonormalise(rows: Tensor, vector: Tensor) -> tuple[Tensor, float]:
     return components, 0.0
 
 
-def recombine(rows: Tensor, mixture: Tensor) -> None:
+def recombine(rows: Rows, mixture: Tensor) -> None:
     """Overwrite the first rows with mixture·rows, without a second copy of them."""
     mixture = mixture.to(rows.device)
     for block in column_blocks(rows):

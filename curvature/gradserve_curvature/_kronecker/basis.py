@@ -20,6 +20,9 @@ class Basis:
     left: Tensor | None
     right: Tensor | None
 
+    def to(self, like: Tensor) -> "Basis":
+        return Basis(*(None if side is None else side.to(like) for side in (self.left, self.right)))
+
     def into(self, matrices: Tensor) -> Tensor:
         matrices = _times(matrices, self.right)
         return matrices if self.left is None else _times(matrices.mT, self.left).mT
@@ -82,6 +85,10 @@ class Covariances:
             else:  # with no δ and a apart, the gradient's own second moments serve (Gupta et al., 2018)
                 _add_squares(self._left, part.mT)
                 _add_squares(self._right, part)
+
+    @property
+    def sides(self) -> tuple[Tensor | None, Tensor | None]:
+        return self._left, self._right
 
     def basis(self) -> Basis:
         return Basis(self._eigenvectors(self._left), self._eigenvectors(self._right))

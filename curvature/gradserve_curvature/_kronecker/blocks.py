@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,16 @@ class Block:
     def shape(self) -> tuple[int, int, int]:
         left, right = self.form.sides
         return self.form.groups, left, right + (self.bias is not None)
+
+    def described(self) -> tuple[Any, ...]:
+        """As plain values."""
+        return self.weight, self.bias, tuple(self.form), self.rotates
+
+    @classmethod
+    def from_described(
+        cls, weight: str, bias: str | None, form: tuple[Any, ...], rotates: tuple[bool, bool]
+    ) -> "Block":
+        return cls(weight, bias, Form(*form), rotates)
 
     def joined(self, stacks: Mapping[str, Tensor]) -> Tensor:
         """From (k, entries) for each of its parameters to (k, *shape)."""

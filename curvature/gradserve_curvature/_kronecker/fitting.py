@@ -4,29 +4,33 @@ G̃ₙ is sample n's gradient for a random probe. Λ is scaled as the loss is, s
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, islice
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradserve_curvature._data.batches import in_data_set_order
+from gradserve_curvature._data.cuts import count_samples
 from gradserve_curvature._data.subset import Subset
-from gradserve_curvature._errors import DataError, ModelError, listed
+from gradserve_curvature._errors import ModelError, listed
 from gradserve_curvature._estimators.products import check_count
-from gradserve_curvature._kronecker.basis import Basis, Covariances
+from gradserve_curvature._kronecker.basis import Basis
 from gradserve_curvature._kronecker.blocks import Block, find_blocks
 from gradserve_curvature._kronecker.factors import BlockFactors, Factors
 from gradserve_curvature._kronecker.origin import Origin
 from gradserve_curvature._kronecker.probes import Probes
 from gradserve_curvature._kronecker.resources import Resources
+from gradserve_curvature._kronecker.sums import GroupCovariances, GroupSquares, like
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._samples.gradients import SampleGradients
 from gradserve_curvature._samples.proof import ProvenGradients
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
-from gradserve_curvature._sweep.totals import Totals
-from gradserve_curvature._sweep.visiting import visit_batches
+from gradserve_curvature._sweep.totals import Totals, mean_over_nothing
+from gradserve_curvature._sweep.visiting import require_samples, visit_batches
 from gradserve_curvature._tensors.finite import check_finite
-from gradserve_curvature._tensors.flat import flat_dtype
 from gradserve_curvature._torch_internals import AnyBatchNorm
 
 
@@ -49,11 +53,12 @@ def factors(of: DataLoss, *, max_samples: int | None = None, resources: Resource
             "Name a loss, such as 'causal_lm' for a language model; give your own loss(output, target); "
             "or use method='dot'.",
         )
+    resources = resources or Resources()
     if max_samples is None:
-        return _Fit(of, resources or Resources(), None).run()
+        return _Fit(of, of, resources, None).run()
     check_count("max_samples", max_samples)
-    subset = Subset.of(of.batches, max_samples, of.seed)
-    return _Fit(of.variant(batches=subset), resources or Resources(), subset.of_samples).run()
+    subset = Subset.of(of.batches, max_samples, of.seed, of.first_batch, resources.division)
+    return _Fit(of, of.variant(batches=subset, first_batch=subset.first_batch), resources, subset.of_samples).run()
 
 
 def for_samples(of: DataLoss) -> DataLoss:
@@ -74,103 +79,101 @@ def for_samples(of: DataLoss) -> DataLoss:
 
 
 class _Fit:
-    def __init__(self, of: DataLoss, resources: Resources, all_samples: int | None) -> None:
-        self._of, self._resources, self._all_samples = of.variant(forks_output=True), resources, all_samples
-        self._gradients = ProvenGradients(of.model, of.parameters)
-        self._waiting: list[list[Block]] | None = None  # groups that fit the memory, known from the first batch
-        self._samples = 0
+    def __init__(self, whole: DataLoss, fitted_on: DataLoss, resources: Resources, all_samples: int | None) -> None:
+        self._whole, self._of = whole.variant(forks_output=True), fitted_on.variant(forks_output=True)
+        self._resources, self._all_samples = resources, all_samples
+        self._gradients = ProvenGradients(whole.model, whole.parameters)
 
     def run(self) -> Factors:
-        origin = Origin.of(self._of)
-        fitted, traces = [], {}
-        while self._waiting is None or self._waiting:
-            bases = self._bases_of_next_group()
-            sums, totals = self._squares(bases)
-            factor = self._scale(totals)
-            check_finite("The curvature", [block.weight for block in sums], list(sums.values()))
-            for block, basis in bases.items():
-                eigenvalues = sums[block].mul_(factor)
-                traces[block.weight] = float(eigenvalues.sum())
-                fitted.append(BlockFactors(block, basis, eigenvalues).with_tensors(self._resources.shelf.keep))
-            del bases, sums
-        self._gradients.warn_of_unreached()
+        origin, fitted, traces = Origin.of(self._of), list[BlockFactors](), dict[str, float]()
+        for number, described in enumerate(self._resources.division.journal.once("groups of blocks", self._groups)):
+            blocks = [Block.from_described(*block) for block in described]
+            bases = self._bases(blocks, number)
+            found = self._eigenvalues(blocks, bases, number)
+            fitted += map(BlockFactors, blocks, bases, found["eigenvalues"])
+            traces |= found["traces"]
+        if not self._of.is_share:
+            self._gradients.warn_of_unreached()
         if not sum(traces.values()):
             raise ModelError(
                 "The GGN is zero: the loss is linear in the model's output, or does not reach the chosen parameters.",
                 "Use a loss with curvature, such as 'mse' or 'cross_entropy', or method='dot'.",
             )
-        return Factors(fitted, origin, self._samples, totals.loss / (totals.weight if totals.is_mean else 1), traces)
+        return Factors(fitted, origin, found["samples"], found["loss"], traces)
 
-    def _bases_of_next_group(self) -> dict[Block, Basis]:
-        covariances: dict[Block, Covariances] = {}
+    def _groups(self) -> list[list[tuple[Any, ...]]]:
+        """Each group takes two passes of its own. They have the same probes, so the grouping changes no result."""
+        budget, used = self._resources.budget(self._of), 0
+        found: list[list[tuple[Any, ...]]] = [[]]
+        for block in self._blocks():
+            groups, *lengths = block.shape
+            sides = sum(length**2 for length, rotates in zip(lengths, block.rotates, strict=True) if rotates)
+            size = (groups * sides + math.prod(block.shape)) * like(block, self._of.parameters).itemsize
+            if found[-1] and used + size > budget:
+                found.append([])
+                used = 0
+            found[-1].append(block.described())
+            used += size
+        return found
 
-        def add(gradients: SampleGradients) -> None:
-            if self._waiting is None:
-                self._waiting = list(self._groups(find_blocks(gradients, self._of.parameters)))
-            if not covariances:
-                covariances.update({block: Covariances(block, self._like(block)) for block in self._waiting.pop(0)})
-            for block, covariance in covariances.items():
-                if any(block.rotates):
-                    for _, parts in block.parts(gradients, self._of.parameters, sides_apart=True):
-                        covariance.add(parts)
+    def _blocks(self) -> list[Block]:
+        """As the data set's first batch uses the parameters, so that every share of it has the same."""
+        whole, blocks = self._whole, list[Block]()
+        batches = chain([whole.arguments["share_of"]] if whole.is_share else [], whole.batches)
+        first = list(islice(filter(count_samples, batches), 1))
+        require_samples(len(first))
 
-        self._pass(add, 0, "batches for the bases")
-        blocks, bases = list(covariances), {}
-        for block in blocks:
-            bases[block] = covariances.pop(block).basis()
-            self._resources.report("bases", len(bases), len(blocks))
-        return bases
+        def find(gradients: SampleGradients) -> None:
+            blocks.extend([] if blocks else find_blocks(gradients, whole.parameters))
 
-    def _squares(self, bases: dict[Block, Basis]) -> tuple[dict[Block, Tensor], Totals]:
-        sums = {block: self._like(block).new_zeros(block.shape) for block in bases}
-        self._samples = 0
+        self._pass(whole.variant(batches=first), find, 0)
+        return blocks
 
-        def add(gradients: SampleGradients) -> None:
-            self._samples += gradients.count
-            for block, basis in bases.items():
-                for _, parts in block.parts(gradients, self._of.parameters):
-                    if sides := basis.squared_sides(parts):
-                        sums[block].baddbmm_(sides[0].mT, sides[1])
-                    else:
-                        sums[block] += basis.gradients(parts).square_().sum(0)
+    def _bases(self, blocks: list[Block], number: int) -> list[Basis]:
+        covariances, resources = GroupCovariances(blocks, self._of.parameters), self._resources
+        add = partial(self._pass, self._of, covariances.add, 0, "batches for the bases")
+        finish = partial(covariances.bases, resources.shelf.keep, partial(resources.report, "bases"))
+        return [Basis(*sides) for sides in resources.total(f"bases {number}", covariances, add, finish)]
 
-        return sums, self._pass(add, 1, "batches for the eigenvalues")
+    def _eigenvalues(self, blocks: list[Block], bases: list[Basis], number: int) -> dict[str, Any]:
+        squares = GroupSquares(blocks, self._of.parameters)
 
-    def _pass(self, add: Callable[[SampleGradients], None], number: int, stage: str) -> Totals:
-        probes = Probes(self._of, number)
+        def add(bookmark: Bookmark) -> None:
+            at_hand = {block: basis.to(squares.sums[block]) for block, basis in zip(blocks, bases, strict=True)}
+            stage = "batches for the eigenvalues"
+            squares.add_totals(self._pass(self._of, partial(squares.add, at_hand), 1, stage, bookmark))
+
+        def finish() -> dict[str, Any]:
+            require_samples(squares.samples)
+            if squares.is_mean and not squares.weight:
+                raise mean_over_nothing()
+            factor = 1 / squares.weight if squares.is_mean else (self._all_samples or squares.samples) / squares.samples
+            check_finite("The curvature", [block.weight for block in blocks], squares.value()[0])
+            return {
+                "traces": {block.weight: float(total.mul_(factor).sum()) for block, total in squares.sums.items()},
+                "eigenvalues": [self._resources.shelf.keep(total) for total in squares.sums.values()],
+                "samples": squares.samples,
+                "loss": squares.loss / (squares.weight if squares.is_mean else 1),
+            }
+
+        found = self._resources.total(f"eigenvalues {number}", squares, add, finish)
+        for side in (side for basis in bases for side in (basis.left, basis.right) if side is not None):
+            self._resources.shelf.release(side)
+        return found
+
+    def _pass(
+        self,
+        of: DataLoss,
+        add: Callable[[SampleGradients], None],
+        number: int,
+        stage: str = "",
+        bookmark: Bookmark | None = None,
+    ) -> Totals:
+        probes = Probes(of, number)
 
         def visit(step: Step) -> None:
             gradients = self._gradients(probes(step), step.index)
             with torch.no_grad():
                 add(gradients)
 
-        return visit_batches(self._of, visit, stage, self._resources.progress)
-
-    def _scale(self, totals: Totals) -> float:
-        if not totals.is_mean:
-            return (self._all_samples or self._samples) / self._samples
-        if not totals.weight:
-            raise DataError(
-                "The loss is a mean over nothing: every label is ignored, or weighs 0.",
-                "Check the targets against ignore_index and the class weights.",
-                loss_weight=0,
-            )
-        return 1 / totals.weight
-
-    def _groups(self, blocks: Sequence[Block]) -> Iterator[list[Block]]:
-        """Each group takes two passes of its own. They have the same probes, so the grouping changes no result."""
-        budget, group, used = self._resources.budget(self._of), list[Block](), 0
-        for block in blocks:
-            groups, *lengths = block.shape
-            sides = sum(length**2 for length, rotates in zip(lengths, block.rotates, strict=True) if rotates)
-            size = (groups * sides + math.prod(block.shape)) * self._like(block).itemsize
-            if group and used + size > budget:
-                yield group
-                group, used = [], 0
-            group.append(block)
-            used += size
-        yield group
-
-    def _like(self, block: Block) -> Tensor:
-        weight = self._of.parameters[block.weight]
-        return weight.new_empty(0, dtype=flat_dtype([weight]), requires_grad=False)
+        return visit_batches(of, visit, stage, self._resources.progress if stage else None, bookmark=bookmark)

@@ -28,17 +28,22 @@ _LANCZOS_STEPS = 16
 
 
 class Probes:
-    """For one pass. A sample's signs depend on neither the device nor how the data is cut into batches."""
+    """For one pass. A sample's signs depend on neither the device nor how its batch is cut into pieces."""
 
     def __init__(self, of: DataLoss, number: int) -> None:
         self._of, self._audit = of, FunctionAudit()
-        self._bits = np.random.PCG64([of.seed, number])
+        self._number, self._batch = number, -1
         loss = of.batch_loss()
         is_softmax = isinstance(loss, CriterionLoss) and loss.criterion.function is F.cross_entropy
         self._softmax = loss.criterion if isinstance(loss, CriterionLoss) and is_softmax else None
 
     def __call__(self, step: Step) -> Seed:
         count = sample_count(step.batch)
+        if step.index != self._batch:
+            self._batch, self._bits = (
+                step.index,
+                np.random.PCG64([self._of.seed, self._number, self._of.first_batch + step.index]),
+            )
         if self._softmax is not None:
             roots = root_of_class_weights(self._softmax, step.output.detach(), step.batch.target)
             return Seed([step.output], [self._of_softmax(step.output.detach(), roots, count)], count)

@@ -1,12 +1,17 @@
 """What a fit or a scoring may use, none of which changes its answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.visiting import Stages
 from gradserve_curvature._tensors.free_memory import free_memory
+from gradserve_curvature._tensors.journal import Division, Gathering
 from gradserve_curvature._tensors.shelf import Shelf
 
+T = TypeVar("T")
 _SHARE_OF_FREE_MEMORY = 0.4
 
 
@@ -19,6 +24,7 @@ class Resources:
             fit is done in groups, with more passes over the data. By default a share of the device's free memory.
         shelf: Where finished factors and an index's rows are kept.
         progress: Is told what is being counted, how many are done, and how many there are.
+        division: How a job saves the work, and shares it among processes.
 
     Examples:
         >>> loss = DataLoss(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse")
@@ -31,6 +37,23 @@ class Resources:
     memory_budget: int | None = None
     shelf: Shelf = field(default_factory=Shelf)
     progress: Stages | None = None
+    division: Division = field(default_factory=Division)
+
+    def total(
+        self,
+        name: str,
+        gathering: Gathering,
+        add: Callable[[Bookmark], object],
+        finish: Callable[[], T],
+        *,
+        is_last: bool = False,
+    ) -> T:
+        """As `Division.total`, for a pass that keeps its place with the bookmark."""
+
+        def add_own() -> None:
+            add(Bookmark(self.division.journal, self.division.of_share(name), gathering))
+
+        return self.division.total(name, gathering, add_own, finish, is_last=is_last)
 
     def budget(self, of: DataLoss) -> int:
         if self.memory_budget is not None:

@@ -204,6 +204,11 @@ class DataLoss(Setting):
         found = (self.model, self.reader.model, self.loss, self.objective)
         return list(dict.fromkeys(candidate for candidate in found if isinstance(candidate, nn.Module)))
 
+    @property
+    def is_share(self) -> bool:
+        """Of a larger data set. It may then weigh 0."""
+        return self.arguments["share_of"] is not None
+
     @contextmanager
     def exact_kernels(self) -> Iterator[None]:
         """Torch's settings as `gradient` has them, for a caller who differentiates `batch_loss` itself."""
@@ -223,8 +228,7 @@ class DataLoss(Setting):
 
     def _is_one_batch(self) -> bool:
         # Not `len`, which a DataLoader over a stream refuses.
-        is_share = self.arguments["share_of"] is not None
-        return not is_share and length_hint(self.batches, 2) <= 1 and not isinstance(self.batches, Iterator)
+        return not self.is_share and length_hint(self.batches, 2) <= 1 and not isinstance(self.batches, Iterator)
 
 
 def _on_copies(loss: LossFunction, output: Tree, target: Tree) -> Tensor:

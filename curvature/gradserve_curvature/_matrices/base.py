@@ -5,7 +5,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +23,22 @@ from gradserve_curvature._matrices.snapshot import weights_of
 from gradserve_curvature._rules import second_order_rules
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.pieces import ProvenCuts, sweep
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.widening import Widening
-from gradserve_curvature._tensors.dtypes import is_narrower
+from gradserve_curvature._tensors.dtypes import dtype_name, is_narrower
 from gradserve_curvature._tensors.finite import have_a_finite_sum
 from gradserve_curvature._tensors.flat import flat_dtype
+from gradserve_curvature._tensors.journal import Journal
 from gradserve_curvature._tensors.parameters import split_flat, split_vector
 from gradserve_curvature._tensors.trees import Tree
+
+
+class Precision(NamedTuple):
+    """Which form of a matrix this is."""
+
+    dtype: str | None  # of its copies of the weights, if it has any
+    keeps_graphs: bool
 
 
 class Curvature(Widenable):
@@ -80,6 +89,9 @@ class Curvature(Widenable):
         self.loss_weight: float | None = None
         self.on_batch: Callable[[int], None] | None = None
         """Told how many batches of this pass are done, after each whose forward pass had to be run."""
+        self.multiply_together: Callable[[Curvature, Tensor], Tensor] | None = None
+        """While other processes have more of its batches: gives a form's product over them all."""
+        self._own_loss: tuple[float | None, float | None] = None, None  # and its weight, over this process's batches
         keeps = memory_budget != 0 and self.of.wrt == "params" and self.of.pieces.count == 1
         self._kept = KeptGraphs(self.of, memory_budget, self.device) if keeps else None
         self._has_read_data = False
@@ -133,6 +145,7 @@ class Curvature(Widenable):
         dtype = torch.promote_types(dtype, self.dtype.to_real())
         if self._wide is not None and self._wide.dtype.to_real() == dtype:
             self._wide.damping, self._wide.on_batch = self.damping, self.on_batch
+            self._wide.multiply_together = self.multiply_together
             return self._wide
         if not always and not any(
             is_narrower(weight.dtype, dtype) for weight in (*weights_of(self.of), *self.parameters.values())
@@ -150,6 +163,16 @@ class Curvature(Widenable):
         wide._kept = KeptGraphs(wide.of, self._memory_budget, self.device) if keeps else None
         self._wide = wide if keeps else None
         return wide
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(None if self._widening is None else dtype_name(self.dtype.to_real()), self._kept is not None)
+
+    def in_precision(self, precision: Precision) -> Self:
+        """The form that has it."""
+        if precision.dtype is None:
+            return self
+        return self.widened(getattr(torch, precision.dtype), always=True, keeps_graphs=precision.keeps_graphs)
 
     def refusing_rounding(self, eps: float) -> AbstractContextManager[None]:
         """Within it, a product that met a narrower dtype than the vectors' raises `TooCoarse`, if that can be mended,
@@ -175,11 +198,19 @@ class Curvature(Widenable):
     def apply(self, rows: Tensor) -> Tensor:
         """The product with each row, from (k, size) to (k, size)."""
         self._require_only_parameters()
-        with self._own_weights():
-            kept = self._from_kept(rows, joined=True)
-            product = self.flatten(self._from_data(rows, None, None).params) if kept is None else kept[0]
+        if self.multiply_together is None:
+            product = self.apply_alone(rows)
+        else:
+            product = self.multiply_together(self, rows)
+            self._tell_narrow(0)
         self._rounding.check(product.dtype.to_real(), can_start_again=self.can_read_again)
         return product
+
+    def apply_alone(self, rows: Tensor) -> Tensor:
+        """Over this process's batches."""
+        with self._own_weights():
+            kept = self._from_kept(rows, joined=True)
+            return self.flatten(self._from_data(rows, None, None).params) if kept is None else kept[0]
 
     def __matmul__(self, vector: Tree) -> Tree:
         """The product, in the vector's own form: a mapping, a list in order or a flat tensor.
@@ -195,13 +226,21 @@ class Curvature(Widenable):
         parts = self.product(vector).params
         return parts if isinstance(vector, Mapping) else list(parts.values())
 
-    def product(self, vector: Tree = None, input_vector: Tree = None, progress: Progress | None = None) -> Derivative:
+    def product(
+        self,
+        vector: Tree = None,
+        input_vector: Tree = None,
+        progress: Progress | None = None,
+        *,
+        journal: Journal | None = None,
+    ) -> Derivative:
         """The product and the loss, from one pass over the data. With `wrt="both"`, a part left out is zeros.
 
         Args:
             vector: A mapping by name, a list in order or a flat tensor. Several are stacked on a new first axis.
             input_vector: Shaped like the batches' inputs, joined on axis 0.
             progress: Is told after each batch how many are done.
+            journal: Where a job saves the work, and finds it again.
 
         Examples:
             >>> matrix = Hessian(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
@@ -217,7 +256,7 @@ class Curvature(Widenable):
         with self._own_weights():
             kept = self._from_kept(vector) if progress is None else None
             if kept is None:
-                return self._from_data(vector, input_vector, progress)
+                return self._from_data(vector, input_vector, progress, journal)
         parts = zip(self.parameters.items(), kept, strict=True)
         params = {name: part.to(parameter).contiguous() for (name, parameter), part in parts}
         return Derivative(self.loss or 0.0, self.loss_weight, params)
@@ -244,8 +283,11 @@ class Curvature(Widenable):
         before = self.products
         with widening.weights(self.of.modules):
             yield
+        self._tell_narrow(self.products - before)
+
+    def _tell_narrow(self, products: int) -> None:
         if self._narrow is not None and (narrow := self._narrow()) is not None:
-            narrow.products += self.products - before
+            narrow.products += products
             narrow.loss, narrow.loss_weight, narrow._has_read_data = self.loss, self.loss_weight, self._has_read_data
 
     def _present(self) -> dict[str, Tensor]:
@@ -267,7 +309,7 @@ class Curvature(Widenable):
         parts, stack = split_vector(vector, self.parameters)
         if stack == 0:
             return None
-        products = self._kept.multiply(parts, stack, self.loss_weight or 1.0)
+        products = self._kept.multiply(parts, stack, self._own_loss[1] or 1.0)
         if joined:
             parts, products = [vector.detach()], [self._joined(products, stack).to(self.dtype)]
         if self.damping:
@@ -275,6 +317,7 @@ class Curvature(Widenable):
         if not have_a_finite_sum(products):
             return None
         self.products += stack or 1
+        self.loss, self.loss_weight = self._own_loss
         return products
 
     def _joined(self, parts: list[Tensor], stack: int | None) -> Tensor:
@@ -282,7 +325,9 @@ class Curvature(Widenable):
         pairs = zip(parts, self.parameters.values(), strict=True)
         return torch.cat([part.reshape(*axes, parameter.numel()).to(device) for part, parameter in pairs], -1)
 
-    def _from_data(self, vector: Tree, input_vector: Tree, progress: Progress | None) -> Derivative:
+    def _from_data(
+        self, vector: Tree, input_vector: Tree, progress: Progress | None, journal: Journal | None = None
+    ) -> Derivative:
         present = self._present()
         if any(present[name] is not parameter for name, parameter in self.parameters.items()):
             self.of = self.of.variant(parameters=present)
@@ -303,12 +348,15 @@ class Curvature(Widenable):
             if progress is not None:
                 progress(done)
 
+        passing = keeping or sweep(of, rule, rules, self._proven)
+        if journal is not None and keeping is None and of.wrt == "params":
+            passing.bookmark = Bookmark(journal, "product")
         with self._widening or nullcontext():
-            result = (keeping or sweep(of, rule, rules, self._proven)).run(report)
+            result = passing.run(report)
         if rule.input_vector is not None:
             rule.input_vector.check_used_up()
         self.products += rule.stack or 1
-        self.loss, self.loss_weight = result.loss, result.loss_weight
+        self.loss, self.loss_weight = self._own_loss = result.loss, result.loss_weight
         return damped(result, rule, self.damping) if self.damping else result
 
     def _claim_data(self) -> None:

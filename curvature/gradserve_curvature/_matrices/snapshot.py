@@ -15,20 +15,28 @@ from gradserve_curvature._torch_internals import buffer_table, child_table, para
 
 # Tensors and arrays other than the weights are compared by value too, the smallest first, up to this much in all.
 _MOST_OTHER_BYTES = 2**17
+_SUMMED_FROM_BYTES, _SUMMED_WIDTH = 2**16, 512
 
 
 class Snapshot:
-    """Holds a copy of the weights and buffers, since a write through `.data` leaves no mark but the values."""
+    """Holds a copy of the weights and buffers, since a write through `.data` leaves no mark but the values.
+
+    Of a large one that is frozen, it holds only the sums of its rows and of its columns.
+    """
 
     def __init__(self, of: DataLoss) -> None:
         self._of = of
-        self._words = [part for storage in _storages(weights_of(of)).values() for part in _as_words(storage)]
+        copied, summed = _copied_and_summed(of)
+        self._words, self._summed = (
+            [part for storage in some for part in _as_words(storage)] for some in (copied, summed)
+        )
         self._copies = [words.clone() for words in _joined(self._words)]
+        self._sums = list(_joined([*map(_sums, self._summed)]))
         self._note_state()
 
     @staticmethod
     def bytes_for(of: DataLoss) -> int:
-        return sum(storage.nbytes() for storage in _storages(weights_of(of)).values())
+        return sum(storage.nbytes() for storage in _copied_and_summed(of)[0])
 
     def accept_changes(self) -> None:
         """Those that the forward passes made to the modules' attributes, such as counting their calls."""
@@ -36,7 +44,9 @@ class Snapshot:
             self._note_state()
 
     def is_current(self) -> bool:
-        return self._state_holds() and all(map(torch.equal, _joined(self._words), self._copies))
+        if not (self._state_holds() and all(map(torch.equal, _joined(self._words), self._copies))):
+            return False
+        return all(map(torch.equal, _joined([*map(_sums, self._summed)]), self._sums))
 
     def _note_state(self) -> None:
         of = self._of
@@ -132,6 +142,23 @@ def _storages(tensors: list[Tensor]) -> dict[object, torch.UntypedStorage]:
     dense = (x for x in tensors if _address(x) is not None and x.layout is torch.strided and not x.is_meta)
     storages = (tensor.untyped_storage() for tensor in dense if tensor.data_ptr())
     return {(storage.device, storage.data_ptr()): storage for storage in storages}
+
+
+def _copied_and_summed(of: DataLoss) -> tuple[list[torch.UntypedStorage], list[torch.UntypedStorage]]:
+    chosen, copied, summed = _storages(list(of.parameters.values())), [], []
+    for key, storage in _storages(weights_of(of)).items():
+        if key in chosen or storage.nbytes() < _SUMMED_FROM_BYTES:
+            copied.append(storage)
+        else:
+            summed.append(storage)
+    return copied, summed
+
+
+def _sums(words: Tensor) -> Tensor:
+    """Sums of integers are exact. Taken both ways, they also show values that have changed places."""
+    whole = len(words) - len(words) % _SUMMED_WIDTH
+    table = words[:whole].view(-1, _SUMMED_WIDTH)
+    return torch.cat([table.sum(0), table.sum(1), words[whole:].long()])
 
 
 def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:

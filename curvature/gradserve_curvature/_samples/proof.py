@@ -47,6 +47,7 @@ class ProvenGradients:
         self._model, self._parameters = model, parameters
         self._plans: dict[Any, Plan] = {}
         self._reached: set[Tensor] = set()
+        self._has_run = False
 
     def __call__(self, seed: Seed, batch: int) -> SampleGradients:
         graph = Graph(seed.outputs)
@@ -62,11 +63,13 @@ class ProvenGradients:
             if guess.plan is not None and not graph.routes_rows:
                 self._plans[key] = guess.plan
             gradients = guess.gradients
+        self._has_run = True
         self._reached.update(parameter for parameter, uses in gradients.uses.items() if uses)
         return gradients
 
     def warn_of_unreached(self) -> None:
-        if names := [name for name, parameter in self._parameters.items() if parameter not in self._reached]:
+        names = [name for name, parameter in self._parameters.items() if parameter not in self._reached]
+        if names and self._has_run:
             warn("unreached", f"The loss does not reach {listed(names, 20)}: they add nothing to a score.")
 
     def _as_planned(self, seed: Seed, graph: Graph, plan: Plan) -> SampleGradients | None:

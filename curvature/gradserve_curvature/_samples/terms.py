@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad
 
 
 class Form(NamedTuple):
@@ -81,7 +82,7 @@ class Convolved:
 
     @property
     def left(self) -> Tensor:
-        return self.at_outputs.transpose(1, 2).flatten(2).unflatten(1, (self.form.groups, -1)).mT
+        return torch.unflatten(self.at_outputs.transpose(1, 2).flatten(2), 1, (self.form.groups, -1)).mT
 
     def outer(self) -> Outer:
         """The patches are one copy."""
@@ -103,7 +104,7 @@ class Convolved:
         (kernel, *steps), samples, groups = self.window, len(self.images), self.form.groups
         images, at_outputs = (part.transpose(0, 1).flatten(1, 2) for part in (self.images, self.at_outputs))
         shape = samples * groups * self.form.rows, self.images.shape[2] // groups, *kernel
-        of_weight = getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")
+        of_weight = getattr(grad, f"conv{len(kernel)}d_weight")
         gradients: Tensor = of_weight(images, shape, at_outputs, *steps, samples * groups)
         return gradients.reshape(samples, -1)
 

@@ -18,6 +18,7 @@ from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Around, Rule, Step
 from gradserve_curvature._sweep.totals import Totals
 from gradserve_curvature._tensors.finite import check_finite, explain_loss
@@ -36,6 +37,7 @@ class Sweep:
         self._scratch_buffers = ScratchBuffers(self._modules)
         self._audit = FunctionAudit()
         self.totals = Totals()
+        self.bookmark: Bookmark | None = None
 
     def run(self, progress: Progress | None) -> Derivative:
         buffers = self.add_batches(progress)
@@ -43,10 +45,18 @@ class Sweep:
 
     def add_batches(self, progress: Progress | None) -> dict[str, Tensor] | None:
         """Add each batch to `totals`. Gives the buffers, if the pass moved them as training would."""
-        totals = self.totals
         with ExitStack() as undo:
             prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
+            done_before = 0
+            if self.bookmark is not None:
+                self.totals = self.bookmark.open(self._of, self.totals, self._rule.order)
+                done_before = self.totals.batches
+            totals = self.totals
             for index, sent in enumerate(self._batches()):
+                if index < done_before:
+                    if not index and not self._of.is_share:  # the others are still to be weighed against it
+                        self._of.weighing.first_batch = sent
+                    continue
                 try:
                     self._add(sent, index)
                 except DataError as error:
@@ -56,6 +66,8 @@ class Sweep:
                 totals.is_mean, totals.stack = self._batch_loss.is_mean, self._rule.stack
                 if progress is not None:
                     progress(index + 1)
+                if self.bookmark is not None:
+                    self.bookmark.after_batch(totals)
             trains = self._rule.order == 1 and any(module.training for module in self._modules)
             return {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else None
 

@@ -50,12 +50,8 @@ class Totals(State):
                 "The data has no batches.", "Give a list or a DataLoader: a generator is spent after one pass."
             )
         weight = self.weight if self.is_mean else None
-        if weight == 0:
-            raise DataError(
-                "The loss is a mean over nothing: every batch is empty, has only ignored labels, or weighs 0.",
-                "Check the targets against ignore_index, the class weights and batch_weight.",
-                loss_weight=0,
-            )
+        if weight == 0 and not of.is_share:
+            raise mean_over_nothing()
         divisor, axes = weight or 1.0, () if self.stack is None else (self.stack,)
         params, unreached = {}, []
         sums = self.params.divided_by(divisor, len(of.parameters))
@@ -70,7 +66,20 @@ class Totals(State):
         if self.batches > 1 or of.pieces.count > 1:  # a sum of finite terms may overflow
             check_finite(title, [*params, *labelled("input", inputs)], [*params.values(), *inputs.values()])
         unreached += labelled("input", {path: rows for path, rows in inputs.items() if path not in self.inputs.reached})
-        if unreached:
-            warn("unreached", f"The loss does not reach {listed(unreached, 20)}: the result holds zeros there.")
+        if not of.is_share:  # another share may reach them
+            warn_of_unreached(unreached)
         nested = shaped_like(self.inputs.nesting, inputs)
         return Derivative(self.loss / divisor, weight, params, nested, buffers, self.stack, unreached)
+
+
+def mean_over_nothing() -> DataError:
+    return DataError(
+        "The loss is a mean over nothing: every batch is empty, has only ignored labels, or weighs 0.",
+        "Check the targets against ignore_index, the class weights and batch_weight.",
+        loss_weight=0,
+    )
+
+
+def warn_of_unreached(names: list[str]) -> None:
+    if names:
+        warn("unreached", f"The loss does not reach {listed(names, 20)}: the result holds zeros there.")

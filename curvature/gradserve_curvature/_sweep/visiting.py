@@ -11,6 +11,7 @@ from gradserve_curvature._data.sample_rows import sample_count
 from gradserve_curvature._errors import DataError
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._sweep.pieces import sweep
+from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.totals import Totals
 
@@ -19,15 +20,23 @@ Stages = Callable[[str, int, int], None]
 
 
 def visit_batches(
-    of: DataLoss, visit: Callable[[Step], None], stage: str, progress: Stages | None, order: int = 1
+    of: DataLoss,
+    visit: Callable[[Step], None],
+    stage: str,
+    progress: Stages | None,
+    order: int = 1,
+    bookmark: Bookmark | None = None,
 ) -> Totals:
     """`visit` is given each batch, or piece of one, that has samples, in order."""
-    visitor = _Visitor(visit, order)
-    passing = sweep(of, visitor)
+    passing = sweep(of, _Visitor(visit, order))
+    passing.bookmark = bookmark
     passing.add_batches(progress and (lambda done: progress(stage, done, max(done, length_hint(of.batches)))))
-    if not visitor.has_visited:
-        raise DataError("The data has no samples.", "Give a list or a DataLoader: a generator is spent after one pass.")
     return passing.totals
+
+
+def require_samples(count: int) -> None:
+    if not count:
+        raise DataError("The data has no samples.", "Give a list or a DataLoader: a generator is spent after one pass.")
 
 
 @dataclass
@@ -37,12 +46,10 @@ class _Visitor:
     title: str = "The gradient"
     reads_output: bool = True
     stack: None = None
-    has_visited: bool = False
 
     def __call__(self, step: Step) -> list[Tensor | None]:
         if step.is_trial:  # of a cut into pieces, which is judged by the gradient
             return differentiate([step.loss], step.variables)
         if sample_count(step.batch):
             self.visit(step)
-            self.has_visited = True
         return [None] * len(step.variables)

@@ -16,6 +16,10 @@ class State:
         """A copy that `torch.load` reads with `weights_only=True`."""
         return {_KIND: type(self).__name__} | {field.name: _copied(getattr(self, field.name)) for field in fields(self)}
 
+    @staticmethod
+    def named(name: str) -> "type[State]":
+        return {kind.__name__: kind for kind in State.__subclasses__()}[name]
+
     @classmethod
     def from_state_dict(cls, saved: dict[str, Any]) -> Self:
         if saved.get(_KIND) != cls.__name__:
@@ -30,7 +34,7 @@ def _copied(value: Any, *, restore: bool = False) -> Any:
         return value.detach().clone()
     if isinstance(value, dict):
         if restore and _KIND in value:
-            return {kind.__name__: kind for kind in State.__subclasses__()}[value[_KIND]].from_state_dict(value)
+            return State.named(value[_KIND]).from_state_dict(value)
         return {key: _copied(item, restore=restore) for key, item in value.items()}
     if type(value) in (list, tuple, set):
         return type(value)(_copied(item, restore=restore) for item in value)

@@ -72,9 +72,7 @@ def test_a_result_that_does_not_fit_says_why(client, gradient):
 
 
 def test_what_names_no_result_is_refused(client, http, gradient):
-    merged = client.grad(MODEL, [BATCH, BATCH], loss="mse", spread=2)
     for data, vector, words in [
-        (BATCH, merged, "merged here"),
         (BATCH, "0" * 20, "vector: there is no job 0{20}"),
         ([gradient, BATCH], gradient, "among other batches"),
     ]:

@@ -47,10 +47,10 @@ def _interruptible():
 def test_ctrl_c_cancels_the_calls_jobs(client, tag, progress, spread):
     """Unwatched, it comes while the job's own request is waiting; watched, in a later one."""
     started = time.monotonic()
-    press_ctrl_c_when(lambda: len(client.jobs(tag=tag)) == (spread or 1) and time.monotonic() > started + 1)
+    press_ctrl_c_when(lambda: len(client.jobs(tag=tag)) == 1 + (spread or 0) and time.monotonic() > started + 1)
     with gradserve.Client(client.url, progress=progress) as own, pytest.raises(KeyboardInterrupt):
         own.grad(Sleepy(1, 1), naps(60, 60), loss="sum", tags=tag, spread=spread)
-    assert [record.status for record in client.jobs(tag=tag)] == ["canceled"] * (spread or 1)
+    assert [record.status for record in client.jobs(tag=tag)] == ["canceled"] * (1 + (spread or 0))
 
 
 def test_ctrl_c_leaves_a_submitted_job_running(client):

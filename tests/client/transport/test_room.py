@@ -45,7 +45,7 @@ def train(client, model, **fields):
 def test_a_training_loop_stays_within_the_cache(client, service, fields):
     first = train(client, nn.Linear(400, 400), **fields)[0]
     assert stored_bytes(service) <= QUOTA / 2
-    job = client.job(first.jobs[0] if fields else first.id)
+    job = client.job(first.id)
     assert (job.record.status, job.record.result_evicted) == ("succeeded", True)
     with pytest.raises(gradserve.RequestError, match="evicted") as caught:
         job.result()

@@ -318,7 +318,7 @@ def test_progress_repeatability_and_the_callers_generator(estimator):
     result = estimator(*arguments, progress=lambda done, most: told.append((done, most)))
     assert all(before[0] < after[0] <= after[1] == before[1] for before, after in pairwise(told))
     assert told[-1][0] == result.products == sum(op.passes)
-    assert_near(vars(estimator(*arguments)), vars(result), rtol=0, atol=0)
+    assert_near(*(vars(each) | {"method": None} for each in (estimator(*arguments), result)), rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
 
 

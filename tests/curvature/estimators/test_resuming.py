@@ -1,22 +1,30 @@
 """A pass's sums and each solver's state are values: merged, or saved and gone on from, they give the same answer."""
 
+import contextlib
 import dataclasses
 import io
 
 import pytest
 import torch
 
-from gradserve_curvature import GGN, DataError, DataLoss, Fisher, Hessian, density, eigen, gradient, solve
+from gradserve_curvature import (
+    GGN,
+    DataError,
+    DataLoss,
+    Fisher,
+    Hessian,
+    density,
+    diagonal,
+    eigen,
+    gradient,
+    solve,
+    trace,
+)
 from gradserve_curvature._derivatives.gradient import _Gradient
-from gradserve_curvature._estimators.density import DensityState
-from gradserve_curvature._estimators.krylov import KrylovBasis
-from gradserve_curvature._estimators.lanczos import EigenState, Lanczos
-from gradserve_curvature._estimators.minres import Minres, SolveState
-from gradserve_curvature._estimators.products import Products
-from gradserve_curvature._estimators.sketch import ColumnsState, SketchState, sketch
-from gradserve_curvature._estimators.vectors import Draws
+from gradserve_curvature._estimators.minres import SolveState
 from gradserve_curvature._sweep.pieces import sweep
 from gradserve_curvature._sweep.totals import Totals
+from gradserve_curvature.hosting import Journal
 from tests.curvature.oracle import assert_near, randn
 
 
@@ -26,14 +34,18 @@ def reloaded(state):
     return type(state).from_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
-def finished_in_stages(state, matrix):
-    """Saved and loaded after every step, with nothing else carried over."""
-    while not state.is_done:
-        products = Products(matrix, 1000, None)
-        products.rows_in_a_pass = 3
-        state.step(products)
-        state = reloaded(state)
-    return state
+class Interrupting(Journal):
+    """Ends each run at its first offer, and carries nothing but a copy of that over to the next."""
+
+    seconds_between_saves = 1e-9
+    saved = None
+
+    def recall(self, name):
+        return self.saved and (reloaded(self.saved[0]), self.saved[1])
+
+    def offer(self, name, state):
+        self.saved = state()
+        raise InterruptedError
 
 
 def network(*more):
@@ -85,35 +97,29 @@ def test_totals_that_cannot_join_are_refused():
         SolveState.from_state_dict(Totals().state_dict())
 
 
-def test_a_solve_resumes(matrix):
-    rows = randn(2, matrix.size)
-    solves = finished_in_stages(SolveState([Minres.start(row, 1e-8, 1000) for row in rows]), matrix).solves
-    expected = solve(matrix, rows, tol=1e-8)
-    assert_near(torch.stack([one.x for one in solves]), expected.solution)
-    assert [len(one.history) for one in solves] == [len(history) for history in expected.histories]
-
-
-def test_eigen_resumes(matrix):
-    state = EigenState(KrylovBasis.empty(matrix, 8))
-    while not (lanczos := Lanczos(state, Products(matrix, 1000, None), None, 2, (1,), 1e-6, 0)).is_done:
-        lanczos.step()
-        state = reloaded(state)
-    expected = eigen(matrix, 2, tol=1e-6, memory_budget=8 * 8 * matrix.size)
-    assert (state.phase, state.products) == ("complete", expected.products)
-    assert_near(lanczos.ritz.values[:2], expected.eigenvalues)
-
-
-def test_a_density_resumes(matrix):
-    runs = finished_in_stages(DensityState.start(Draws(matrix, 0).signs(2), 6, 6), matrix).runs
-    assert_near(torch.stack([run.quadrature(6)[0] for run in runs]), density(matrix, steps=6, probes=2).nodes)
-
-
-def test_the_sketch_and_the_exact_diagonal_resume(matrix):
-    probes = Draws(matrix, 0).normal(7)
-    found = finished_in_stages(SketchState.start(probes), matrix).sketch()
-    torch.testing.assert_close(tuple(found), tuple(sketch(Products(matrix, 14, None), probes)))
-    columns = finished_in_stages(ColumnsState(torch.empty_like(probes[0])), matrix)
-    assert_near(columns.diagonal, (matrix @ torch.eye(matrix.size).to(probes)).diagonal())
+@pytest.mark.parametrize(
+    ("estimator", "options", "answer"),
+    [
+        (solve, {"vector": torch.arange(52.0).view(2, 26), "tol": 1e-8}, "solution"),
+        (eigen, {"k": 2, "which": "magnitude", "memory_budget": 8 * 8 * 26}, "eigenvalues"),
+        (density, {"steps": 4, "probes": 2, "memory_budget": 0}, "nodes"),
+        (trace, {"max_products": 10}, "per_parameter_std_error"),
+        (trace, {"max_products": 10, "memory_budget": 0}, "per_parameter"),
+        (diagonal, {"max_products": 10, "memory_budget": 0}, "diagonal"),
+        (diagonal, {}, "diagonal"),
+    ],
+)
+def test_an_estimator_goes_on_from_any_step(matrix, estimator, options, answer):
+    journal, runs = Interrupting(), 0
+    while True:
+        runs += 1
+        with contextlib.suppress(InterruptedError):
+            found = estimator(matrix, journal=journal, **options)
+            break
+    products, expected = matrix.products, estimator(matrix, **options)
+    torch.testing.assert_close(getattr(found, answer), getattr(expected, answer), rtol=1e-12, atol=1e-14)
+    assert products == found.products == expected.products
+    assert runs > 3
 
 
 @pytest.mark.parametrize("kind", [Hessian, GGN, Fisher])

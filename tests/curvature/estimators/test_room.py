@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gradserve_curvature import Hessian, ModelError, NameIndex, density, diagonal, eigen, trace, watching_workspaces
+from gradserve_curvature import Hessian, ModelError, NameIndex, density, eigen, watching_workspaces
 from gradserve_curvature._tensors.free_memory import free_memory
 
 MIB = 2**20
@@ -73,8 +73,6 @@ def test_density_allocates_only_for_the_steps_that_it_can_take():
     ("estimator", "option", "count"),
     [
         (density, "probes", 10**12),
-        (trace, "max_products", 3 * 10**6),
-        (diagonal, "max_products", 3 * 10**6),
         (eigen, "k", 10**6),
     ],
 )

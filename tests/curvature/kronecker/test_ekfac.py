@@ -48,10 +48,10 @@ def test_solves_draws_and_the_determinant_are_of_one_matrix(name):
     assert (whitened.T.cov() - torch.eye(matrix.size, device="cpu")).abs().max() < 0.05
 
 
-def test_batching_changes_nothing():
+def test_pieces_change_nothing():
     model, x, y = mlp(), randn(12, 4), torch.randint(3, (12,))
-    whole, ragged = (EKFAC(model, data, "cross_entropy") for data in ((x, y), split([7, 1, 4], x, y)))
-    assert_close(dense(ragged), dense(whole), 1e-8)
+    whole, cut = (EKFAC(model, split([7, 1, 4], x, y), "cross_entropy", pieces=count) for count in (1, 2))
+    assert_close(dense(cut), dense(whole), 1e-8)
 
 
 def test_max_samples_come_from_all_over_the_data():

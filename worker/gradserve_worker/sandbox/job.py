@@ -11,6 +11,7 @@ from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.plots import Panel
 from gradserve_common.wire.trees import Tree
+from gradserve_curvature.hosting import Division, Journal, Spill
 from gradserve_worker.messages import Code, Vectors
 
 R_co = TypeVar("R_co", bound=Request, covariant=True)
@@ -33,6 +34,15 @@ class Host(Protocol):
     def open_result(self, job_id: str) -> tuple[BinaryIO, str]:
         """A result that the job names, read-only, and the kind of the job that made it. The caller closes it."""
 
+    def open_state(self, *, of_parent: bool) -> BinaryIO | None:
+        """The job's saved state, or that of the job of which it is a share, unless it is lost."""
+
+    def open_draft(self, *, must: bool) -> BinaryIO | None:
+        """A file to save the job's state in, if it is time to. `close_draft` must follow."""
+
+    def close_draft(self, *, is_whole: bool, is_last: bool) -> None:
+        """With `is_last`, the job stops short, and a later one may go on from this state."""
+
     def progress(self, done: int, total: int, unit: str) -> None:
         """Tell the user how far the job is."""
 
@@ -44,6 +54,15 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True)
+class Share:
+    """This process's part of the job's batches."""
+
+    batches: range
+    files: Mapping[int, slice]  # by the place in `data`: which of its batches
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class Job(Generic[R_co]):
     request: R_co
     device: torch.device
@@ -51,6 +70,13 @@ class Job(Generic[R_co]):
     pieces: int = 1  # above 1, the job has run out of memory, and each batch is to be cut into so many
     memory_bytes: int | None = None  # the limit on its device
     keep_graphs: bool = True  # between products
+    spill: Spill | None = None
+    share: Share | None = None  # with `devices` or `spread`
+    division: Division = field(default_factory=Division)
+
+    @property
+    def journal(self) -> Journal:
+        return self.division.journal
 
 
 @dataclass(frozen=True)
@@ -60,3 +86,4 @@ class Outcome:
     values: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tree] = field(default_factory=dict)
     panels: list[Panel] = field(default_factory=list)
+    awaited_stage: str | None = None  # in place of them all: the pass that the shares of a spread are to make

@@ -6,7 +6,7 @@ import platform
 import socket
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from enum import Enum, auto
 from functools import cache
 from importlib.metadata import distributions
@@ -21,8 +21,10 @@ from gradserve_common.store import Store
 from gradserve_common.store.database import persist, persist_while
 from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.attempts import Claim
+from gradserve_common.store.queue.tickets import Pool
 from gradserve_common.store.queue.views import Ending
 from gradserve_worker.supervisor.attempt.attempt import Attempt
+from gradserve_worker.supervisor.attempt.crew import Crew, Station
 from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.machine.gpus import driver_answers
 from gradserve_worker.supervisor.machine.tenancy import Tenancy
@@ -34,6 +36,7 @@ STOPPING = "Its worker is stopping, once the job in hand has finished."
 log = structlog.get_logger()
 
 
+Claiming = Callable[[Pool, str, int], Awaitable[Claim | None]]
 Recheck = Callable[[], Awaitable[str | None]]  # waits a while, and gives the fault if it is still there
 
 
@@ -52,8 +55,8 @@ class State(Enum):
 
 
 class Slot:
-    def __init__(self, device: Device, settings: Settings, store: Store) -> None:
-        self._device, self._settings, self._store = device, settings, store
+    def __init__(self, device: Device, crew: Crew, settings: Settings, store: Store) -> None:
+        self._device, self._crew, self._settings, self._store = device, crew, settings, store
         self._sandboxes = Sandboxes(device, settings)
         self._tenancy = Tenancy(store.database, settings)
         self._taking: asyncio.Task[None] | None = None
@@ -65,12 +68,18 @@ class Slot:
             device=device.label,
             device_name=device.name,
             threads=device.threads,
+            devices=crew.size,
             memory_mib=device.memory_mib,
             device_memory_mib=device.device_memory_mib,
             scratch_mib=device.scratch_mib,
             python=platform.python_version(),
             packages=_packages(),
         )
+        self._is_stopping = False
+        self._station = Station(
+            self._info.id, device, self._sandboxes, self._is_in_service, self._leave_service_if_broken
+        )
+        crew.stations.append(self._station)
 
     @property
     def has_job(self) -> bool:
@@ -81,10 +90,11 @@ class Slot:
         bind_contextvars(slot=self._info.id)
         chores = [asyncio.create_task(self._keep_announcing())]
         try:
-            await self._check_device()
-            self._refuse_to_start_if_unfit()
-            await self._sandboxes.stock()
-            await self._heed_keys()
+            async with self._station.lock:
+                await self._check_device()
+                self._refuse_to_start_if_unfit()
+                await self._sandboxes.stock()
+                await self._heed_keys()
             chores.append(asyncio.create_task(self._keep_heeding_keys()))
             while True:
                 await (self._await_cure() if self._info.fault else self._take_jobs())
@@ -93,12 +103,17 @@ class Slot:
                 chore.cancel()
             with suppress(DatabaseDown):
                 await self._store.workers.withdraw(self._device.pool, self._info.id)
-            await self._sandboxes.close()
+            async with self._station.lock:  # another slot's job may have the device
+                await self._sandboxes.close()
 
     def note_stopping(self) -> None:
         """An idle slot is about to withdraw. A busy one stays listed, but must draw no more jobs."""
+        self._is_stopping = True
         if self._state is State.BUSY:
             self._enter_and_announce(State.FINISHING)
+
+    def _is_in_service(self) -> bool:
+        return not (self._info.fault or self._is_stopping)
 
     def _enter_and_announce(self, state: State) -> None:
         self._state = state
@@ -123,7 +138,8 @@ class Slot:
         """Until the slot leaves service."""
         log.info("slot ready", device=self._device.label, threads=self._device.threads)
         self._enter_and_announce(State.READY)
-        self._sandboxes.rest()
+        if not self._station.lock.locked():
+            self._sandboxes.rest()
         self._taking = asyncio.create_task(self._store.tickets.serve(self._device.pool, self._info.id, self._redeem))
         with suppress(asyncio.CancelledError):
             await self._taking
@@ -181,24 +197,39 @@ class Slot:
             await self._leave_service(fault, self._recheck_tenants)
 
     async def _redeem(self, wanted: Callable[[], bool]) -> None:
-        attempts, names = self._store.attempts, (self._device.pool, self._info.id)
+        attempts = self._store.attempts
+        goes_on = await self._serve_one(attempts.claim, wanted)
+        while goes_on:
+            goes_on = await self._serve_one(attempts.claim_next_to_arrive, wanted)
+
+    async def _serve_one(self, claim_next: Claiming, wanted: Callable[[], bool]) -> bool:
+        """Whether to linger for another. The lock is let go between two jobs, for one that needs several devices."""
         claim = None
         try:
-            if await self._may_claim(wanted):
-                claim = await persist_while(wanted, lambda: attempts.claim(*names))
-            while claim is not None:
+            async with AsyncExitStack() as holding:
+                await holding.enter_async_context(self._station.lock)
+                names = self._device.pool, self._info.id, self._crew.in_service
+                if not await self._may_claim(wanted) or not (
+                    claim := await persist_while(wanted, lambda: claim_next(*names))
+                ):
+                    return False
+                if claim.devices > 1:
+                    await holding.aclose()
                 with bound_contextvars(job_id=claim.job_id, tenant=claim.tenant, attempt=claim.attempt):
                     ending = await self._attempt(claim)
-                if ending.error is not None and (ending.error.code == "device_error" or self._sandboxes.none_started):
-                    await self._leave_service_if_broken()
-                if not await self._may_claim(wanted):
-                    return
-                self._sandboxes.rest()
-                if self._tenancy.matters:  # a key may be made while it lingers
-                    return
-                claim = await persist_while(wanted, lambda: attempts.claim_next_to_arrive(*names))
+                if claim.devices == 1:
+                    if ending.error is not None and (
+                        ending.error.code == "device_error" or self._sandboxes.none_started
+                    ):
+                        await self._leave_service_if_broken()
+                    self._sandboxes.rest()
         except Exception:
             log.exception("a ticket failed; its job is taken back when its lease lapses", job_id=claim and claim.job_id)
+            return False
+        if self._tenancy.matters:  # a key may be made while it lingers
+            await self._may_claim(wanted)
+            return False
+        return wanted()
 
     async def _attempt(self, claim: Claim) -> Ending:
         self._state = State.BUSY
@@ -207,7 +238,9 @@ class Slot:
                 ending = Ending(error=JobFailure("worker_lost", fault, "Send the job again.").info())
                 await persist(lambda: self._store.attempts.finish(claim, Progress(), ending))
                 return ending
-            return await Attempt(claim, self._device, self._settings, self._store, self._sandboxes).run()
+            return await Attempt(
+                claim, self._station, self._crew, self._settings, self._store, lambda: self._is_stopping
+            ).run()
         finally:
             self._state = State.LEAVING if self._state is State.FINISHING else State.READY
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections import Counter
 
 import structlog
 
@@ -10,6 +11,7 @@ from gradserve_common.liveness import StopRequests, heeded_stop_signals
 from gradserve_common.settings import Settings
 from gradserve_common.store import check_configured, open_store
 from gradserve_common.store.database import REPLY_SECONDS
+from gradserve_worker.supervisor.attempt.crew import Crew
 from gradserve_worker.supervisor.machine.devices import plan_devices
 from gradserve_worker.supervisor.slot import Slot
 from gradserve_worker.supervisor.storage.health import await_storage
@@ -24,7 +26,8 @@ async def work(settings: Settings) -> None:
     async with open_store(settings) as store, asyncio.TaskGroup() as group:
         store.bucket.drafts.sweep()
         await await_storage(store)
-        slots = [Slot(device, settings, store) for device in devices]
+        crews = {pool: Crew(size) for pool, size in Counter(device.pool for device in devices).items()}
+        slots = [Slot(device, crews[device.pool], settings, store) for device in devices]
         _stop_on_request({slot: group.create_task(slot.serve()) for slot in slots})
 
 

@@ -11,7 +11,7 @@ from gradserve_common.protocol.examples import BATCH, WITH_LOSS
 from gradserve_common.protocol.fields import Batch, Count, name_or_function
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.models import Function
-from gradserve_common.protocol.returns import ModelReturns, Tensor
+from gradserve_common.protocol.returns import ModelReturns, SpreadReturns, Tensor
 
 Measure = Annotated[
     Annotated[Literal["loss", "margin"], Tag("<name>")] | Annotated[Function, Tag("<function>")],
@@ -58,7 +58,8 @@ class AttributionRequest(WithFactorsRequest):
         given = [name for name, value in curvature.items() if value]
         if self.result_as_data is None:
             return dict.fromkeys(given, "method 'dot' uses no curvature") if self.method == "dot" else {}
-        given += [name for name, usual in (("method", "ekfac"), ("per", "sample")) if getattr(self, name) != usual]
+        usual = {"method": "ekfac", "per": "sample", "devices": 1, "spread": None}
+        given += [name for name, value in usual.items() if getattr(self, name) != value]
         why = (
             "an index gives EKFAC's score of each whole sample, with its own factors and damping. "
             "For anything else, give the samples as data, and the index as factors"
@@ -69,10 +70,12 @@ class AttributionRequest(WithFactorsRequest):
     def _keeps_one_end(self) -> Self:
         if self.top_k is not None and self.bottom_k is not None:
             raise ValueError("give top_k or bottom_k, not both")
+        if self.refine and self.spread is not None:
+            raise ValueError("refine passes over the data at every step, so it cannot be spread. Use devices")
         return self
 
 
-class AttributionReturns(ModelReturns):
+class AttributionReturns(SpreadReturns, ModelReturns):
     scores: Tensor = Field(
         description="(queries, samples), or (queries, k), with a last axis for `per`. A positive score helps: the "
         "sample lowers the loss or the function, or raises the margin."

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.examples import WITH_LOSS
-from gradserve_common.protocol.fields import Count, FreshNoise, LossRequest, Tolerance
+from gradserve_common.protocol.fields import Count, FreshNoise, LossRequest, Spreading, Tolerance
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.kinds.grad import GradReturns
 from gradserve_common.protocol.returns import NestedTensors
@@ -24,7 +24,7 @@ class Cell(nn.Linear):
 """
 
 
-class DeqRequest(LossRequest, FreshNoise):
+class DeqRequest(Spreading, LossRequest, FreshNoise):
     """The fixed point of the model, a cell `f(z, x)` or a `DEQ`, and the gradient through it.
 
     An option that is left out is the `DEQ`'s own, or its default.

@@ -19,8 +19,16 @@ class DiagonalRequest(MatrixRequest):
 
 class DiagonalReturns(MatrixReturns):
     diagonal: TensorsByName = Field(description="Shaped like the parameters.")
+    method: Literal["exact", "sketch", "probes"] = Field(
+        description="From every column; from a sketch; or, where that did not fit the job's memory, from plain probes."
+    )
 
 
 KIND = Kind(
-    DiagonalRequest, DiagonalReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True, as_vector="diagonal"
+    DiagonalRequest,
+    DiagonalReturns,
+    example={**WITH_LOSS, "max_products": 20},
+    in_pieces=True,
+    uses_shelf=True,
+    as_vector="diagonal",
 )

@@ -29,4 +29,6 @@ class EigenReturns(MatrixReturns):
     eigenvectors: TensorsByName = Field(None, description="Stacked on a new first axis, if they were asked for.")
 
 
-KIND = Kind(EigenRequest, EigenReturns, example={**WITH_LOSS, "k": 2}, in_pieces=True, as_vector="eigenvectors")
+KIND = Kind(
+    EigenRequest, EigenReturns, example={**WITH_LOSS, "k": 2}, in_pieces=True, uses_shelf=True, as_vector="eigenvectors"
+)

@@ -8,7 +8,7 @@ from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.examples import WITH_LOSS
 from gradserve_common.protocol.fields import Count
 from gradserve_common.protocol.kind import Kind
-from gradserve_common.protocol.returns import ModelReturns, NestedTensors
+from gradserve_common.protocol.returns import ModelReturns, NestedTensors, SpreadReturns
 
 
 class FactorsRequest(SamplesRequest):
@@ -18,7 +18,7 @@ class FactorsRequest(SamplesRequest):
     max_samples: Count | None = Field(None, description="Fit on only so many, drawn from all over the data.")
 
 
-class FactorsReturns(ModelReturns):
+class FactorsReturns(SpreadReturns, ModelReturns):
     factors: NestedTensors = Field(description="What `gradserve_curvature.Factors.from_state_dict` takes.")
     samples: int = Field(description="How many they were fitted on.")
     loss: float = Field(description="Over those samples.")

@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from gradserve_common.protocol.examples import WITH_LOSS
-from gradserve_common.protocol.fields import FreshNoise, WrtRequest
+from gradserve_common.protocol.fields import FreshNoise, Resuming, Spreading, WrtRequest
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.returns import DerivativeReturns, NestedTensors, TensorsByName
 
 
-class GradRequest(WrtRequest, FreshNoise):
+class GradRequest(Resuming, Spreading, WrtRequest, FreshNoise):
     """The gradient of the loss over the data."""
 
     kind: Literal["grad"]
@@ -24,4 +24,4 @@ class GradReturns(DerivativeReturns):
     changed_buffers: list[str] = Field([], description="With `buffers`: those that the job changed.")
 
 
-KIND = Kind(GradRequest, GradReturns, example=WITH_LOSS, in_pieces=True, adds_over_batches=True, as_vector="grad")
+KIND = Kind(GradRequest, GradReturns, example=WITH_LOSS, in_pieces=True, as_vector="grad")

@@ -5,13 +5,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from gradserve_common.protocol.examples import VECTOR, WITH_LOSS
-from gradserve_common.protocol.fields import MatrixRequest, WrtRequest
+from gradserve_common.protocol.fields import MatrixRequest, Spreading, WrtRequest
 from gradserve_common.protocol.files import Shards, Tensors
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.returns import DerivativeReturns, NestedTensors, TensorsByName
 
 
-class HvpRequest(WrtRequest, MatrixRequest):
+class HvpRequest(Spreading, WrtRequest, MatrixRequest):
     """The Hessian of the loss, or another `matrix`, times one vector or several."""
 
     kind: Literal["hvp"]
@@ -44,6 +44,5 @@ KIND = Kind(
     HvpReturns,
     example={**WITH_LOSS, "vector": VECTOR},
     in_pieces=True,
-    adds_over_batches=True,
     as_vector="hvp",
 )

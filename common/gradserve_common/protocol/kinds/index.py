@@ -9,7 +9,7 @@ from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.examples import WITH_LOSS
 from gradserve_common.protocol.fields import Count
 from gradserve_common.protocol.kind import Kind
-from gradserve_common.protocol.returns import ModelReturns, NestedTensors
+from gradserve_common.protocol.returns import ModelReturns, NestedTensors, SpreadReturns
 
 
 class IndexRequest(WithFactorsRequest):
@@ -21,7 +21,7 @@ class IndexRequest(WithFactorsRequest):
     )
 
 
-class IndexReturns(ModelReturns):
+class IndexReturns(SpreadReturns, ModelReturns):
     index: NestedTensors = Field(description="What `gradserve_curvature.Index.from_state_dict` takes.")
     samples: int = Field(description="How many it holds.")
     damping: float = Field(description="As given or chosen. It holds for every query.")

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from gradserve_common.protocol.examples import WITH_LOSS
-from gradserve_common.protocol.fields import FreshNoise, LossRequest, Tolerance
+from gradserve_common.protocol.fields import FreshNoise, LossRequest, Spreading, Tolerance
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.kinds.grad import GradReturns
 from gradserve_common.protocol.returns import NestedTensors
@@ -25,7 +25,7 @@ class Scale(torch.nn.Module):
 """
 
 
-class InvertibleRequest(LossRequest, FreshNoise):
+class InvertibleRequest(Spreading, LossRequest, FreshNoise):
     """The gradient through a model that has an inverse, with its activations rebuilt instead of stored."""
 
     kind: Literal["invertible"]

@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from gradserve_common.protocol.examples import WITHOUT_LOSS
-from gradserve_common.protocol.fields import ModelRequest
+from gradserve_common.protocol.fields import ModelRequest, Spreading
 from gradserve_common.protocol.kind import Kind
-from gradserve_common.protocol.returns import ModelReturns, NestedTensors
+from gradserve_common.protocol.returns import ModelReturns, NestedTensors, SpreadReturns
 
 
-class JacobianRequest(ModelRequest):
+class JacobianRequest(Spreading, ModelRequest):
     """The derivative of each sample's output with respect to its input."""
 
     kind: Literal["jacobian"]
@@ -20,7 +20,7 @@ class JacobianRequest(ModelRequest):
         return {"params": why} if self.params else {}
 
 
-class JacobianReturns(ModelReturns):
+class JacobianReturns(SpreadReturns, ModelReturns):
     jacobian: NestedTensors = Field(description="Of shape (samples, *output, *input).")
 
 

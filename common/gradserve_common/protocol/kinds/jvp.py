@@ -5,14 +5,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from gradserve_common.protocol.examples import VECTOR, WITHOUT_LOSS
-from gradserve_common.protocol.fields import FreshNoise
+from gradserve_common.protocol.fields import FreshNoise, Spreading
 from gradserve_common.protocol.files import Shards, Tensors
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.kinds.forward import ForwardReturns
 from gradserve_common.protocol.returns import NestedTensors
 
 
-class JvpRequest(FreshNoise):
+class JvpRequest(Spreading, FreshNoise):
     """The output, and its derivative along `vector`, `input_vector` or both."""
 
     kind: Literal["jvp"]

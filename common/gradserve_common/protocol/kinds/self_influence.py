@@ -7,7 +7,7 @@ from pydantic import Field
 from gradserve_common.protocol.attribution import WithFactorsRequest
 from gradserve_common.protocol.examples import WITH_LOSS
 from gradserve_common.protocol.kind import Kind
-from gradserve_common.protocol.returns import ModelReturns, Tensor
+from gradserve_common.protocol.returns import ModelReturns, SpreadReturns, Tensor
 
 
 class SelfInfluenceRequest(WithFactorsRequest):
@@ -16,7 +16,7 @@ class SelfInfluenceRequest(WithFactorsRequest):
     kind: Literal["self_influence"]
 
 
-class SelfInfluenceReturns(ModelReturns):
+class SelfInfluenceReturns(SpreadReturns, ModelReturns):
     scores: Tensor = Field(description="One for each sample, in order. None is negative.")
     damping: float = Field(description="As given or chosen.")
     approximation: str = Field(description="How the scores depart from the exact ones.")

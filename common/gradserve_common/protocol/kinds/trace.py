@@ -21,6 +21,10 @@ class TraceReturns(MatrixReturns):
     trace: float = Field(description="The estimate.")
     std_error: float = Field(description="Its standard error.")
     per_parameter: dict[str, float] = Field(description="Each parameter's part of it.")
+    per_parameter_std_error: dict[str, float] = Field(description="The standard error of each part.")
+    method: Literal["exact", "sketch", "probes"] = Field(
+        description="From every column; from a sketch; or, where that did not fit the job's memory, from plain probes."
+    )
 
 
-KIND = Kind(TraceRequest, TraceReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True)
+KIND = Kind(TraceRequest, TraceReturns, example={**WITH_LOSS, "max_products": 20}, in_pieces=True, uses_shelf=True)

@@ -41,7 +41,10 @@ class Results:
 
     async def open(self, tenant: str, record: JobRecord) -> BinaryIO:
         """For a job that names it: a read-only file on this machine's disk."""
-        key, size, digest = result_key(tenant, record.id, record.attempts), record.result_bytes, record.result_digest
+        key = result_key(tenant, record.id, record.attempts)
+        return await self.open_file(tenant, key, record.result_bytes, record.result_digest)
+
+    async def open_file(self, tenant: str, key: str, size: int, digest: str | None) -> BinaryIO:
         if self._cache is not None:
             return await self._cache.open_result(tenant, key, size, digest)
         with ExitStack() as unless_sound, storage_errors():

@@ -37,6 +37,10 @@ def result_key(tenant: str, job_id: str, attempt: int) -> str:
     return file_key(tenant, "results", f"{job_id}.{attempt}")
 
 
+def state_key(tenant: str, name: str) -> str:
+    return file_key(tenant, "states", name)
+
+
 def log_key(tenant: str, job_id: str, attempt: int) -> str:
     return file_key(tenant, "logs", f"{job_id}.{attempt}")
 
@@ -142,8 +146,9 @@ class Bucket(ABC):
             async for page in obstore.list(self._store, LAYOUT, chunk_size=200):
                 for file in page:
                     match file["path"].split("/"):
-                        case _, tenant, "blobs" | "results" | "logs" as kind, name if file["last_modified"] < time:
-                            yield tenant, kind, name
+                        case _, tenant, "blobs" | "results" | "logs" | "states" as kind, name:
+                            if file["last_modified"] < time:
+                                yield tenant, kind, name
 
     async def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._errors():

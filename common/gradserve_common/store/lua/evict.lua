@@ -34,8 +34,7 @@ while excess > 0 and #blobs + #results < AT_ONCE do
     job = load(name)
     if job then
       excess = excess - call('HGET', job.key, 'result_bytes')
-      drop_result(job)
-      call('HSET', job.key, 'head', string.sub(job.head, 1, -2) .. ', "result_evicted": true}')
+      evict_result(job)
       results[#results + 1] = {job.id, tonumber(job.attempts)}
     end
   end

@@ -1,6 +1,7 @@
 -- End an attempt as `succeeded`, `failed` or `retry`. Answers the job's status and its wait, if this attempt decided it.
 -- If its result does not fit, it answers `over_quota` and the quota, and changes nothing.
-local id, attempt, ending, progress, outcome, code, peak_bytes, result_bytes, brief, result_state = unpack(ARGV)
+local id, attempt, ending, progress, outcome, code, peak_bytes, result_bytes, brief, result_state, keeps_state =
+  unpack(ARGV)
 local function answer(job) return {job.status, string.format('%.6f', job.started_at - job.created_at)} end
 
 local job = held(id, attempt)
@@ -11,7 +12,7 @@ if not job then
   return
 end
 -- Any sync of the log may take this change to the disk, so the result must be there first.
-if ending == 'succeeded' and result_state == 'unsynced' and call('HEXISTS', job.key, 'confirmed') == 1 then
+if ending == 'succeeded' and result_state == 'unsynced' and call('HEXISTS', job_key(job.parent or id), 'confirmed') == 1 then
   return {'unsynced', 0}
 end
 if ending == 'succeeded' and result_bytes ~= '0' then
@@ -20,7 +21,7 @@ if ending == 'succeeded' and result_bytes ~= '0' then
   add_bytes(RESULT_BYTES, job.tenant, result_bytes)
   call('HSET', job.key, 'result_bytes', result_bytes)
 end
-job.code = code
+job.code, job.keeps_state = code, keeps_state == '1'
 observe(job.tenant, 'run', kind_of(job), now - job.started_at)
 if peak_bytes ~= '' then observe(job.tenant, 'peak', kind_of(job), tonumber(peak_bytes)) end
 if ending == 'retry' then

@@ -11,5 +11,6 @@ for _, name in ipairs({'all', 'kind:' .. described.kind, 'status:' .. job.status
 end
 for _, tag in ipairs(described.tags) do call('ZREM', index_key(tenant, 'tag:' .. tag), id) end
 drop_result(job)
+drop_state(job)
 call('ZREM', ENDED, id)
 call('DEL', job.key, readers_key(id), once_key(tenant, once))

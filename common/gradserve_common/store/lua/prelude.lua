@@ -16,11 +16,12 @@ local LEASES = 'gs:leases'    -- running job -> when its lease lapses
 local ENDED = 'gs:ended'      -- ended job -> when, or when its result was last used
 local SWEPT = 'gs:swept'      -- tenant and digest -> when its file was deleted, or the latest that it will be
 local BLOB_BYTES = 'gs:blob-bytes'  -- tenant -> the size of its blobs. Even at 0: sweeps find tenants here.
-local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results
+local RESULT_BYTES = 'gs:result-bytes'  -- tenant -> the size of its results and saved states
 local CACHE_BYTES = 'gs:cache-bytes'    -- tenant -> the size of those of both that are in its cache
 local WORKERS = 'gs:workers'  -- slot -> its description
 local HEARD = 'gs:alive:heard'  -- while jobs run, when a service or a worker was last heard from
 local STARTING = 'gs:starting'  -- slot that is not yet announced, or `gradserve serve` -> when it lapses
+local DROPPED = 'gs:dropped'  -- files that nothing needs any more, until a service has deleted them
 local API_KEYS = 'gs:keys'     -- a key's id -> its tenant and its hash
 local UNLOGGED = 'gs:metrics:unlogged'  -- changes that no worker made, until a service logs them
 local COUNTED = 'gs:metrics:tenants'    -- those that have counters
@@ -47,6 +48,15 @@ local function sessions_key(key_id) return 'gs:sessions:' .. key_id end         
 
 local function has_workers(pool)
   return call('ZCOUNT', alive_key(pool), now, '+inf') > 0
+end
+
+-- The most devices that one live worker has in the pool.
+local function widest(pool)
+  local most = 0
+  for _, slot in ipairs(call('ZRANGEBYSCORE', alive_key(pool), now, '+inf')) do
+    most = math.max(most, cjson.decode(call('HGET', WORKERS, slot)).devices or 1)
+  end
+  return most
 end
 
 local function add_bytes(counter, tenant, bytes)
@@ -98,6 +108,28 @@ local function drop_result(job)
   leave_cache(job.tenant, job.id, size)
   add_bytes(RESULT_BYTES, job.tenant, -size)
   call('HDEL', job.key, 'result_bytes')
+end
+
+local function drop_file(job, folder, name) call('SADD', DROPPED, cjson.encode({job.tenant, folder, name})) end
+
+local function evict_result(job)
+  drop_result(job)
+  call('HSET', job.key, 'head', string.sub(job.head, 1, -2) .. ', "result_evicted": true}')
+end
+
+local function drop_state(job)
+  local state, size = unpack(call('HMGET', job.key, 'state', 'state_bytes'))
+  if not state then return end
+  add_bytes(RESULT_BYTES, job.tenant, -size)
+  call('HDEL', job.key, 'state', 'state_bytes')
+  drop_file(job, 'states', cjson.decode(state).name)
+end
+
+-- An attempt that has got further does not count towards the most.
+local function spare_attempt(job)
+  if call('HGET', job.key, 'last_spared') == job.attempts then return end
+  call('HSET', job.key, 'last_spared', job.attempts)
+  call('HINCRBY', job.key, 'spared', 1)
 end
 
 local function note_blobs(id, named)
@@ -154,18 +186,20 @@ end
 
 local function load(id)
   local f = call('HMGET', job_key(id),
-    'tenant', 'number', 'status', 'attempts', 'device', 'pool', 'created_at', 'started_at', 'head')
+    'tenant', 'number', 'status', 'attempts', 'device', 'pool', 'created_at', 'started_at', 'head',
+    'devices', 'parent', 'awaits', 'shares', 'resumes')
   if not f[1] then return nil end
   return {
     id = id, key = job_key(id), tenant = f[1], number = f[2], status = f[3], attempts = f[4], device = f[5], pool = f[6],
-    created_at = f[7], started_at = f[8], head = f[9],
+    created_at = f[7], started_at = f[8], head = f[9], devices = tonumber(f[10] or 1), parent = f[11],
+    awaits = f[12], shares = f[13], resumes = f[14],
   }
 end
 
 -- The job, if `attempt` is the one that may still change it. This is the fence.
 local function held(id, attempt)
   local job = load(id)
-  if job and job.status == 'running' and job.attempts == attempt then return job end
+  if job and job.status == 'running' and job.attempts == attempt and not job.awaits then return job end
 end
 
 -- Turns go by the seconds of a pool's slots that each tenant has used (start-time fair queueing: Goyal et al., 1996).
@@ -187,7 +221,7 @@ end
 
 -- Count `seconds` for a running attempt, in place of those that were counted for it so far.
 local function charge(job, seconds)
-  local used = seconds_used(job, seconds - (call('HGET', job.key, 'charged') or 0))
+  local used = seconds_used(job, job.devices * (seconds - (call('HGET', job.key, 'charged') or 0)))
   call('HSET', job.key, 'charged', seconds)
   call('HSET', seconds_key(job.pool), job.tenant, used)
   call('ZADD', turns_key(job.pool), 'XX', used, job.tenant)
@@ -215,9 +249,14 @@ local function leave_line(job)
   if call('EXISTS', line) == 0 then call('ZREM', turns_key(job.pool), job.tenant) end
 end
 
--- 1 if a slot could take this queued job, or may be about to. Else the fault of one that has its device, or 0.
+-- 1 if a slot could take this queued job, or may be about to. Else the fault of one that has its device; or
+-- 0; or minus the devices that it needs, if no worker has so many.
 local function prospect(id, pool)
-  if has_workers(pool) or call('ZCOUNT', STARTING, now, '+inf') > 0 then return 1 end
+  if has_workers(pool) then
+    local devices = tonumber(call('HGET', job_key(id), 'devices') or 1)
+    return (devices == 1 or devices <= widest(pool)) and 1 or -devices
+  end
+  if call('ZCOUNT', STARTING, now, '+inf') > 0 then return 1 end
   local is_movable = call('SISMEMBER', movable_key(pool), id) == 1
   if is_movable and has_workers(OTHER_POOL[pool]) then return 1 end
   for _, slot in ipairs(call('ZRANGEBYSCORE', alive_key('broken'), now, '+inf')) do
@@ -261,7 +300,7 @@ local function count_move(job, status)
   elseif status == 'running' then
     if job.attempts == '0' then observe(job.tenant, 'wait', job.pool, now - job.created_at) end
   elseif status == 'queued' then
-    tally(job.tenant, 'retried', kind_of(job), job.code or '')
+    if not job.awaits then tally(job.tenant, 'retried', kind_of(job), job.code or '') end
   else
     tally(job.tenant, 'ended', kind_of(job), status, job.code or '')
   end
@@ -278,16 +317,20 @@ local function tenants_shown(tenant)
   return tenants
 end
 
+local function release_slot(job)
+  call('ZREM', LEASES, job.id)
+  charge(job, now - job.started_at)
+  call('HDEL', job.key, 'charged', 'slots')
+  call('HSET', seconds_key(job.pool), job.tenant .. ':last', now - job.started_at, job.tenant .. ':away', now)
+end
+
+local after_end  -- defined below, since it moves other jobs
+
 -- Every change of status goes through here. `...` are other fields to set.
 local function move(job, status, ...)
   count_move(job, status)
   if job.status == 'queued' then leave_line(job) end
-  if job.status == 'running' then
-    call('ZREM', LEASES, job.id)
-    charge(job, now - job.started_at)
-    call('HDEL', job.key, 'charged')
-    call('HSET', seconds_key(job.pool), job.tenant .. ':last', now - job.started_at, job.tenant .. ':away', now)
-  end
+  if job.awaits then call('HDEL', job.key, 'awaits') elseif job.status == 'running' then release_slot(job) end
   if job.status then call('ZREM', index_key(job.tenant, 'status:' .. job.status), job.id) end
   job.status = status
   call('HSET', job.key, 'status', status, ...)
@@ -303,16 +346,77 @@ local function move(job, status, ...)
     end
   end
   call('PUBLISH', CHANGES, ended and job.id .. ' ' .. cjson.encode(view(job.id)) or job.id)
+  if ended then after_end(job) end
+end
+
+-- Queue a new job. `...` are its other fields.
+local function accept(job, head, ...)
+  -- A cursor shows this number, so it must not count other tenants' jobs. The clock keeps it rising past a deletion.
+  local newest = call('ZREVRANGE', index_key(job.tenant, 'all'), 0, 0, 'WITHSCORES')[2] or 0
+  job.number = math.max(newest + 1, math.floor(now * 1000))
+  move(job, 'queued', 'tenant', job.tenant, 'number', job.number, 'head', head, 'device', job.device, 'pool', job.pool,
+    'attempts', 0, 'created_at', now, ...)
+  local described = cjson.decode(head)
+  call('ZADD', index_key(job.tenant, 'all'), job.number, job.id)
+  call('ZADD', index_key(job.tenant, 'kind:' .. described.kind), job.number, job.id)
+  for _, tag in ipairs(described.tags) do call('ZADD', index_key(job.tenant, 'tag:' .. tag), job.number, job.id) end
+end
+
+-- A spread is `running`, with no slot and no lease, while it `awaits` so many of its shares.
+local function await_shares(job, left)
+  local count = select(2, string.gsub(call('HGET', job.key, 'shares'), '%x+', ''))
+  call('HSET', job.key, 'awaits', left, 'progress', cjson.encode({done = count - left, total = count, unit = 'shares'}))
+  call('PUBLISH', CHANGES, job.id)
+end
+
+-- Cancel those of its last pass that have not ended, and drop the results of the others.
+local function release_shares(job)
+  for id in string.gmatch(job.shares or '', '%x+') do
+    local share = load(id)
+    call('SREM', readers_key(id), job.id)
+    if share and (share.status == 'queued' or share.status == 'running') then
+      move(share, 'canceled', 'ended_at', now)
+    elseif share and call('HEXISTS', share.key, 'result_bytes') == 1 then
+      evict_result(share)
+      drop_file(share, 'results', id .. '.' .. share.attempts)
+    end
+  end
+end
+
+local function tell_parent(share)
+  local parent = load(share.parent)
+  if not parent or not parent.awaits then return end
+  if share.status == 'canceled' then return move(parent, 'canceled', 'ended_at', now) end
+  if share.status == 'failed' then
+    parent.code = share.code
+    return move(parent, 'failed', 'outcome', call('HGET', share.key, 'outcome'), 'ended_at', now)
+  end
+  await_shares(parent, parent.awaits - 1)
+  if parent.awaits == '1' then move(parent, 'queued') end
+end
+
+-- With `job.keeps_state`, a later job may go on from it.
+function after_end(job)
+  if not job.keeps_state then drop_state(job) end
+  if job.resumes and job.status == 'succeeded' and not reader_of(job.resumes) then
+    local earlier = load(job.resumes)
+    if earlier then drop_state(earlier) end
+  end
+  release_shares(job)
+  if job.parent then tell_parent(job) end
+end
+
+local function ring(slot)
+  call('RPUSH', bell_key(slot), 1)
+  call('EXPIRE', bell_key(slot), 5)
 end
 
 -- Wake the slot that began to linger last. Answers whether there was one.
 local function ring_bell(pool)
   call('ZREMRANGEBYSCORE', idle_key(pool), '-inf', now)
   local slot = call('ZPOPMAX', idle_key(pool))[1]
-  if not slot then return false end
-  call('RPUSH', bell_key(slot), 1)
-  call('EXPIRE', bell_key(slot), 5)
-  return true
+  if slot then ring(slot) end
+  return slot ~= nil
 end
 
 local function leave_for_log(event, job)
@@ -325,7 +429,7 @@ local function leave_for_log(event, job)
 end
 
 local function retry_or_fail(job, outcome)
-  if tonumber(job.attempts) < MAX_ATTEMPTS then
+  if job.attempts - (call('HGET', job.key, 'spared') or 0) < MAX_ATTEMPTS then
     call('HDEL', job.key, 'progress', 'started_at')
     move(job, 'queued')
   else

@@ -4,8 +4,8 @@ take_back_lapsed(ARGV[1])
 
 local function move_over(pool, ids)
   for _, id in ipairs(ids) do
-    if call('SISMEMBER', movable_key(pool), id) == 1 then
-      local job = load(id)
+    local job = call('SISMEMBER', movable_key(pool), id) == 1 and load(id)
+    if job and (job.devices == 1 or job.devices <= widest(OTHER_POOL[pool])) then
       leave_line(job)
       job.pool = OTHER_POOL[pool]
       call('HSET', job.key, 'pool', job.pool)

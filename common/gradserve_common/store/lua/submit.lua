@@ -1,7 +1,7 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
-local version, tenant, id, head, request, device, once, fingerprint, inputs, stays, max_queued, age, quota, retention =
-  unpack(ARGV, 1, 14)
-local FIRST_BLOB = 15
+local version, tenant, id, head, request, device, once, fingerprint, inputs, stays, max_queued, age, quota, retention,
+  devices, resumes = unpack(ARGV, 1, 16)
+local FIRST_BLOB = 17
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -16,8 +16,19 @@ for input in string.gmatch(inputs, '%x+') do
   if not earlier or earlier.tenant ~= tenant or call('HEXISTS', earlier.key, 'forgetting') == 1 then
     return {'no_result', {input, 'unknown'}}
   end
-  if earlier.status ~= 'succeeded' then return {'no_result', {input, earlier.status}} end
-  if cjson.decode(earlier.head).result_evicted then return {'no_result', {input, 'evicted'}} end
+  if input == resumes and earlier.status ~= 'queued' and earlier.status ~= 'running' then
+    if call('HEXISTS', earlier.key, 'state') == 0 then return {'no_result', {input, 'no_state'}} end
+  elseif earlier.status ~= 'succeeded' then
+    return {'no_result', {input, earlier.status}}
+  elseif cjson.decode(earlier.head).result_evicted then
+    return {'no_result', {input, 'evicted'}}
+  end
+end
+
+local pool = device ~= 'auto' and device or has_workers('cuda') and 'cuda' or 'cpu'
+-- With no worker at all, or one that is starting, the job waits: a scheduler may be about to bring one.
+if devices ~= '1' and has_workers(pool) and widest(pool) < tonumber(devices) then
+  if call('ZCOUNT', STARTING, now, '+inf') == 0 then return {'too_wide', {pool, widest(pool)}} end
 end
 
 -- Room is not to be made at the job's own cost, here or when its missing blobs are uploaded.
@@ -58,15 +69,11 @@ if #missing > 0 then
 end
 if call('ZCARD', index_key(tenant, 'status:queued')) >= tonumber(max_queued) then return {'queue_full', 0} end
 
--- A cursor shows this number, so it must not count other tenants' jobs. The clock keeps it rising past a deletion.
-local newest = call('ZREVRANGE', index_key(tenant, 'all'), 0, 0, 'WITHSCORES')[2] or 0
-local number = math.max(newest + 1, math.floor(now * 1000))
-
-local job = {id = id, key = job_key(id), tenant = tenant, number = number, device = device}
-job.pool = device ~= 'auto' and device or has_workers('cuda') and 'cuda' or 'cpu'
-move(job, 'queued', 'version', version, 'tenant', tenant, 'number', job.number, 'head', head, 'request', request,
-  'blobs', table.concat(blobs, ' '), 'device', device, 'pool', job.pool, 'attempts', 0, 'created_at', now,
-  'once', once, 'fingerprint', fingerprint, 'quota', quota)
+local job = {id = id, key = job_key(id), tenant = tenant, device = device, pool = pool}
+accept(job, head, 'version', version, 'request', request, 'blobs', table.concat(blobs, ' '), 'once', once,
+  'fingerprint', fingerprint, 'quota', quota)
+if devices ~= '1' then call('HSET', job.key, 'devices', devices) end
+if resumes ~= '' then call('HSET', job.key, 'resumes', resumes) end
 if cached_at then call('SADD', borrowers_key(tenant), id) end
 if stays == '1' then call('HSET', job.key, 'stays', 1) end
 if inputs ~= '' then call('HSET', job.key, 'inputs', inputs) end
@@ -75,10 +82,5 @@ for input in string.gmatch(inputs, '%x+') do
   renew_result(tenant, input)
 end
 if once ~= '' then call('SET', once_key(tenant, once), id) end
-
-local described = cjson.decode(head)
-call('ZADD', index_key(tenant, 'all'), job.number, id)
-call('ZADD', index_key(tenant, 'kind:' .. described.kind), job.number, id)
-for _, tag in ipairs(described.tags) do call('ZADD', index_key(tenant, 'tag:' .. tag), job.number, id) end
 
 return {ring_bell(job.pool) and 'accepted' or 'needs_ticket', view(id)}

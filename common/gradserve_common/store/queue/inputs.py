@@ -31,6 +31,12 @@ def no_result(field: str, job_id: str, state: str) -> Refusal:
                 f"the result of job {job_id} was downloaded by the call that sent it, and has since been evicted from "
                 "the cache. Send the tensors that you have, or run that job again with `submit`, which keeps a result."
             )
+        case "no_state":
+            code = "conflict"
+            text = (
+                f"job {job_id} has left no saved state. Only a job that reached run_s or max_products does, until "
+                "another has finished its work. Leave resume out."
+            )
         case "queued" | "running":
             code, text = "conflict", f"job {job_id} is still {state}. Wait for it to succeed, then send this one."
         case _:

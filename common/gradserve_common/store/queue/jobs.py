@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import chain
 
 from gradserve_common.protocol.errors import Refusal
-from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, Request
+from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, OnDevices, Request, Resuming
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord, Retention
 from gradserve_common.protocol.registry import stays_on_service
@@ -68,20 +68,28 @@ class Jobs:
         head = json.dumps(known, ensure_ascii=False)
         described = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
         results = " ".join(inputs), int(stays_on_service(request.kind))
+        devices = request.devices if isinstance(request, OnDevices) else 1
+        resumes = request.resume.job if isinstance(request, Resuming) and request.resume else ""
 
         def accept() -> Awaitable[Verdict]:
             terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
             kept = "keep" if request.tags else retention
             blobs = chain.from_iterable(sizes.items())
-            return self._database.run("submit", *described, *results, *terms, kept, *blobs)
+            return self._database.run("submit", *described, *results, *terms, kept, devices, resumes, *blobs)
 
         written = [digest for digest, size in sizes.items() if size != ""]
         verdict, answer = await self._blobs.admit(accept, tenant, written)
-        if verdict in ("conflict", "no_result"):
+        if verdict in ("conflict", "no_result", "too_wide"):
             for digest in written:
                 await self._blobs.delete_unless_known(tenant, digest)
         if verdict == "no_result":
             raise no_result(inputs[answer[0]], *answer)
+        if verdict == "too_wide":
+            text = (
+                f"it is {devices}, and no worker has more than {answer[1]} of the type {answer[0]}. Give fewer, or use "
+                "spread, which takes the devices of any workers."
+            )
+            raise Refusal("invalid_request", f"devices: {text}", fields=[{"field": "devices", "message": text}])
         if verdict == "conflict":
             message = (
                 f"This Idempotency-Key was used for job {answer}, with other content. Use a new key for a new job."

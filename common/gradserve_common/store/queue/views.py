@@ -65,13 +65,15 @@ def to_record(view: list[Any]) -> JobRecord:
         record.stats.queued_s = round(float(started) - float(created), 6)
     if prospect != 1:
         record.warning_codes.append("no_worker")
-        record.warnings.append(_no_worker(pool, prospect or None))
+        record.warnings.append(_no_worker(pool, prospect))
     return record
 
 
-def _no_worker(pool: str, fault: str | None) -> str:
-    if fault:
-        return f"No live worker takes {pool} jobs, so this job waits for one. A slot is out of service: {fault}"
+def _no_worker(pool: str, prospect: str | int) -> str:
+    if isinstance(prospect, str):
+        return f"No live worker takes {pool} jobs, so this job waits for one. A slot is out of service: {prospect}"
+    if prospect:
+        return f"No live worker has {-prospect} {pool} devices, so this job waits for one. Or send it with fewer."
     return (
         f"No live worker has a {pool} device, so this job waits for one. "
         f"Start one with `gradserve worker --device {pool}`, or cancel the job and send it with another device."

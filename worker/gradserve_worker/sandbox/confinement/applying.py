@@ -1,7 +1,8 @@
 """Applies each part of confinement that this machine has, and says which it lacks."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradserve_worker.messages import Confinement
@@ -18,6 +19,26 @@ def prepare(device: str) -> None:
 def confine(scratch: Path, device: str) -> Confinement:
     """Before the sandbox's first thread starts: each part holds the calling thread, and those that it starts."""
     held = Confinement()
+    _hold_files(held, scratch, device, None)
+    _hold_system_calls(held, scratch, device, all_threads=False)
+    return held
+
+
+@contextmanager
+def confining_a_rank(scratch: Path, device: str, meeting_place: str) -> Iterator[Confinement]:
+    """Within it, the process may still connect to its peers. The threads that it starts for that end up held too.
+
+    Landlock cannot reach threads that are running, so it comes first. seccomp can, so it comes last.
+    """
+    held = Confinement()
+    _hold_files(held, scratch, device, meeting_place)
+    yield held
+    if "landlock" in held.applied:
+        files.restrict(scratch, _is_gpu(device))
+    _hold_system_calls(held, scratch, device, all_threads=True)
+
+
+def _hold_files(held: Confinement, scratch: Path, device: str, meeting_place: str | None) -> None:
     if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
         held.missing.append("A library started a thread as the sandbox was forked, and that thread is not confined.")
     try:
@@ -25,7 +46,7 @@ def confine(scratch: Path, device: str) -> Confinement:
     except OSError as error:
         held.missing.append(f"Capabilities cannot be dropped ({_reason(error)}). Run the worker as an ordinary user.")
     try:
-        files.restrict(scratch, _is_gpu(device))
+        files.restrict(scratch, _is_gpu(device), meeting_place=meeting_place)
         libraries.import_without_listing()
         held.applied.append("landlock")
     except OSError as error:
@@ -34,8 +55,11 @@ def confine(scratch: Path, device: str) -> Confinement:
             "the blobs and the worker's environment included. It needs Linux 5.13 or later, with landlock in "
             "/sys/kernel/security/lsm."
         )
+
+
+def _hold_system_calls(held: Confinement, scratch: Path, device: str, *, all_threads: bool) -> None:
     try:
-        system_calls.restrict(_is_gpu(device), files.guards_truncation())
+        system_calls.restrict(_is_gpu(device), files.guards_truncation(), all_threads=all_threads)
         os_calls.adapt(scratch)
         held.applied.append("seccomp")
     except OSError as error:
@@ -45,7 +69,6 @@ def confine(scratch: Path, device: str) -> Confinement:
         )
     if held.applied:
         violations.expect(scratch)
-    return held
 
 
 def confine_nursery(scratch: Path, device: str) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import landlockpy
-from landlockpy import AccessFS, Ruleset, Scope
+from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
 from gradserve_worker.sandbox.confinement import libraries
 
@@ -31,6 +31,7 @@ MACHINE = (
     *("/usr/share/fonts", "/usr/share/locale", "/usr/share/zoneinfo"),
 )
 CUDA = ("/proc/driver", "/proc/devices", "/proc/modules", "/sys")
+GLOO = ("/sys/bus/pci", "/sys/class/net", "/sys/devices")
 DEVICES = Path("/dev")
 GPU_NODES = ("nvidia*", "dxg")  # WSL2 has only the last
 TRUNCATION_ABI = 3
@@ -57,7 +58,8 @@ def _for_what_exists(rules: dict[str, AccessFS]) -> dict[str, AccessFS]:
     }
 
 
-def restrict(scratch: Path, gpu: bool, *, forks: bool = False) -> None:
+def restrict(scratch: Path, gpu: bool, *, forks: bool = False, meeting_place: str | None = None) -> None:
+    """With a rank's `meeting_place`, TCP is left to seccomp."""
     rules = common_rules(gpu) | {"/proc/self": READ, str(scratch): OWN}
     if gpu:
         rules["/proc/self/task"] = WRITE  # the driver names its threads
@@ -66,10 +68,14 @@ def restrict(scratch: Path, gpu: bool, *, forks: bool = False) -> None:
         rules |= _for_what_exists(dict.fromkeys(nodes, WRITE | AccessFS.IOCTL_DEV))
     if forks:  # a child can have only what its parent has. Landlock still keeps both from other processes' secrets.
         rules["/proc"] = WRITE if gpu else READ
-    with Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
+    if meeting_place is not None:
+        rules |= _for_what_exists(dict.fromkeys(GLOO, READ) | {meeting_place: WRITE})
+    with Ruleset(
+        handled_net=None if meeting_place is None else AccessNet.NONE, scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET
+    ) as ruleset:
         for path, access in rules.items():
             with suppress(FileNotFoundError, PermissionError):
-                if path.startswith("/proc/"):
+                if path.startswith("/proc/") and path != meeting_place:
                     os.open(path, os.O_PATH)  # a rule is tied to an inode, and /proc renews those not held open
                 ruleset.allow_path(path, access)
         ruleset.restrict()

@@ -6,6 +6,7 @@ Nothing here relies on a Landlock newer than its first ABI, which covers neither
 import ctypes
 import errno
 import os
+import platform
 import socket
 import struct
 import termios
@@ -53,6 +54,7 @@ GPU_IOCTL_TYPES = (0x4600, 0x0000, 0x0700, 0x4700)
 # Questions, thread names, timer slack, huge pages and names for mappings. Not PR_SET_PDEATHSIG.
 PRCTLS = (2, 3, 15, 16, 21, 23, 29, 30, 39, 41, 42, 51, 64, 0x41555856, 0x53564D41)
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
+SECCOMP_CALL, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC = {"x86_64": 317, "aarch64": 277}, 1, 1
 ON_A_PROCESS = ("prlimit64", "kill", "tgkill", "sched_setaffinity", "getpgid", "getsid")
 # What a nursery's child needs to make itself a sandbox.
 CONFINING = "setsid capset landlock_create_ruleset landlock_add_rule landlock_restrict_self"
@@ -60,8 +62,9 @@ OWN_PID = 0x7E57_AB1E  # no process has it; each sandbox writes its own in its p
 INSTRUCTION_BYTES = 8
 
 
-def restrict(gpu: bool, may_truncate: bool) -> None:
-    _load(program(gpu, may_truncate).replace(struct.pack("I", OWN_PID), struct.pack("I", os.getpid())))
+def restrict(gpu: bool, may_truncate: bool, *, all_threads: bool = False) -> None:
+    code = program(gpu, may_truncate).replace(struct.pack("I", OWN_PID), struct.pack("I", os.getpid()))
+    _load(code, all_threads=all_threads)
 
 
 def restrict_nursery(gpu: bool, may_truncate: bool) -> None:
@@ -74,11 +77,17 @@ def restrict_nursery(gpu: bool, may_truncate: bool) -> None:
     _load(rules.filter.program)
 
 
-def _load(code: bytes) -> None:
+def _load(code: bytes, *, all_threads: bool = False) -> None:
     buffer = ctypes.create_string_buffer(code)
     described = struct.pack("HP", len(code) // INSTRUCTION_BYTES, ctypes.addressof(buffer))
     checked(LIBC.prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
-    checked(LIBC.prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), described))
+    if not all_threads:
+        checked(LIBC.prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), described))
+        return
+    numbers = map(ctypes.c_long, (SECCOMP_CALL[platform.machine()], SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC))
+    checked(stray := LIBC.syscall(*numbers, described))
+    if stray:  # no sandbox may run half confined
+        raise RuntimeError(f"thread {stray} cannot take the sandbox's seccomp filter")
 
 
 @cache

@@ -11,7 +11,7 @@ from gradserve_worker.sandbox.passes.matrices import (
     SHARE_FOR_REORTHOGONALISING,
     estimate,
     products_progress,
-    share_of_memory,
+    room,
 )
 
 
@@ -23,9 +23,9 @@ def run(job: Job[DensityRequest]) -> Outcome:
             matrix,
             steps=request.steps,
             probes=request.probes,
-            memory_budget=share_of_memory(job, SHARE_FOR_REORTHOGONALISING),
             seed=request.seed,
             progress=products_progress(job),
+            **room(job, matrix, SHARE_FOR_REORTHOGONALISING),
         )
         tensors = {"grid": found.grid, "density": found.density, "nodes": found.nodes, "weights": found.weights}
         size = sum(weight.numel() * (2 if weight.is_complex() else 1) for weight in matrix.parameters.values())

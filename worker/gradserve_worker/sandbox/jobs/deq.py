@@ -12,6 +12,7 @@ from gradserve_common.wire.trees import Tree
 from gradserve_layers import DEQ
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.passes.merging import in_shares
 from gradserve_worker.sandbox.passes.through_layer import gradient_through
 
 OPTIONS = {"tol", "max_iter", "solver", "on_unconverged", "backward_tol", "backward_max_iter", "phantom_steps"}
@@ -34,6 +35,7 @@ class _CalledByBatch(nn.Module):
             raise
 
 
+@in_shares
 def run(job: Job[DeqRequest]) -> Outcome:
     request, loss = job.request, load_loss(job, wrt=None)
     layer, options = loss.model, request.model_dump(include=OPTIONS, exclude_none=True)

@@ -6,7 +6,7 @@ from gradserve_curvature import Curvature, eigen
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
 from gradserve_worker.sandbox.passes import panels
-from gradserve_worker.sandbox.passes.matrices import SHARE_FOR_VECTORS, estimate, share_of_memory, stopping
+from gradserve_worker.sandbox.passes.matrices import estimate, room, stopping
 
 
 def run(job: Job[EigenRequest]) -> Outcome:
@@ -21,7 +21,8 @@ def run(job: Job[EigenRequest]) -> Outcome:
             start=read_vector(job, request.start, "start", matrix.parameters),
             eigenvectors=request.eigenvectors,
             seed=request.seed,
-            memory_budget=share_of_memory(job, SHARE_FOR_VECTORS),
+            spill=job.spill,
+            **room(job, matrix),
             **stopping(job),
         )
         short = {"eigenvalues": found.eigenvalues, "residuals": found.residuals}  # in the record too

@@ -12,6 +12,7 @@ from gradserve_common.protocol.kinds.invertible import InvertibleRequest
 from gradserve_layers import Reversible, ReversibleReport
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.passes.merging import in_shares
 from gradserve_worker.sandbox.passes.through_layer import gradient_through
 from gradserve_worker.sandbox.torch_internals import (
     backward_hook_tables,
@@ -69,6 +70,7 @@ def _in_turn(stages: list[Any], x: Any, args: tuple[Any, ...], kwargs: dict[str,
     return (x, total) if kwargs.get("logdet") else x
 
 
+@in_shares
 def run(job: Job[InvertibleRequest]) -> Outcome:
     request, loss = job.request, load_loss(job, wrt=None)
     options = request.model_dump(include={"exact", "tol"}, exclude_none=True)

@@ -7,7 +7,7 @@ from gradserve_curvature import Curvature, solve
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.vectors import read_vector
 from gradserve_worker.sandbox.passes import panels
-from gradserve_worker.sandbox.passes.matrices import estimate, stopping
+from gradserve_worker.sandbox.passes.matrices import estimate, room, stopping
 
 
 def run(job: Job[SolveRequest]) -> Outcome:
@@ -15,7 +15,7 @@ def run(job: Job[SolveRequest]) -> Outcome:
 
     def compute(matrix: Curvature) -> Outcome:
         vector = read_vector(job, request.vector, "vector", matrix.parameters)
-        found = solve(matrix, vector, **stopping(job))
+        found = solve(matrix, vector, **stopping(job), **room(job, matrix))
         values = {"residual": found.residual, "products": found.products}
         plot = panels.solver_convergence(found.histories, request.tol)
         solution = matrix.unflatten(found.solution) if isinstance(vector, Tensor) else found.solution

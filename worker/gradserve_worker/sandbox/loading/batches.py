@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from gradserve_common.batches.reading import UnclearData, Use, batches_in, names_a_target
-from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.fields import ModelRequest, Request
 from gradserve_common.protocol.files import Tensors
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire.trees import Tree
-from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.job import Job, Share
 from gradserve_worker.sandbox.loading.files.inline import read_inline
 from gradserve_worker.sandbox.loading.files.pickles import Stub
 from gradserve_worker.sandbox.loading.files.reading import opened, parse, read_tensors
@@ -22,6 +22,7 @@ from gradserve_worker.sandbox.loading.files.sniffing import start_of
 from gradserve_worker.sandbox.loading.files.stored import tensors_in_result
 from gradserve_worker.sandbox.loading.saved_batches import batches_in_file
 
+WHOLE = slice(None)
 _NEVER_FLOATS = re.compile(r".*(ids|index|indices|mask|lengths)", re.IGNORECASE)
 
 
@@ -36,17 +37,44 @@ class Batches:
 
     def __len__(self) -> int:
         """A file counts as one batch until it has been read."""
-        return len(self.files) + sum(self._further.values())
+        share = self._share
+        return len(self.files if share is None else share.batches) + sum(self._further.values())
 
     def __iter__(self) -> Iterator[Tree]:
-        done = 0
-        for index, file in enumerate(self.files):
-            batches = self._read_all(file, f"batch {done} of the queries" if self.are_queries else f"batch {done}")
+        share = self._share
+        done = 0 if share is None else share.batches.start
+        for index, own in (dict.fromkeys(range(len(self.files)), WHOLE) if share is None else share.files).items():
+            what = f"batch {done} of the queries" if self.are_queries else f"batch {done}"
+            batches = self._read_all(self.files[index], what)[own]
             done += len(batches)
-            if len(batches) > 1:
+            if len(batches) > 1 and own == WHOLE:
                 self._further[index] = len(batches) - 1
+                if share is not None and not share.is_last:
+                    warn(
+                        "other_draws",
+                        "A file holds several batches, so random draws differ from those of a single job.",
+                    )
             while batches:
                 yield batches.pop(0)
+
+    def counts(self) -> list[int]:
+        """Of the batches in each file."""
+        counts, done = [], 0
+        for file in self.files:
+            counts.append(len(self._read_all(file, f"batch {done}")))
+            done += counts[-1]
+        return counts
+
+    def before_share(self) -> Iterator[Tree]:
+        """The batches of the shares that come before this one."""
+        assert self._share is not None
+        first, own = next(iter(self._share.files.items()))
+        for index, file in enumerate(self.files[: first + 1]):
+            yield from self._read_all(file, "an earlier batch")[: (own.start or 0) if index == first else None]
+
+    @property
+    def _share(self) -> Share | None:
+        return None if self.are_queries else self.job.share
 
     @property
     def files(self) -> list[Tensors]:

@@ -10,6 +10,7 @@ from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.errors import warn
 from gradserve_common.protocol.fields import LossRequest, MatrixRequest, ModelRequest, WrtRequest
 from gradserve_common.protocol.models import Function
+from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
@@ -58,10 +59,18 @@ def load_loss(
         output_key=request.output_key,
         params=request.params,
         wrt=wrt,
-        share_of=batches.first(request.share_of) if isinstance(request, WrtRequest) and request.share_of else None,
+        share_of=first_of_all(batches),
         on_first_draw=partial(_warn_of_noise, request.seed) if is_curvature else None,
         **pass_options(job),
     )
+
+
+def first_of_all(batches: Batches) -> Tree:
+    """If the batches are a share of a data set, its first batch."""
+    request = batches.job.request
+    if isinstance(request, WrtRequest) and request.share_of:
+        return batches.first(request.share_of)
+    return None if batches.job.share is None else batches.first(request.data[0])
 
 
 def batches_of(loss: DataLoss) -> Batches:
@@ -80,7 +89,7 @@ def pass_options(job: Job[ModelRequest]) -> PassOptions:
     request = job.request
     return PassOptions(
         seed=request.noise_seed,
-        first_batch=request.first_batch,
+        first_batch=request.first_batch + (0 if job.share is None else job.share.batches.start),
         keep_generators=False,  # the next job seeds them anew
         device=job.device,
         dtype=None if request.dtype is None else getattr(torch, request.dtype),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure, warn
-from gradserve_common.protocol.fields import ModelRequest
+from gradserve_common.protocol.fields import FreshNoise, ModelRequest
 from gradserve_common.protocol.models import (
     Function,
     LayersModel,
@@ -17,6 +17,7 @@ from gradserve_common.protocol.models import (
     TransformersModel,
 )
 from gradserve_common.wire.modules.placement import Placement
+from gradserve_common.wire.torch_internals import AnyRunningNorm
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.checkpoints.weights import load_checkpoint
 from gradserve_worker.sandbox.loading.code.forgetting import after_job, forget_user_code
@@ -88,12 +89,31 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
         mode = request.mode or "eval"
     if mode is not None:
         module.train(mode == "train")
+    if job.share is not None and isinstance(request, FreshNoise):
+        _refuse_running_statistics(module)
     if job.device.type == "cuda":
         for part in module.modules():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()  # as `Module.to` does, for cuDNN
     after_job.callback(id, module)  # so that the files which it holds are still there to be counted as the job answers
     return LoadedModel(module, packed, code, mover)
+
+
+def changes_buffers(names: list[str]) -> JobFailure:
+    return JobFailure(
+        "invalid_model",
+        f"This job changes buffers, such as {names[0]}, and shares that run side by side cannot pass them from batch "
+        "to batch.",
+        'Use mode="eval", or leave devices and spread out.',
+        buffers=names[:100],
+    )
+
+
+def _refuse_running_statistics(module: nn.Module) -> None:
+    """Before the pass, which would show any other buffer."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, AnyRunningNorm) and layer.track_running_stats and layer.training:
+            raise changes_buffers([f"{name}.running_mean".lstrip(".")])
 
 
 def _build(

@@ -3,10 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import Shards, Tensors
-from gradserve_common.wire.trees import Tree
+from gradserve_common.wire.trees import Tree, flatten, rebuild
+from gradserve_curvature import count_samples
+from gradserve_worker.sandbox.faults.dispatch import tensors_in
 from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 
 FLAT_NAMES = frozenset({"arr_0", "flat", "tensor", "v", "vector"})
@@ -33,6 +38,21 @@ def read_vector(job: Job[Any], file: Tensors | None, field: str, parameters: Col
             raise JobFailure("invalid_data", message, "Put each name in one shard only.", shard=index, key=repeated[0])
         merged.update(entries)
     return merged
+
+
+def read_input_vector(job: Job[Any]) -> Tree:
+    """Of a share, only its own rows. The pass checks them against its batches, so a wrong count cannot go unseen."""
+    vector = read_vector(job, job.request.input_vector, "input_vector")
+    if vector is None or job.share is None:
+        return vector
+    batches, (parts, layout) = Batches(job), flatten(vector)
+    first = sum(map(count_samples, batches.before_share()))
+    rows = slice(first, None if job.share.is_last else first + sum(map(count_samples, batches)))
+    samples = {(tensor.ndim, tensor.shape[1:]) for tensor in tensors_in(next(iter(batches)))}
+    is_stack = any(part.ndim > 1 and (part.ndim, part.shape[1:]) not in samples for part in parts.values())
+    return rebuild(
+        {name: part[:, rows] if is_stack else torch.atleast_1d(part)[rows] for name, part in parts.items()}, layout
+    )
 
 
 def _unnamed(tree: Tree, parameters: Collection[str]) -> Tree:

@@ -24,7 +24,7 @@ def over_samples(
             job.host.progress(done, total, stage)
 
         loss = loss.replace(loss_params=False)
-        outcome = compute(loss, Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress))
+        outcome = compute(loss, Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress, job.division))
         outcome.values["parameters"] = list(loss.parameters)
         return outcome
 

@@ -16,7 +16,7 @@ from gradserve_curvature import DataError, DataLoss
 from gradserve_worker.sandbox.faults.dispatch import tensors_in
 from gradserve_worker.sandbox.loading.batches import Batches, with_float_inputs
 from gradserve_worker.sandbox.loading.held_state import hold_state
-from gradserve_worker.sandbox.loading.losses import batches_of
+from gradserve_worker.sandbox.loading.losses import batches_of, first_of_all
 from gradserve_worker.sandbox.loading.model import LAYER_LIBRARIES
 
 # If one of these fails, it is not for being given integers.
@@ -33,7 +33,8 @@ def settle_whole_numbers(loss: DataLoss, *, by_input: bool) -> DataLoss:
     if batch is not None and (
         (by_input and not input_has_floats(loss, batch)) or _fails_in(loss, batch, _needs_floats)
     ):
-        return loss.with_data(replace(batches, inline_inputs_are_floats=True))
+        batches = replace(batches, inline_inputs_are_floats=True)
+        return loss.replace(data=batches, share_of=first_of_all(batches))
     return loss
 
 

@@ -1,16 +1,23 @@
 """What the kinds that take many products of a curvature matrix share."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
+import torch
+
 from gradserve_common.protocol.fields import IterativeRequest, MatrixRequest
+from gradserve_common.protocol.reports import worse
 from gradserve_curvature import GGN, Curvature, DataLoss, Fisher, Hessian, Workspace, watching_workspaces
+from gradserve_curvature.hosting import lead
 from gradserve_worker.memory import MIB, too_many_vectors
 from gradserve_worker.messages import Vectors
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.passes.layer_reports import LayerReports
+from gradserve_worker.sandbox.passes.merging import Parts
 from gradserve_worker.sandbox.passes.over_data import Progress, over_data
+from gradserve_worker.sandbox.passes.shelf import disk_errors
 
 MATRICES: dict[str, Callable[..., Curvature]] = {
     "hessian": Hessian,
@@ -21,22 +28,45 @@ MATRICES: dict[str, Callable[..., Curvature]] = {
 # Of a job's memory. The rest is for the model, and for the batch in hand.
 SHARE_FOR_GRAPHS, SHARE_FOR_VECTORS = 0.4, 0.25
 SHARE_FOR_REORTHOGONALISING = 0.5  # all or nothing, so it is given more
+WORKING_COPIES = 11  # of the chosen parameters, which a product and an estimator's step need whatever is kept
 
 
 def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], damping: float = 0.0) -> Outcome:
-    budget = share_of_memory(job, SHARE_FOR_GRAPHS) if job.keep_graphs else 0
+    """With several devices, only the first runs `compute`, and the others serve its products."""
 
-    def with_matrix(loss: DataLoss, after_batch: Progress) -> Outcome:
-        matrix = MATRICES[job.request.matrix](loss, damping=damping, memory_budget=budget)
-        matrix.on_batch = after_batch
-        with watching_workspaces(partial(_declare, job)):
-            outcome = compute(matrix)
-        outcome.values.update(loss=matrix.loss, loss_weight=matrix.loss_weight, parameters=list(matrix.parameters))
-        job.host.progress(matrix.products, matrix.products, "products")
+    def compute_and_gather(matrix: Curvature, reports: dict[str, Any]) -> Outcome:
+        outcome, gathered = lead(matrix, job.division.group, lambda: compute(matrix)), Parts()
+        if job.division.group is not None:
+            job.division.total("reports", gathered, lambda: gathered.merge([(reports, {})]), list, is_last=True)
+            reports.update(reduce(worse, (of_rank for of_rank, _ in gathered.parts)))
+        assert outcome is not None
         return outcome
 
-    outcome, reports = over_data(job, load_loss(job), with_matrix)
-    outcome.values["reports"] = reports
+    return with_matrix(job, compute_and_gather, damping)
+
+
+def with_matrix(
+    job: Job[MatrixRequest], compute: Callable[[Curvature, dict[str, Any]], Outcome], damping: float
+) -> Outcome:
+    """`compute` is also given the layers' reports so far."""
+
+    def build_and_compute(loss: DataLoss, after_batch: Progress) -> Outcome:
+        budget = share_of_memory(job, loss, SHARE_FOR_GRAPHS) if job.keep_graphs else 0
+        matrix = MATRICES[job.request.matrix](loss, damping=damping, memory_budget=budget)
+        matrix.on_batch = after_batch
+        if job.journal.is_resumed:  # no other product may be left to find the loss by
+            zeros = partial(torch.zeros, 1, matrix.size, dtype=matrix.dtype, device=matrix.device)
+            lead(matrix, job.division.group, lambda: matrix.apply(zeros()))
+        with watching_workspaces(partial(_declare, job)):
+            outcome = compute(matrix, reports.worst)
+        outcome.values.update(loss=matrix.loss, loss_weight=matrix.loss_weight, parameters=list(matrix.parameters))
+        job.host.progress(outcome.values["products"], outcome.values["products"], "products")
+        return outcome
+
+    loss = load_loss(job)
+    reports = LayerReports(loss.model)
+    with disk_errors():
+        outcome, outcome.values["reports"] = over_data(job, loss, build_and_compute, reports=reports)
     return outcome
 
 
@@ -53,8 +83,18 @@ def _declare(job: Job[MatrixRequest], workspace: Workspace) -> None:
         job.host.declare_vectors(vectors)
 
 
-def share_of_memory(job: Job[MatrixRequest], share: float) -> int | None:
-    return None if job.memory_bytes is None else int(share * job.memory_bytes)
+def share_of_memory(job: Job[MatrixRequest], loss: DataLoss, share: float) -> int | None:
+    """Graphs and vectors each get at most half of what the weights and the working copies leave."""
+    if job.memory_bytes is None:
+        return None
+    copy = sum(parameter.numel() * max(4, parameter.itemsize) for parameter in loss.parameters.values())
+    left = job.memory_bytes - sum(weight.nbytes for weight in loss.model.parameters()) - WORKING_COPIES * copy
+    return int(max(0, min(share * job.memory_bytes, left / 2)))
+
+
+def room(job: Job[MatrixRequest], matrix: Curvature, share: float = SHARE_FOR_VECTORS) -> dict[str, Any]:
+    """The arguments that every estimator takes."""
+    return {"memory_budget": share_of_memory(job, matrix.of, share), "journal": job.journal}
 
 
 def products_progress(job: Job[MatrixRequest]) -> Callable[[int, int], None]:

@@ -25,13 +25,14 @@ def over_data(
     loss: DataLoss,
     compute: Callable[[DataLoss, Progress], T],
     on_piece: Callable[[Tree], None] | None = None,
+    reports: LayerReports | None = None,
 ) -> tuple[T, dict[str, Any]]:
     """What `compute` gives, and the layers' reports.
 
     `compute` gets the loss as this run is to read and cut its batches, and a function to call after each batch.
     `on_piece` is given the model's output for each piece.
     """
-    reports = LayerReports(loss.model, loss.arguments["through"])
+    reports = reports or LayerReports(loss.model, loss.arguments["through"])
     loss = settle_whole_numbers(loss, by_input=loss.wrt != "params")
     if job.pieces > 1:  # a layer's report is of its last call only
         loss = loss.replace(pieces=Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece))

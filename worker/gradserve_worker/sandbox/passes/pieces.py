@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import nn
 
@@ -17,7 +18,7 @@ def refuse_spent_pieces(job: Job[Request], failed_pieces: int) -> None:
     """The last try may have cut every batch to single samples already."""
     if job.request.result_as_data:
         raise _unsplittable("its data is a job's result, which has no batches to cut")
-    largest = max(count_samples(batch) for batch in Batches(job))
+    largest = max(count_samples(batch) for batch in Batches(replace(job, share=None)))
     if largest <= failed_pieces:
         raise JobFailure("out_of_memory", "No batch can be cut further.", "Raise the limit.", largest_batch=largest)
 

@@ -3,6 +3,8 @@
 import errno
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,6 +16,17 @@ from gradserve_curvature import Shelf
 from gradserve_worker.sandbox.loading.files.mapped import map_file, release, released_in_steps
 
 FILE_FROM_BYTES = 64 * 1024  # a smaller tensor is not worth a file and a mapping
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        hint = "Give the workers more room in their TMPDIR, or ask for a smaller result."
+        raise JobFailure("storage_full", "The disk of the job's scratch space is full.", hint) from None
 
 
 class ScratchShelf(Shelf):
@@ -47,15 +60,10 @@ class _RowsInFile:
         row = rows.shape[1:], rows.dtype
         if self._row not in (None, row):
             raise ValueError(f"rows of {row} cannot follow rows of {self._row}")
-        try:
+        with disk_errors():
             for piece in bytes_of("a shelf's tensor", released_in_steps(rows)):
                 self._file.write(piece)
             self._file.flush()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            hint = "Give the workers more room in their TMPDIR, or ask for a smaller result."
-            raise JobFailure("storage_full", "The disk of the job's scratch space is full.", hint) from None
         self._row, self._count = row, self._count + len(rows)
 
     def joined(self) -> Tensor:

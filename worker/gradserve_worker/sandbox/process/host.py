@@ -8,7 +8,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradserve_common.protocol.files import File
-from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OpenResult, OwnCode, Vectors, frame, receive
+from gradserve_worker.messages import (
+    Advanced,
+    CloseDraft,
+    Code,
+    Done,
+    Open,
+    OpenDraft,
+    Opened,
+    OpenResult,
+    OpenState,
+    OwnCode,
+    Vectors,
+    frame,
+    receive,
+)
 from gradserve_worker.sandbox.faults.sendable import framed, printable
 
 MAX_CODE_CHARACTERS = 2**20
@@ -45,6 +59,19 @@ class SupervisorHost:
         opened, (descriptor,) = receive(self._supervisor)
         assert isinstance(opened, Opened)
         return os.fdopen(descriptor, "rb"), str(opened.kind)
+
+    def open_state(self, *, of_parent: bool) -> BinaryIO | None:
+        self._supervisor.sendall(frame(OpenState(of_parent=of_parent)))
+        _, descriptors = receive(self._supervisor)
+        return os.fdopen(descriptors[0], "rb") if descriptors else None
+
+    def open_draft(self, *, must: bool) -> BinaryIO | None:
+        self._supervisor.sendall(frame(OpenDraft(must=must)))
+        _, descriptors = receive(self._supervisor)
+        return os.fdopen(descriptors[0], "wb") if descriptors else None
+
+    def close_draft(self, *, is_whole: bool, is_last: bool) -> None:
+        self._supervisor.sendall(frame(CloseDraft(is_whole=is_whole, is_last=is_last)))
 
     @contextmanager
     def peek(self, file: File) -> Iterator[BinaryIO]:

@@ -31,6 +31,7 @@ from gradserve_worker.sandbox.process.host import SupervisorHost
 from gradserve_worker.sandbox.process.importing import Ahead, ImportWatch
 from gradserve_worker.sandbox.process.own_code import has_own_code
 from gradserve_worker.sandbox.process.threads import Threads
+from gradserve_worker.sandbox.sharing.gang import Gang
 
 LONG_JOB_SECONDS = 0.25  # after one, collecting garbage costs little in comparison
 KEEP_HEAP_SECONDS = 2  # for a job like the last, which would only fault it all in again
@@ -46,8 +47,10 @@ class Kit(NamedTuple):
 
 
 class Runner:
-    def __init__(self, supervisor: socket.socket, scratch: Path, confinement: Confinement, kit: Kit) -> None:
-        self._supervisor, self._confinement = supervisor, confinement
+    def __init__(
+        self, supervisor: socket.socket, scratch: Path, confinement: Confinement, kit: Kit, gang: Gang | None
+    ) -> None:
+        self._supervisor, self._confinement, self._gang = supervisor, confinement, gang
         self._device = device.select(kit.device)
         self._imports = ImportWatch(kit.ahead, scratch, lambda: self._restart("other_imports"))
         self._host = SupervisorHost(supervisor, scratch, self._after_step)
@@ -145,7 +148,7 @@ class Runner:
         return done
 
     def _guarded(self, run: Run, file: BinaryIO) -> Outcome:
-        job = partial(run_job, run.request, self._device, self._host, file, run)
+        job = partial(run_job, run.request, self._device, self._host, file, run, self._gang)
         try:
             return self._guards.run(job, checks_storage=run.checks_storage)
         except StartAgain:
@@ -165,7 +168,8 @@ class Runner:
     def _attempt(self, compute: Callable[[], Outcome]) -> Done:
         with collected_warnings() as said:
             try:
-                done = Done(values=compute().values)
+                outcome = compute()
+                done = Done(values=outcome.values, awaited_stage=outcome.awaited_stage)
             except BaseException as error:
                 done = Done(error=explain(error, self._host.code, self._memory, self._device))
         done.warnings = said

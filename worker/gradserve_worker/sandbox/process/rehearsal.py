@@ -69,6 +69,15 @@ class _MemoryHost:
     def open_result(self, job_id: str) -> tuple[BinaryIO, str]:
         raise LookupError("a rehearsal names no result")
 
+    def open_state(self, *, of_parent: bool) -> None:
+        """It starts from nothing."""
+
+    def open_draft(self, *, must: bool) -> None:
+        """It saves nothing."""
+
+    def close_draft(self, *, is_whole: bool, is_last: bool) -> None:
+        """It has no draft."""
+
     def progress(self, done: int, total: int, unit: str) -> None:
         """No one is watching."""
 

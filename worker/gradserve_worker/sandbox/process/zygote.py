@@ -24,11 +24,12 @@ from gradserve_worker.messages import Confinement, Deadline, Exited, Fork, Forke
 from gradserve_worker.removal import remove
 from gradserve_worker.sandbox import jobs
 from gradserve_worker.sandbox import linux as process
-from gradserve_worker.sandbox.confinement import confine, confine_nursery, prepare
+from gradserve_worker.sandbox.confinement import confine, confine_nursery, confining_a_rank, prepare
 from gradserve_worker.sandbox.confinement.scratch import remove_or_leave, remove_what_is_left
 from gradserve_worker.sandbox.guards import Guards
 from gradserve_worker.sandbox.process import importing, rehearsal, threads
 from gradserve_worker.sandbox.process.loop import Kit, Runner
+from gradserve_worker.sandbox.sharing.gang import Gang
 from gradserve_worker.sandbox.torch_internals import make_apply_replaceable
 
 # What is imported only when first needed, which would be once in every sandbox.
@@ -118,7 +119,7 @@ class Zygote:
         zygote, pid = os.getpid(), os.fork()
         if pid == 0:
             try:
-                connection, output, faults = descriptors
+                connection, output, faults, *meeting_place = descriptors
                 self._supervisor.close()
                 process.leave_zygote(zygote, scratch, connection, output, faults)
                 for descriptor in self._signals:  # or a job could swallow the news of another's end
@@ -129,8 +130,8 @@ class Zygote:
                 else:
                     process.dump_stack_at_any_end(faults)
                     process.heed_own_stop_signals()
-                    held = confine(scratch, self._kit.device) if fork.confined else Confinement()
-                    Runner(supervisor, scratch, held, self._kit).serve()
+                    held, gang = self._confine(fork, scratch, *meeting_place)
+                    Runner(supervisor, scratch, held, self._kit, gang).serve()
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -141,6 +142,15 @@ class Zygote:
         if fork.imports:
             self._nurseries.add(pid)
         self._supervisor.sendall(frame(Forked(pid=pid)))
+
+    def _confine(self, fork: Fork, scratch: Path, meeting_place: int = -1) -> tuple[Confinement, Gang | None]:
+        if (rank := fork.rank) is None:
+            return confine(scratch, self._kit.device) if fork.confined else Confinement(), None
+        path = f"/proc/self/fd/{meeting_place}"
+        with confining_a_rank(scratch, self._kit.device, path) as held:
+            gang = Gang(rank, path, scratch)
+            os.close(meeting_place)
+        return held, gang
 
     def _be_nursery(self, supervisor: socket.socket, scratch: Path, imports: list[str]) -> None:
         """Returns at once if the libraries have left the process unfit to be forked."""

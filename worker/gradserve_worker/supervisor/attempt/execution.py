@@ -2,11 +2,28 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from typing import NamedTuple
 
+from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.records import Progress
 from gradserve_common.store.errors import BucketFull
-from gradserve_worker.messages import Advanced, Code, Done, Open, Opened, OpenResult, OwnCode, Run, Vectors
+from gradserve_worker.messages import (
+    Advanced,
+    CloseDraft,
+    Code,
+    Done,
+    Open,
+    OpenDraft,
+    Opened,
+    OpenResult,
+    OpenState,
+    OwnCode,
+    Run,
+    Saving,
+    Spread,
+    Vectors,
+)
 from gradserve_worker.supervisor.attempt import post_mortem
 from gradserve_worker.supervisor.attempt.file_watch import FileWatch
 from gradserve_worker.supervisor.attempt.post_mortem import Stop
@@ -15,10 +32,8 @@ from gradserve_worker.supervisor.machine.allowance import Allowance
 from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.link import Garbled
-from gradserve_worker.supervisor.storage.blobs import JobBlobs
-from gradserve_worker.supervisor.storage.inputs import JobInputs
-from gradserve_worker.supervisor.storage.result import JobResult
-from gradserve_worker.supervisor.storage.transfers import Transfers
+from gradserve_worker.supervisor.storage.files import JobFiles
+from gradserve_worker.supervisor.storage.states import Schedule
 
 # Each look takes a core from one of the job's threads, which the others then wait for. So we look only as often as
 # memory could run out, at the fastest that a process can fill it.
@@ -27,39 +42,42 @@ BACKSTOP_SECONDS = 5.0  # past the limit, the zygote kills what a frozen worker 
 BLOBS_SENT_AHEAD = 8  # all that a small job needs
 
 
+class Order(NamedTuple):
+    """What holds for all of an attempt's runs."""
+
+    request: str
+    allowed: Allowance
+    spread: Spread | None
+    has_parents_state: bool
+
+
 class Execution:
-    def __init__(
-        self,
-        blobs: JobBlobs,
-        inputs: JobInputs,
-        result: JobResult,
-        transfers: Transfers | None,
-        threads: StartingThreads,
-    ) -> None:
-        self._blobs, self._inputs, self._result = blobs, inputs, result
-        self._transfers, self._threads = transfers, threads
+    """Of a job on one device. Only the one that has the `schedule` saves the job's state."""
+
+    def __init__(self, files: JobFiles, threads: StartingThreads, spent_s: float, schedule: Schedule | None) -> None:
+        self._files, self._blobs, self._result, self._transfers = files, files.blobs, files.result, files.transfers
+        self._threads, self._schedule = threads, schedule
         self._abandoned = False
         self._stop: Stop | BucketFull = Stop.TIMEOUT
-        self._spent_s = 0.0
+        self._spent_s = spent_s
         self.progress = Progress()
         self.sandbox: Sandbox | None = None
         self.vectors: Vectors | None = None
 
     def abandon(self) -> None:
         self._abandoned = True
-        if self._transfers:
-            self._transfers.abandon()
 
-    async def run(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
+    async def run(self, sandbox: Sandbox, order: Order, manner: Manner) -> Done:
         """What the sandbox answered, or, if it did not, why. All the runs of an attempt share its time."""
         self.sandbox, self._stop, self.progress = sandbox, Stop.TIMEOUT, Progress()
         started = time.monotonic() - self._spent_s  # the wait for a sandbox between two runs is not the job's
+        allowed = order.allowed
         held = FileWatch(sandbox, allowed)
         try:
             async with asyncio.timeout(allowed.run_s - self._spent_s) as deadline:
                 watching = asyncio.create_task(self._watch(sandbox, allowed, held, deadline))
                 try:
-                    done = await self._converse(sandbox, request, allowed, manner)
+                    done = await self._converse(sandbox, order, manner, started)
                     if done.restart == "other_imports" and sandbox.imports:  # our wrong guess is not the job's time
                         started = time.monotonic() - self._spent_s
                     self._threads.note(done.threads)
@@ -91,13 +109,16 @@ class Execution:
             return Done(error=post_mortem.garbled(sandbox, str(fault)))
         finally:
             self._spent_s = time.monotonic() - started
+            if self._schedule is not None:
+                self._files.states.drop_draft()
 
-    async def _converse(self, sandbox: Sandbox, request: str, allowed: Allowance, manner: Manner) -> Done:
-        ahead = self._blobs.digests[:BLOBS_SENT_AHEAD]
+    async def _converse(self, sandbox: Sandbox, order: Order, manner: Manner, started: float) -> Done:
+        ahead, allowed, states = self._blobs.digests[:BLOBS_SENT_AHEAD], order.allowed, self._files.states
+        schedule = self._schedule if manner.retraces is None else None
         with ExitStack() as opened:
             descriptors = [opened.enter_context(await self._blobs.open(blob)).fileno() for blob in ahead]
             run = Run(
-                request=request,
+                request=order.request,
                 blobs=ahead,
                 memory_mib=allowed.memory_mib,
                 device_memory_mib=allowed.device_memory_mib,
@@ -108,6 +129,13 @@ class Execution:
                 failed_pieces=manner.failed_pieces,
                 checks_storage=manner.checks_storage,
                 retraces=manner.retraces,
+                spill_mib=allowed.spill_mib(is_scratch_in_memory=sandbox.is_scratch_in_memory),
+                saving=Saving(
+                    every_s=schedule and schedule.every_s,
+                    has_state=states.latest is not None,
+                    has_parents_state=order.has_parents_state,
+                ),
+                spread=order.spread,
             )
             await sandbox.link.send(run, [self._result.descriptor, *descriptors])
         while True:
@@ -126,10 +154,32 @@ class Execution:
                     with await self._blobs.open(blob) as file:
                         await sandbox.link.send(Opened(), [file.fileno()])
                 case OpenResult(job=job_id):
-                    earlier = await self._inputs.get(job_id)
-                    await sandbox.link.send(Opened(kind=earlier.kind), [earlier.file.fileno()])
+                    async with self._files.inputs.opened(job_id) as earlier:
+                        await sandbox.link.send(Opened(kind=earlier.kind), [earlier.file.fileno()])
+                case OpenState(of_parent=of_parent):
+                    with await states.open(of_parent=of_parent) or nullcontext() as state:
+                        await sandbox.link.send(Opened(), [] if state is None else [state.fileno()])
+                case OpenDraft(must=must) if schedule is not None:
+                    is_due = schedule.is_due(time.monotonic() - started, allowed.run_s)
+                    draft = states.new_draft() if is_due or must else None
+                    if is_due and draft is None:
+                        schedule.note_save(time.monotonic() - started)
+                    await sandbox.link.send(Opened(), [] if draft is None else [draft])
+                case CloseDraft() if schedule is not None:
+                    if await self._save_state(message, schedule, allowed, started):
+                        hint = "The fault is not the job's."
+                        return Done(error=JobFailure("worker_lost", "The job's worker has stopped.", hint).info())
                 case _:
                     raise Garbled(f"the message {message.type!r} out of turn")
+
+    async def _save_state(self, closed: CloseDraft, schedule: Schedule, allowed: Allowance, started: float) -> bool:
+        """Whether the job is now to go to another worker."""
+        states = self._files.states
+        is_saved = closed.is_whole and await states.save(time.monotonic() - started, allowed.scratch_mib)
+        states.drop_draft()
+        states.is_kept = is_saved and closed.is_last
+        schedule.note_save(now := time.monotonic() - started)
+        return is_saved and not closed.is_last and schedule.wants_to_hand_over(now)
 
     async def _watch(self, sandbox: Sandbox, allowed: Allowance, held: FileWatch, deadline: asyncio.Timeout) -> None:
         await asyncio.sleep(POLL_SECONDS)  # a tiny job is over by now, and has not woken the zygote

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
-from gradserve_common.protocol.fields import MatrixRequest
+from gradserve_common.protocol.fields import MatrixRequest, Spreading
 from gradserve_common.protocol.kind import Kind
 from gradserve_worker.messages import Done, Restart
 
@@ -102,7 +102,9 @@ async def _in_less_memory(run: Running, kind: Kind, first: Done, error: ErrorInf
 
 def _ever_smaller(kind: Kind) -> Iterator[Manner]:
     counts = PIECES
-    if issubclass(kind.request, MatrixRequest) and not kind.adds_over_batches:  # it passes over the data many times
+    if issubclass(kind.request, MatrixRequest) and not issubclass(
+        kind.request, Spreading
+    ):  # it passes over the data many times
         yield Manner(keep_graphs=False)  # this may be enough, and suits every model
         counts = PIECES[1:]
     if kind.in_pieces:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from gradserve_common.protocol.codes import about
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.settings import Settings
-from gradserve_worker.messages import Done
+from gradserve_worker.messages import Done, Rank
 from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.contexts import Contexts
 from gradserve_worker.supervisor.sandboxes.habits import Habit, Habits, Likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.nurseries import Libraries, Nurseries
-from gradserve_worker.supervisor.sandboxes.spares import SPARES, Spares, Starting, collect, discard, once_ready
+from gradserve_worker.supervisor.sandboxes.spares import SPARES, OneRank, Spares, Starting, collect, discard, once_ready
 from gradserve_worker.supervisor.sandboxes.zygote import Zygote
 
 CLEAN_UP_SECONDS = 5
@@ -51,7 +51,17 @@ class Sandboxes:
 
     async def take(self, job: Likeness | None, needs: Needs) -> Sandbox:
         """A clean sandbox with its device started: the warm one for such jobs, or else one that has run no job."""
-        sandbox = await self._take(job, needs)
+        return self._started(await self._take(job, needs))
+
+    async def take_rank(self, rank: Rank, meeting_place: int, needs: Needs) -> Sandbox:
+        """It is ready once its peers are. It serves one run, and is then retired."""
+        self._end_rest()
+        await self._make_room()
+        await self._revive_zygote()
+        source = OneRank(self._zygote, rank, meeting_place)
+        return self._started(await self._contexts.take(source, blocking=needs.blocking, alone=needs.is_alone))
+
+    def _started(self, sandbox: Sandbox | None) -> Sandbox:
         self.none_started = sandbox is None
         if sandbox is None:
             raise JobFailure("internal", "The worker could not start a sandbox.", "The worker's log has the cause.")

@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import suppress
 
 from gradserve_common.liveness import is_stopped
+from gradserve_worker.messages import Rank
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.zygote import Forker, ZygoteGone
 
@@ -59,6 +60,20 @@ class Spares:
         if self._restocking:
             self._restocking.cancel()
             self._restocking = None
+
+
+class OneRank(Spares):
+    """A rank joins its peers before it is confined, so it cannot be forked ahead."""
+
+    def __init__(self, forker: Forker, rank: Rank, meeting_place: int) -> None:
+        super().__init__(forker)
+        self._rank, self._meeting_place = rank, meeting_place
+
+    async def take(self) -> Sandbox | None:
+        with suppress(ZygoteGone):
+            sandbox = await self.forker.fork(rank=self._rank, meeting_place=[self._meeting_place])
+            return await once_ready(sandbox, START_SECONDS)
+        return None
 
 
 async def once_ready(sandbox: Sandbox, within: float) -> Sandbox | None:

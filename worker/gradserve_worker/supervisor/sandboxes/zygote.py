@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import structlog
 
 from gradserve_common.liveness import STOP_SIGNALS
 from gradserve_common.settings import Settings
-from gradserve_worker.messages import Exited, Fork, Forked
+from gradserve_worker.messages import Exited, Fork, Forked, Rank
 from gradserve_worker.supervisor.machine.devices import Device
 from gradserve_worker.supervisor.machine.environment import zygote_environment
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
@@ -52,7 +52,14 @@ class Forker:
     def alive(self) -> bool:
         return not self._listener.done()
 
-    async def fork(self, *, confined: bool = True, imports: tuple[str, ...] = ()) -> Sandbox:
+    async def fork(
+        self,
+        *,
+        confined: bool = True,
+        imports: tuple[str, ...] = (),
+        rank: Rank | None = None,
+        meeting_place: Sequence[int] = (),
+    ) -> Sandbox:
         """With `imports`, the process of a nursery."""
         if not self.alive:
             raise ZygoteGone
@@ -62,10 +69,10 @@ class Forker:
         (output, their_output), (faults, their_faults) = os.pipe(), os.pipe()
         ends = Link(ours), Tail(output, self.max_log_bytes), Tail(faults, MAX_DUMP_BYTES)
         try:
-            order = Fork(confined=confined, imports=list(imports))
+            order = Fork(confined=confined, imports=list(imports), rank=rank)
             try:
                 async with patience(FORK_SECONDS):
-                    await self._link.send(order, [theirs.fileno(), their_output, their_faults])
+                    await self._link.send(order, [theirs.fileno(), their_output, their_faults, *meeting_place])
                     forked = await answer
             except TimeoutError:
                 self._give_up()

@@ -1,7 +1,8 @@
 """The earlier results that an attempt may read. A sandbox maps them, so they must stay as they are until it is done."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
@@ -28,6 +29,8 @@ class JobInputs:
         self._tenant, self._store, self._transfers = claim.tenant, store, transfers
         self._fields: dict[str, str] = {}
         self._held: dict[str, Input] = {}
+        self._shares, self._opening = claim.shares, asyncio.Lock()
+        self.warnings_of_shares: dict[str, str] = {}
 
     @contextmanager
     def named_in(self, request: Request) -> Iterator[None]:
@@ -39,12 +42,19 @@ class JobInputs:
             while self._held:
                 self._held.popitem()[1].file.close()
 
-    async def get(self, job_id: str) -> Input:
+    @asynccontextmanager
+    async def opened(self, job_id: str) -> AsyncIterator[Input]:
+        if job_id in self._shares:  # there may be more of them than can be held open
+            share = await self._open(job_id)
+            with share.file:
+                yield share
+            return
         if job_id not in self._fields:
             raise Garbled("a request for a result that its job does not name")
-        if job_id not in self._held:
-            self._held[job_id] = await self._open(job_id)
-        return self._held[job_id]
+        async with self._opening:
+            if job_id not in self._held:
+                self._held[job_id] = await self._open(job_id)
+        yield self._held[job_id]
 
     def check_unchanged(self) -> None:
         """Raises if what the job has made may come from damage. The next attempt then checks the file's digest."""
@@ -63,7 +73,7 @@ class JobInputs:
             hint = "Give the workers more disk, then send the job again."
             raise JobFailure("storage_full", f"There is no room for job {job_id}'s result: {full}.", hint) from None
         except (FileNotFoundError, Refusal):
-            field = self._fields[job_id]
+            field = self._fields.get(job_id, "a share of the spread")
             raise JobFailure(
                 "invalid_data",
                 f"The result of job {job_id}, given as {field}, is gone from the blob storage, cut short or damaged.",
@@ -71,4 +81,6 @@ class JobInputs:
                 file=field,
                 job=job_id,
             ) from None
+        if job_id in self._shares:
+            self.warnings_of_shares |= zip(record.warnings, record.warning_codes, strict=True)
         return Input(file, record.kind, stamp_of(file.fileno()).version)

@@ -11,17 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradserve
-
-SIZES = (3, 1, 4, 2, 5)
-
-
-def network(*middle):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 4), *middle, nn.Tanh(), nn.Linear(4, 3)).double()
-
-
-def batches(sizes=SIZES):
-    return [(torch.randn(size, 3, dtype=torch.float64), torch.randint(3, (size,))) for size in sizes]
+from tests.sandbox.sharing.jobs import SIZES, SPREAD, assert_same_answer, batches, network
 
 
 def assert_same(ours, theirs):
@@ -29,6 +19,22 @@ def assert_same(ours, theirs):
     assert (type(ours), ours.loss_weight, ours.warnings) == (type(theirs), theirs.loss_weight, theirs.warnings)
     assert ours.record.tensors == theirs.record.tensors
     torch.testing.assert_close(ours.tensors, theirs.tensors, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::gradserve.JobWarning")
+@pytest.mark.parametrize("name", SPREAD)
+def test_the_answer_is_that_of_one_job(client, name):
+    assert_same_answer(client, name, spread=2)
+
+
+def test_a_submitted_spread_needs_no_client_and_leaves_only_its_result(client):
+    model, data = network(), batches()
+    with gradserve.Client(client.url) as laptop:
+        job_id = laptop.submit("grad", model, data, loss="cross_entropy", spread=3).id
+    result = client.job(job_id).result(60)
+    assert_same(result, client.grad(model, data, loss="cross_entropy"))
+    shares = [client.job(share).record for share in result.jobs]
+    assert [(share.parent, share.result_evicted) for share in shares] == [(job_id, True)] * 3
 
 
 @settings(max_examples=12)
@@ -95,7 +101,7 @@ class Counting(nn.Linear):
 
 def test_a_gradient_that_changes_buffers_is_refused(client):
     for model, name in ((network(nn.BatchNorm1d(4)), "1.running_mean"), (Counting(), "calls")):
-        with pytest.raises(gradserve.RequestError, match=f"changes buffers, such as {name}"):
+        with pytest.raises(gradserve.InvalidModel, match=f"changes buffers, such as {name}"):
             client.grad(model, batches([2, 2, 5]), loss="cross_entropy", spread=2)
     assert client.grad(Counting(), batches([2, 2, 2]), loss="cross_entropy", spread=2).buffers["calls"] == 0
     assert client.grad(network(nn.BatchNorm1d(4)), batches(), loss="cross_entropy", spread=2, mode="eval").grad
@@ -110,22 +116,28 @@ class Slow(nn.Linear):
 def test_one_failure_cancels_the_rest(client):
     data = batches([1, 3, 2, 2])
     data[1][1][0] = 9
-    with pytest.raises(gradserve.InvalidData, match="batches 1 to 1") as caught:
+    with pytest.raises(gradserve.InvalidData, match="Among all the batches, it is 1") as caught:
         client.grad(Slow(3, 3).double(), data, loss="cross_entropy", spread=4, tags="one-fails")
     assert caught.value.details["batch"] == 1
-    assert [it.status for it in client.jobs(tag="one-fails")] == ["canceled", "canceled", "failed", "succeeded"]
+    assert [it.status for it in client.jobs(tag="one-fails")] == [
+        "canceled",
+        "canceled",
+        "failed",
+        "succeeded",
+        "failed",
+    ]
 
 
 @pytest.mark.parametrize(
-    ("method", "kind", "fields", "words"),
+    ("kind", "fields", "words"),
     [
-        ("run", "eigen", {"spread": 2}, "applies to grad and hvp"),
-        ("run", "grad", {"spread": 0}, "1 or more"),
-        ("run", "grad", {"spread": 1.5}, "1 or more"),
-        ("submit", "grad", {"spread": 2}, "submit gives one"),
-        ("run", "hvp", {"spread": 2, "wrt": "input", "input_vector": torch.ones(4, 3)}, "have 15 samples"),
+        ("eigen", {"spread": 2}, "spread"),
+        ("grad", {"spread": 0}, "spread: .*greater than 0"),
+        ("grad", {"spread": 2, "devices": 2}, "not both"),
+        ("attribution", {"spread": 2, "refine": 1, "queries": batches([1])}, "Use devices"),
+        ("hvp", {"spread": 2, "wrt": "input", "input_vector": torch.ones(16, 3)}, "input_vector has shape"),
     ],
 )
-def test_what_cannot_be_spread_is_named(client, method, kind, fields, words):
-    with pytest.raises(gradserve.RequestError, match=words):
-        getattr(client, method)(kind, network(), batches(), loss="cross_entropy", **fields)
+def test_what_cannot_be_spread_is_named(client, kind, fields, words):
+    with pytest.raises(gradserve.GradserveError, match=words):
+        client.run(kind, network(), batches(), loss="cross_entropy", **fields)

@@ -1,0 +1,74 @@
+"""One matrix over the batches of several processes. Only the leader runs an estimator, so none can disagree with it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradserve_curvature._matrices.base import Curvature, Precision
+from gradserve_curvature._sweep.totals import mean_over_nothing
+from gradserve_curvature._tensors.journal import Group
+
+T = TypeVar("T")
+_DTYPES = (None, "float32", "float64")
+
+
+def lead(matrix: Curvature, group: Group | None, compute: Callable[[], T]) -> T | None:
+    """The leader gets `compute()`, in which the matrix is that of all the batches. The others serve its products."""
+    if group is None:
+        return compute()
+    if not group.is_leader:
+        _serve(matrix, group)
+        return None
+    matrix.multiply_together = lambda form, rows: _ask(form, rows, group)
+    try:
+        result = compute()
+    finally:
+        matrix.multiply_together = None
+    group.broadcast(_order(0, matrix.precision))
+    return result
+
+
+def _order(count: int, precision: Precision) -> Tensor:
+    return torch.tensor([count, _DTYPES.index(precision.dtype), precision.keeps_graphs], device="cpu")
+
+
+def _ask(matrix: Curvature, rows: Tensor, group: Group) -> Tensor:
+    """Σ weight·product / Σ weight. Of the products, only the leader's has the damping."""
+    rows = rows.detach().to(matrix.dtype).contiguous()
+    group.broadcast(_order(rows.numel() // matrix.size, matrix.precision))
+    group.broadcast(rows)
+    product, own_weight, (loss, weight) = _add_up(matrix, rows, group)
+    if matrix.loss_weight is None:
+        matrix.loss = loss
+        return product
+    if not weight:
+        raise mean_over_nothing()
+    matrix.loss, matrix.loss_weight = loss / weight, weight
+    return product.div_(weight).add_(rows.to(product), alpha=matrix.damping * (1 - own_weight / weight))
+
+
+def _serve(matrix: Curvature, group: Group) -> None:
+    matrix.damping, order = 0.0, _order(0, matrix.precision)
+    while True:
+        group.broadcast(order)
+        count, dtype, keeps_graphs = order.tolist()
+        if not count:
+            return
+        form = matrix.in_precision(Precision(_DTYPES[dtype], bool(keeps_graphs)))
+        rows = torch.empty(count, form.size, dtype=form.dtype, device=form.device)
+        group.broadcast(rows)
+        _add_up(form, rows, group)
+
+
+def _add_up(matrix: Curvature, rows: Tensor, group: Group) -> tuple[Tensor, float, list[float]]:
+    """The weighted sum of the products, this process's weight, and the sums of the losses and the weights."""
+    product, loss, weight = rows, 0.0, 0.0
+    if group.has_batches:
+        product, loss = matrix.apply_alone(rows), matrix.loss or 0.0
+        weight = 1.0 if matrix.loss_weight is None else matrix.loss_weight
+    sums = torch.tensor([weight * loss, weight], dtype=torch.float64, device="cpu")
+    group.add_up(product.mul_(weight))
+    group.add_up(sums)
+    return product, weight, sums.tolist()
