@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import gradserve
 import gradserve_curvature
 from benchmarks.load import own_cluster
 from benchmarks.measuring import Figure, medians
-from benchmarks.workloads import Batch, distilgpt2, images, resnet20
+from benchmarks.workloads import Batch, images, resnet20
 from tests.cluster import eventually
 
 MIB = 2**20
@@ -119,7 +120,7 @@ def in_few_copies(client: gradserve.Client) -> Iterator[Figure]:
 
 
 def all_of_distilgpt2(client: gradserve.Client) -> Iterator[Figure]:
-    model, tokens = distilgpt2().eval(), torch.randint(50_257, (1, 32))
+    model, tokens = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), torch.randint(50_257, (1, 32))
     for kind in ("trace", "eigen"):
         peak_mib, detail = within(client, 6 * 10**9 // MIB, kind, model, tokens, loss="causal_lm")
         yield Figure(f"{kind} of all of distilgpt2: peak GB", peak_mib * MIB / 1e9, detail, at_most=6)

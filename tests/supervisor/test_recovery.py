@@ -47,17 +47,18 @@ def test_batch_norm_in_train_mode_fails_with_the_peak_and_the_limit(client):
 
 
 @pytest.mark.parametrize(
-    ("kind", "option", "count"),
-    [("trace", "max_products", 400), ("density", "probes", 100), ("diagonal", "max_products", 196)],
+    ("kind", "fields", "asked", "cure"),
+    [
+        ("eigen", {"k": 300}, "k=300", "Lower k"),
+        ("solve", {"vector": torch.ones(1, 1).expand(64, 2**18), "damping": 1}, "64 vectors", "Solve for fewer"),
+    ],
 )
-def test_an_estimators_own_vectors_are_not_blamed_on_the_batch(client, kind, option, count):
+def test_an_estimators_own_vectors_are_not_blamed_on_the_batch(client, kind, fields, asked, cure):
     """Each vector takes 1 MiB. The last job is let in, and runs out of memory all the same."""
-    model = nn.Sequential(nn.Linear(511, 512), nn.Tanh())
-    with pytest.raises(gradserve.OutOfMemory, match=f"{option}={count}.* for its own vectors") as raised:
-        getattr(client, kind)(
-            model, (torch.randn(2, 511), torch.randn(2, 512)), loss="mse", limits=LIMITS, **{option: count}
-        )
-    assert raised.value.hint.startswith(f"Lower {option}")
+    model, batch = nn.Sequential(nn.Linear(511, 512), nn.Tanh()), (torch.randn(2, 511), torch.randn(2, 512))
+    with pytest.raises(gradserve.OutOfMemory, match=f"{asked}.* for its own vectors") as raised:
+        client.run(kind, model, batch, loss="mse", limits=LIMITS, **fields)
+    assert raised.value.hint.startswith(cure)
     assert "sample" not in raised.value.message
 
 
