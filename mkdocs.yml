@@ -80,6 +80,7 @@ nav:
       - Jobs, losses and batches: jobs.md
       - Which derivatives are right: derivatives.md
       - GPUs and versions of torch: gpus.md
+      - Large jobs: large-jobs.md
       - Memory: memory.md
       - Errors: errors.md
   - Reference:

@@ -33,19 +33,12 @@ UPLOAD_ROUNDS = 3
 PAGE = 200
 
 
-def submit(api: Api, request: JobRequest, wait: float = 0, *, volatile: bool = False) -> Flow[JobReply]:
-    """Name every large file by its digest, and upload only those that the service says it lacks.
-
-    A `volatile` job need not outlast a power cut, since its caller would send it again.
-    """
+def submit(api: Api, request: JobRequest, wait: float = 0) -> Flow[JobReply]:
+    """Name every large file by its digest, and upload only those that the service says it lacks."""
     content_type, body = request.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
     headers[RETENTION_HEADER] = request.retention
-    wishes = {}
-    if wait:
-        wishes["Prefer"] = f"wait={wait}, result"
-    elif volatile:
-        wishes["Prefer"] = "volatile"
+    wishes = {"Prefer": f"wait={wait}, result"} if wait else {}
     rounds = 0
     while True:
         try:
@@ -144,7 +137,7 @@ def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = Fa
                 notes = "".join(f" {warning}" for warning in record.warnings)
                 raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
             api.warnings.pass_on(record)
-            meter.follow([record])
+            meter.follow(record)
             seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
 
 

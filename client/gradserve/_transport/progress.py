@@ -1,7 +1,7 @@
 """Progress bars, for whatever takes a while when someone is watching."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -35,17 +35,15 @@ class Meter:
         if self._bar is not None:
             self._bar.clear()
 
-    def follow(self, records: Sequence[JobRecord]) -> None:
-        """Show how far these jobs are, together."""
+    def follow(self, record: JobRecord) -> None:
         if self._bar is None:
             return
-        status = "running" if any(record.status == "running" for record in records) else "queued"
-        totals, unit = [record.progress.total or 0 for record in records], records[0].progress.unit
-        self._bar.total = sum(totals) if all(totals) else None
+        unit, status = record.progress.unit, "running" if record.status == "running" else "queued"
+        self._bar.total = record.progress.total or None
         self._bar.bar_format = COUNTED if self._bar.total else UNCOUNTED
         self._bar.unit = unit if unit.replace(" ", "").isalpha() else ""  # a job's code can write it
-        self._bar.set_description_str(f"{records[0].kind} {status}", refresh=False)
-        self.reach(sum(record.progress.done for record in records))
+        self._bar.set_description_str(f"{record.kind} {status}", refresh=False)
+        self.reach(record.progress.done)
 
 
 def byte_meter(label: str, total: int, *, shown: bool) -> AbstractContextManager[Meter]:

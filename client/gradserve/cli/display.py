@@ -70,7 +70,7 @@ def _watch(job: Job) -> JobRecord:
                 meter.clear()
                 messages.print(f"Warning: {plain(warning)}", style="yellow")
                 said.add(warning)
-            meter.follow([record])
+            meter.follow(record)
             time.sleep(REFRESH_SECONDS)
     return record
 
