@@ -2,7 +2,7 @@
 
 from gradserve_curvature._matrices.together import lead
 from gradserve_curvature._sweep.totals import mean_over_nothing, warn_of_unreached
-from gradserve_curvature._tensors.journal import NO_JOURNAL, Division, Gathering, Group, Journal
+from gradserve_curvature._tensors.journal import NO_JOURNAL, Division, Gathering, Group, Journal, ReadOnly
 from gradserve_curvature._tensors.spilling import Spill, SpilledRows
 from gradserve_curvature._tensors.state import State
 
@@ -12,6 +12,7 @@ __all__ = [
     "Gathering",
     "Group",
     "Journal",
+    "ReadOnly",
     "Spill",
     "SpilledRows",
     "State",

@@ -4,7 +4,7 @@ import base64
 import mmap
 import os
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -95,20 +95,17 @@ def _see_through(api: Api, request: JobRequest) -> Flow[tuple[JobReply, bool]]:
     if record.ended:
         return record, True
     api.warnings.pass_on(record)
-    return (yield from canceling_on_failure(api, [record.id], wait(api, record.id, None, with_result=True))), False
+    return (yield from canceling_on_failure(api, record.id, wait(api, record.id, None, with_result=True))), False
 
 
-def canceling_on_failure(api: Api, ids: Sequence[str], flow: Flow[T]) -> Flow[T]:
-    """`flow` may add to `ids` as it goes."""
+def canceling_on_failure(api: Api, job_id: str, flow: Flow[T]) -> Flow[T]:
     try:
         return (yield from flow)
     except (Unreachable, GeneratorExit):  # a job outlasts an outage
         raise
     except BaseException:
-        deadline = time.monotonic() + CANCEL_SECONDS
-        for job_id in ids:
-            with suppress(GradserveError, TimeoutError):  # the first failure is the one to report
-                yield from cancel(api, job_id, deadline)
+        with suppress(GradserveError, TimeoutError):  # the first failure is the one to report
+            yield from cancel(api, job_id, time.monotonic() + CANCEL_SECONDS)
         raise
 
 

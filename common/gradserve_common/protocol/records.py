@@ -94,7 +94,7 @@ class WorkerInfo(BaseModel):
     device_name: str
     threads: int
     devices: int = Field(
-        default=1, description="How many slots of this type its worker has: the most that a job can get."
+        default=1, description="Its worker's slots of this type that are in service: the most that a job can get."
     )
     memory_mib: int
     device_memory_mib: int | None = None

@@ -28,7 +28,8 @@ class Subset:
         def count() -> None:
             gathered.merge({first_batch: [count_samples(batch) for batch in batches]})
 
-        by_share = (division or Division()).total("counts", gathered, count, gathered.value)
+        division = division or Division()
+        by_share = division.total(f"counts {division.layout}", gathered, count, gathered.value)
         places = [(start, number) for start in sorted(by_share) for number in range(len(by_share[start]))]
         taken = {}
         for start, number in random.Random(seed).sample(places, len(places)):

@@ -39,14 +39,12 @@ def _ask(matrix: Curvature, rows: Tensor, group: Group) -> Tensor:
     rows = rows.detach().to(matrix.dtype).contiguous()
     group.broadcast(_order(rows.numel() // matrix.size, matrix.precision))
     group.broadcast(rows)
-    product, own_weight, (loss, weight) = _add_up(matrix, rows, group)
-    if matrix.loss_weight is None:
-        matrix.loss = loss
-        return product
+    product, own_weight, (loss, weight, sums) = _add_up(matrix, rows, group)
     if not weight:
         raise mean_over_nothing()
-    matrix.loss, matrix.loss_weight = loss / weight, weight
-    return product.div_(weight).add_(rows.to(product), alpha=matrix.damping * (1 - own_weight / weight))
+    divisor = 1.0 if sums else weight
+    matrix.loss, matrix.loss_weight = loss / divisor, None if sums else weight
+    return product.div_(divisor).add_(rows.to(product), alpha=matrix.damping * (1 - own_weight / divisor))
 
 
 def _serve(matrix: Curvature, group: Group) -> None:
@@ -63,12 +61,12 @@ def _serve(matrix: Curvature, group: Group) -> None:
 
 
 def _add_up(matrix: Curvature, rows: Tensor, group: Group) -> tuple[Tensor, float, list[float]]:
-    """The weighted sum of the products, this process's weight, and the sums of the losses and the weights."""
-    product, loss, weight = rows, 0.0, 0.0
+    """The weighted sum of the products; this process's weight; the sums of the losses, the weights and `is_sum`."""
+    product, loss, weight, is_sum = rows, 0.0, 0.0, False
     if group.has_batches:
-        product, loss = matrix.apply_alone(rows), matrix.loss or 0.0
+        product, loss, is_sum = matrix.apply_alone(rows), matrix.loss or 0.0, matrix.loss_weight is None
         weight = 1.0 if matrix.loss_weight is None else matrix.loss_weight
-    sums = torch.tensor([weight * loss, weight], dtype=torch.float64, device="cpu")
+    sums = torch.tensor([weight * loss, weight, is_sum], dtype=torch.float64, device="cpu")
     group.add_up(product.mul_(weight))
     group.add_up(sums)
     return product, weight, sums.tolist()

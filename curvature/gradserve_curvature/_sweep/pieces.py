@@ -42,7 +42,7 @@ class PiecewiseSweep(Sweep):
         self._proven = proven
 
     def _add(self, sent: Tree, index: int) -> None:
-        if self._rule.order > 1 and index:
+        if not self.moves_buffers and index:
             self._scratch_buffers.reset()
         if count_samples(sent) < 2:
             self._add_pieces(sent, index, None)

@@ -3,12 +3,13 @@
 import time
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._model_state.reachable import Reachable
 from gradserve_curvature._sweep.totals import Totals
-from gradserve_curvature._tensors.journal import Gathering, Journal
+from gradserve_curvature._tensors.journal import Gathering, Journal, ReadOnly
+from gradserve_curvature._tensors.sums import widened
 from gradserve_curvature._torch_internals import version_of
 
 _LONG_SECONDS = 0.1  # a shorter pass is not worth watching its model for
@@ -22,36 +23,48 @@ class Bookmark:
     name: str
     gathering: Gathering | None = None
 
-    def open(self, of: DataLoss, totals: Totals, order: int) -> Totals:
-        """The totals to go on from. Call it within the pass, when the model has its scratch buffers."""
-        self._of, self._moves_buffers, self._started = of, order == 1, time.monotonic()
+    def open(self, of: DataLoss, totals: Totals, *, moves_buffers: bool) -> Totals:
+        """The totals to go on from."""
+        self._of, self._moves_buffers, self._started = of, moves_buffers, time.monotonic()
         self._watch: _ModelWatch | None = None
+        self._buffers: dict[str, Tensor] = {}
+        self.unwatched = 1
+        """So many first batches may have left a mark on the model, so a later run puts them through it again."""
         if (saved := self.journal.recall(self.name)) is None:
             return totals
         earlier: Totals = saved["totals"]
+        earlier.params.sums = {at: widened(total) for at, total in earlier.params.sums.items()}
         earlier.params.owned = set(earlier.params.sums)
-        with torch.no_grad():
-            for name, values in saved["buffers"].items():
-                buffer = of.model.get_buffer(name)
-                buffer.data = values.to(buffer.device)
+        self._buffers, self.unwatched = saved["buffers"], saved["unwatched"]
         if self.gathering is not None:
-            self.gathering.merge(saved["gathered"])
+            self.gathering.merge(saved["gathered"].value)
         return earlier
+
+    def restore_buffers(self) -> None:
+        """Within the pass, when the model has its scratch buffers."""
+        for name, values in self._buffers.items():
+            buffer = self._of.model.get_buffer(name)
+            buffer.data = values.to(buffer.device)
+        self._watch = _ModelWatch(self._of) if self._moves_buffers else None
 
     def after_batch(self, totals: Totals) -> None:
         if self._watch is not None or not self._moves_buffers:
             self.journal.offer(self.name, lambda: self._state(totals))
         elif time.monotonic() - self._started > min(_LONG_SECONDS, self.journal.seconds_between_saves):
-            self._watch = _ModelWatch(self._of)
+            self._watch, self.unwatched = _ModelWatch(self._of), totals.batches
 
     def _state(self, totals: Totals) -> object:
-        if self._watch is not None and self._watch.has_changed():
-            return None
         trains = self._moves_buffers and any(module.training for module in self._of.model.modules())
-        if self._watch is not None and not trains and self._watch.buffers_have_changed():
+        if self._watch is not None and (
+            self._watch.has_changed() or (not trains and self._watch.buffers_have_changed())
+        ):
             return None
-        buffers = {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else {}
-        return {"totals": totals, "buffers": buffers, "gathered": self.gathering and self.gathering.value()}
+        return {
+            "totals": totals,
+            "unwatched": self.unwatched,
+            "buffers": {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else {},
+            "gathered": ReadOnly(self.gathering and self.gathering.value()),
+        }
 
 
 class _ModelWatch:

@@ -38,6 +38,7 @@ class Sweep:
         self._audit = FunctionAudit()
         self.totals = Totals()
         self.bookmark: Bookmark | None = None
+        self.moves_buffers = rule.order == 1
 
     def run(self, progress: Progress | None) -> Derivative:
         buffers = self.add_batches(progress)
@@ -49,13 +50,12 @@ class Sweep:
             prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._rule.order)
             done_before = 0
             if self.bookmark is not None:
-                self.totals = self.bookmark.open(self._of, self.totals, self._rule.order)
+                self.totals = self.bookmark.open(self._of, self.totals, moves_buffers=self.moves_buffers)
                 done_before = self.totals.batches
             totals = self.totals
             for index, sent in enumerate(self._batches()):
                 if index < done_before:
-                    if not index and not self._of.is_share:  # the others are still to be weighed against it
-                        self._of.weighing.first_batch = sent
+                    self._pass_over(sent, index, is_last=index + 1 == done_before)
                     continue
                 try:
                     self._add(sent, index)
@@ -68,14 +68,25 @@ class Sweep:
                     progress(index + 1)
                 if self.bookmark is not None:
                     self.bookmark.after_batch(totals)
-            trains = self._rule.order == 1 and any(module.training for module in self._modules)
+            trains = self.moves_buffers and any(module.training for module in self._modules)
             return {name: buffer.detach() for name, buffer in self._of.model.named_buffers()} if trains else None
 
     def _batches(self) -> Iterator[Tree]:
         return batches_of(self._of)
 
+    def _pass_over(self, sent: Tree, index: int, *, is_last: bool) -> None:
+        """A batch that an earlier run has added."""
+        assert self.bookmark is not None
+        if self._of.pieces.count > 1:  # the whole may not fit, and a model that runs in pieces keeps no marks
+            if not index and not self._of.is_share:
+                self._of.weighing.first_batch = sent
+        elif index < self.bookmark.unwatched:
+            self._step(sent, index, *self._start(sent, index))
+        if is_last:
+            self.bookmark.restore_buffers()
+
     def _add(self, sent: Tree, index: int) -> None:
-        if self._rule.order > 1 and index:
+        if not self.moves_buffers and index:
             self._scratch_buffers.reset()
         batch, inputs = self._start(sent, index)
         if inputs:

@@ -27,9 +27,9 @@ def visit_batches(
     order: int = 1,
     bookmark: Bookmark | None = None,
 ) -> Totals:
-    """`visit` is given each batch, or piece of one, that has samples, in order."""
+    """`visit` is given each batch, or piece of one, that has samples, in order. Each starts from the same buffers."""
     passing = sweep(of, _Visitor(visit, order))
-    passing.bookmark = bookmark
+    passing.bookmark, passing.moves_buffers = bookmark, False
     passing.add_batches(progress and (lambda done: progress(stage, done, max(done, length_hint(of.batches)))))
     return passing.totals
 

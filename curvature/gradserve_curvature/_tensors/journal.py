@@ -5,11 +5,21 @@ What they hold is made of tensors, plain values, containers and `State`s.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
+from gradserve_curvature._tensors.state import State
+
 T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class ReadOnly(State):
+    """A part of some work that is only read when it is recalled, so it need not fit in memory."""
+
+    value: Any
 
 
 class Journal:
@@ -78,6 +88,7 @@ class Division:
     """Makes a whole of passes over a data set, of which this process may have only a share."""
 
     group: Group | None = None
+    layout = "in one"  # tells this way of sharing the batches from any other
 
     def __init__(self, journal: Journal = NO_JOURNAL) -> None:
         self.journal = journal

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -74,23 +75,52 @@ def test_a_job_outlasts_a_kill_and_a_stop_and_is_not_begun_again(client, parts):
     eventually(lambda: not states(parts))
 
 
-@pytest.mark.parametrize("kind", ["hvp", "attribution", "index"])
+@pytest.mark.parametrize("kind", ["hvp", "attribution", "index", "factors"])
 def test_a_job_that_is_out_of_time_is_continued_by_another(client, parts, kind):
     model, data = network(Slow()).eval(), batches([2] * 30)
-    own = {"hvp": {"vector": torch.ones(31)}, "attribution": {"queries": data[0], "top_k": 4}, "index": {}}[kind]
+    own = {
+        "hvp": {"vector": torch.ones(31)},
+        "attribution": {"queries": data[0], "top_k": 4},
+        "index": {},
+        "factors": {"max_samples": 56},
+    }[kind]
     fields = LOSS | own | naps(0.05 if kind == "hvp" else 0.02)
     with pytest.raises(gradserve.JobTimeout, match="resume=") as caught:
         client.run(kind, model, data, limits={"run_s": 1.2}, **fields)
     earlier = caught.value.details["resume"]
     with pytest.raises(gradserve.InvalidData, match="differ in data"):
         client.run(kind, model, data[1:], resume=earlier, **fields)
-    result, expected = (client.run(kind, model, data, **fields | more) for more in ({"resume": earlier}, naps(0)))
+    again = {"resume": earlier, "spread": 2 if kind == "factors" else None}
+    result, expected = (client.run(kind, model, data, **fields | more) for more in (again, naps(0)))
     assert client.job(result.id).logs().count(".") < client.job(expected.id).logs().count(".") - 5
     found = [client.job(each.id).result(download=True) for each in (result, expected)]
-    torch.testing.assert_close(*(each.index["rows"] if kind == "index" else each.tensors for each in found))
+    part = {"index": lambda each: each.index["rows"], "factors": lambda each: each.factors["traces"]}
+    torch.testing.assert_close(*map(part.get(kind, lambda each: each.tensors), found))
     eventually(lambda: not states(parts))
     with pytest.raises(gradserve.RequestError, match="has left no saved state"):
         client.run(kind, model, data, resume=earlier, **fields)
+
+
+class Centring(Slow):
+    centre = None
+
+    def forward(self, x):
+        if self.centre is None:
+            self.centre = x.detach().mean(0)
+        if len(x) == 1:
+            warnings.warn("A lone sample.", stacklevel=1)
+        return super().forward(x) - self.centre
+
+
+def test_what_the_first_batches_left_holds_after_a_resume(client):
+    """The model's centre, a warning, and the seed of the dropout."""
+    model, data = network(Centring(), nn.Dropout()), batches([2] * 5 + [1] + [2] * 24)
+    with pytest.raises(gradserve.JobTimeout) as caught:
+        client.grad(model, data, limits={"run_s": 1}, **LOSS, **naps(0.05))
+    result = client.grad(model, data, resume=caught.value.details["resume"], **LOSS, **naps(0.05))
+    expected = client.grad(model, data, seed=result.record.seed, **LOSS, **naps(0))
+    torch.testing.assert_close(result.grad, expected.grad)
+    assert result.warnings == expected.warnings == ["A lone sample."]
 
 
 def test_a_model_that_remembers_its_batches_is_not_resumed(client):

@@ -28,6 +28,10 @@ class Host(Protocol):
     def code(self) -> Mapping[str, Code]:
         """The user's files that have been declared, by their paths in tracebacks."""
 
+    @property
+    def warnings(self) -> dict[str, str]:
+        """The job's so far: each one's code, by its text."""
+
     def open(self, file: File) -> BinaryIO:
         """One of the job's blobs, read-only and at its start. The caller closes it."""
 

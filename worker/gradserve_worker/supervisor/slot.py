@@ -68,7 +68,6 @@ class Slot:
             device=device.label,
             device_name=device.name,
             threads=device.threads,
-            devices=crew.size,
             memory_mib=device.memory_mib,
             device_memory_mib=device.device_memory_mib,
             scratch_mib=device.scratch_mib,
@@ -178,6 +177,7 @@ class Slot:
                     await self._has_news.wait()
 
     async def _announce(self) -> None:
+        self._info.devices = self._crew.in_service
         match self._state:
             case State.STARTING:
                 await self._store.workers.expect(self._info.id)

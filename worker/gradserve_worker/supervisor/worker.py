@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-from collections import Counter
 
 import structlog
 
@@ -26,7 +25,7 @@ async def work(settings: Settings) -> None:
     async with open_store(settings) as store, asyncio.TaskGroup() as group:
         store.bucket.drafts.sweep()
         await await_storage(store)
-        crews = {pool: Crew(size) for pool, size in Counter(device.pool for device in devices).items()}
+        crews = {device.pool: Crew() for device in devices}
         slots = [Slot(device, crews[device.pool], settings, store) for device in devices]
         _stop_on_request({slot: group.create_task(slot.serve()) for slot in slots})
 

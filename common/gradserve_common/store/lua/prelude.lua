@@ -5,7 +5,7 @@ local call = redis.call
 local clock = call('TIME')
 local now = clock[1] .. '.' .. string.format('%06d', clock[2])
 
-local MAX_ATTEMPTS = 3
+local MAX_ATTEMPTS, MAX_SPARED = 3, 1000
 local SILENCE_SECONDS, GRACE_SECONDS = 5, 3
 local MAX_UNLOGGED = 100000
 local SWEEP_SECONDS = 600  -- longer than deleting a file, or storing one, takes
@@ -398,7 +398,8 @@ end
 -- With `job.keeps_state`, a later job may go on from it.
 function after_end(job)
   if not job.keeps_state then drop_state(job) end
-  if job.resumes and job.status == 'succeeded' and not reader_of(job.resumes) then
+  local has_gone_further = job.status == 'succeeded' or call('HEXISTS', job.key, 'state') == 1
+  if job.resumes and has_gone_further and not reader_of(job.resumes) then
     local earlier = load(job.resumes)
     if earlier then drop_state(earlier) end
   end
@@ -429,7 +430,7 @@ local function leave_for_log(event, job)
 end
 
 local function retry_or_fail(job, outcome)
-  if job.attempts - (call('HGET', job.key, 'spared') or 0) < MAX_ATTEMPTS then
+  if job.attempts - math.min(call('HGET', job.key, 'spared') or 0, MAX_SPARED) < MAX_ATTEMPTS then
     call('HDEL', job.key, 'progress', 'started_at')
     move(job, 'queued')
   else

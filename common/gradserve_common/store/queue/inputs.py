@@ -35,7 +35,7 @@ def no_result(field: str, job_id: str, state: str) -> Refusal:
             code = "conflict"
             text = (
                 f"job {job_id} has left no saved state. Only a job that reached run_s or max_products does, until "
-                "another has finished its work. Leave resume out."
+                "another has got further. Leave resume out."
             )
         case "queued" | "running":
             code, text = "conflict", f"job {job_id} is still {state}. Wait for it to succeed, then send this one."

@@ -49,7 +49,11 @@ class Jobs:
         started, text = time.monotonic(), request.model_dump_json(exclude_defaults=True)
         # Of the request as it was sent, so that sending it again with its key is the same job.
         fingerprint = _hash(text if len(text) <= MAX_REQUEST_IN_REDIS else f"sha256:{_digest(text)}")
-        if isinstance(request, FreshNoise) and request.lacks_seed:
+        resumes = request.resume.job if isinstance(request, Resuming) and request.resume else ""
+        if isinstance(request, FreshNoise) and resumes and "seed" not in request.model_fields_set:
+            request = await self._with_seed_of(resumes, tenant, request)
+            text = request.model_dump_json(exclude_defaults=True)
+        elif isinstance(request, FreshNoise) and request.lacks_seed:
             request = request.model_copy(update={"drawn_seed": secrets.randbelow(DRAWN_SEEDS)})
             text = request.model_dump_json(exclude_defaults=True)
         inputs = inputs_of(request)
@@ -69,7 +73,6 @@ class Jobs:
         described = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
         results = " ".join(inputs), int(stays_on_service(request.kind))
         devices = request.devices if isinstance(request, OnDevices) else 1
-        resumes = request.resume.job if isinstance(request, Resuming) and request.resume else ""
 
         def accept() -> Awaitable[Verdict]:
             terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
@@ -135,6 +138,11 @@ class Jobs:
             await self._bucket.delete(result_key(tenant, job_id, attempt))
             await self._bucket.delete(log_key(tenant, job_id, attempt))
         await self._database.run("forget", tenant, job_id)
+
+    async def _with_seed_of(self, job_id: str, tenant: str, request: FreshNoise) -> FreshNoise:
+        """Work that goes on draws the random numbers that it began with."""
+        view = await self._database.run("read", tenant, job_id)
+        return request.model_copy(update={"drawn_seed": to_record(view).seed if view else 0})
 
     async def _store_request(self, tenant: str, text: str) -> tuple[str, int]:
         blob = Incoming(self._bucket)

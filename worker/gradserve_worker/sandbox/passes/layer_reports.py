@@ -9,6 +9,7 @@ from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.reports import worse
+from gradserve_curvature.hosting import Journal
 from gradserve_layers import DEQ, LayerError, Reversible
 
 
@@ -27,6 +28,12 @@ class LayerReports:
         }
         self.done = 0
         self.worst: dict[str, Any] = {}
+
+    def carry_on(self, journal: Journal) -> None:
+        """From the batches of an earlier run, and into a later one."""
+        if self._names:
+            self.worst.update(journal.noted("layers' reports") or {})
+            journal.note("layers' reports", self.worst)
 
     def after_batch(self, done: int) -> None:
         self.done = done

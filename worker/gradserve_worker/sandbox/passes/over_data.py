@@ -33,6 +33,7 @@ def over_data(
     `on_piece` is given the model's output for each piece.
     """
     reports = reports or LayerReports(loss.model, loss.arguments["through"])
+    reports.carry_on(job.journal)
     loss = settle_whole_numbers(loss, by_input=loss.wrt != "params")
     if job.pieces > 1:  # a layer's report is of its last call only
         loss = loss.replace(pieces=Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece))

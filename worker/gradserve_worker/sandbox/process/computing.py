@@ -68,7 +68,7 @@ def _job(request: Request, device: torch.device, host: Host, run: Run, gang: Gan
     spill = Spill(host.scratch, run.spill_mib * MIB) if run.spill_mib else None
     memory_bytes, journal = (
         (run.device_memory_mib or run.memory_mib) * MIB,
-        JobJournal(request, device, host, run.saving, spill),
+        JobJournal(request, device, host, run, spill),
     )
     job = Job(request, device, host, run.pieces, memory_bytes, run.keep_graphs, spill, division=Division(journal))
     if gang is not None:

@@ -34,6 +34,7 @@ class SupervisorHost:
         self.has_own_code = False
         self.scratch = scratch
         self.code: dict[str, Code] = {}
+        self.warnings: dict[str, str] = {}
         self._ahead: dict[str, int] = {}
         self._last_step = b""
 

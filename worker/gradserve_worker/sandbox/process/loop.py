@@ -167,6 +167,7 @@ class Runner:
 
     def _attempt(self, compute: Callable[[], Outcome]) -> Done:
         with collected_warnings() as said:
+            self._host.warnings = said
             try:
                 outcome = compute()
                 done = Done(values=outcome.values, awaited_stage=outcome.awaited_stage)

@@ -58,6 +58,7 @@ class _MemoryHost:
     def __init__(self, blobs: dict[str | None, bytes], scratch: Path) -> None:
         self._blobs, self.scratch = blobs, scratch
         self.code: dict[str, Code] = {}
+        self.warnings: dict[str, str] = {}
 
     def open(self, file: File) -> BinaryIO:
         # Not memfd_create, which conda's Pythons lack.

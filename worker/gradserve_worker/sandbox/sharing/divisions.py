@@ -58,7 +58,7 @@ class _AmongRanks(Division):
     def __init__(self, journal: Journal, gang: Gang, own: range) -> None:
         super().__init__(journal)
         self.group = self._gang = gang
-        self._own = own
+        self._own, self.layout = own, f"in {gang.rank.count} ranks"
 
     def of_share(self, name: str) -> str:
         return f"{name} of {self._own}"
@@ -93,7 +93,7 @@ class _OneShare(Division):
 
     def __init__(self, journal: Journal, spread: Spread) -> None:
         super().__init__(journal)
-        self._stage = spread.stage
+        self._stage, self.layout = spread.stage, f"in {spread.count} shares"
 
     def total(
         self,
@@ -120,6 +120,7 @@ class _Merging(Division):
     def __init__(self, job: Job[Any], spread: Spread, journal: JobJournal) -> None:
         super().__init__(journal)
         self._job, self._spread, self._journal = job, spread, journal
+        self.layout = f"in {spread.count} shares"
 
     def total(
         self,

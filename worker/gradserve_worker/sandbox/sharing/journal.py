@@ -10,29 +10,34 @@ from typing import Any, BinaryIO
 
 import torch
 
+from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.fields import IterativeRequest, Request
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature.hosting import Journal, Spill
-from gradserve_worker.messages import Saving
+from gradserve_worker.messages import Run
 from gradserve_worker.sandbox.job import Host
 from gradserve_worker.sandbox.sharing.values import frozen, mapped, pieces_of, thawed
 
 VERSION = 1
 ASK_SECONDS = 0.25  # also how soon a job whose worker is stopping can hand over
 # They decide where and for how long the work runs, and not what it is.
-FREE_FIELDS = {"limits", "tags", "isolation", "device", "devices", "spread", "resume", "unsent_env", "drawn_seed"}
+FREE_FIELDS = {"limits", "tags", "isolation", "device", "devices", "spread", "resume", "unsent_env"}
 FREE_IF_ITERATIVE = {"max_products", "on_unconverged"}
 
 
 class JobJournal(Journal):
-    def __init__(self, request: Request, device: torch.device, host: Host, saving: Saving, spill: Spill | None) -> None:
+    def __init__(self, request: Request, device: torch.device, host: Host, run: Run, spill: Spill | None) -> None:
         self._request, self._device, self._host, self._spill = request, device, host, spill
+        saving, self._is_lean = run.saving, not run.keep_graphs
         self.seconds_between_saves = saving.every_s or math.inf
         self._may_save, self._asked = saving.every_s is not None, time.monotonic()
         self._offered: tuple[str, Callable[[], object]] | None = None
         own = self._read(of_parent=False) if saving.has_state else {}
+        if own and isinstance(request, SamplesRequest) and self._is_lean and not own["is_lean"] and run.spread is None:
+            own = {}  # its notes fix the sizes of groups, with which it has now run out of memory
         self.is_resumed = bool(own)
+        host.warnings.update(own.get("warnings", {}))
         self._notes: dict[str, Any] = thawed(own.get("notes", {}))
         self._parents_notes = thawed(self._read(of_parent=True).get("notes", {})) if saving.has_parents_state else {}
         # Which tensors belong on a GPU cannot be told from the state of a CPU, and its random numbers differ too.
@@ -68,10 +73,11 @@ class JobJournal(Journal):
         if (file := self._host.open_draft(must=must)) is None:
             return
         is_whole = False
-        with suppress(OSError), file:  # a full disk must not end a job that needs no more of it
+        with suppress(OSError), file:  # the supervisor closes its end if there is no room
             work = {} if self._offered is None else {self._offered[0]: self._offered[1]()}
             if all(state is not None for state in work.values()):
                 known = {"version": VERSION, "fields": self._fields(), "device": self._device.type}
+                known |= {"is_lean": self._is_lean, "warnings": self._host.warnings}
                 file.writelines(pieces_of(known | frozen({"notes": self._notes, "work": work})))
                 file.flush()
                 is_whole = True
@@ -92,7 +98,7 @@ class JobJournal(Journal):
             raise JobFailure(
                 "invalid_data",
                 f"The job named in resume did other work than this one: they differ in {', '.join(differing)}.",
-                "Send the same job again, changing only its limits or max_products. Or leave resume out.",
+                "Send the same job again, or leave resume out. Its limits may differ.",
                 fields=differing,
             )
         return saved

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradserve_common.wire import tensors
 from gradserve_common.wire.trees import Tree
-from gradserve_curvature.hosting import Spill, SpilledRows, State
+from gradserve_curvature.hosting import ReadOnly, Spill, SpilledRows, State
 from gradserve_worker.sandbox.loading.files.mapped import map_file, release, released_in_steps
 
 MARK = "gradserve.is"  # in a mapping that stands for something else
@@ -47,6 +47,8 @@ def thawed(tree: Tree, device: torch.device | None = None, spill: Spill | None =
         match node.get(MARK), device:
             case None, _:
                 return {key: thaw(item) for key, item in node.items()}
+            case "state", _ if node["name"] == ReadOnly.__name__:
+                return ReadOnly(**thawed(node["held"]))
             case "state", _:
                 return State.named(node["name"])(**thaw(node["held"]))
             case "set", _:

@@ -172,7 +172,12 @@ class Attempt:
             return may_fill_the_gpu and any(station.sandboxes.spare_held_gpu_memory for station in stations)
 
         with files.inputs.named_in(request):
-            done = await run_with_reruns(partial(self._run_once, stations, order, likeness, ending), kind, is_crowded)
+            done = await run_with_reruns(
+                partial(self._run_once, stations, order, likeness, ending),
+                kind,
+                is_crowded,
+                lambda: files.states.has_own,
+            )
         ending.add_warnings(files.inputs.warnings_of_shares | done.warnings)
         ending.values, ending.error = done.values, done.error
         if done.error is None and done.awaited_stage is not None:

@@ -28,8 +28,7 @@ class Crew:
     Each lock goes to whoever asked first, so small jobs cannot starve one that gathers.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self) -> None:
         self.stations: list[Station] = []
         self._gathering = asyncio.Lock()
 

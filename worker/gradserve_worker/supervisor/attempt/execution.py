@@ -160,22 +160,21 @@ class Execution:
                     with await states.open(of_parent=of_parent) or nullcontext() as state:
                         await sandbox.link.send(Opened(), [] if state is None else [state.fileno()])
                 case OpenDraft(must=must) if schedule is not None:
-                    is_due = schedule.is_due(time.monotonic() - started, allowed.run_s)
-                    draft = states.new_draft() if is_due or must else None
-                    if is_due and draft is None:
-                        schedule.note_save(time.monotonic() - started)
-                    await sandbox.link.send(Opened(), [] if draft is None else [draft])
+                    if schedule.is_due(time.monotonic() - started, allowed.run_s) or must:
+                        await states.receive(lambda pipe: sandbox.link.send(Opened(), [pipe]), allowed.scratch_mib)
+                    else:
+                        await sandbox.link.send(Opened())
                 case CloseDraft() if schedule is not None:
-                    if await self._save_state(message, schedule, allowed, started):
+                    if await self._save_state(message, schedule, started):
                         hint = "The fault is not the job's."
                         return Done(error=JobFailure("worker_lost", "The job's worker has stopped.", hint).info())
                 case _:
                     raise Garbled(f"the message {message.type!r} out of turn")
 
-    async def _save_state(self, closed: CloseDraft, schedule: Schedule, allowed: Allowance, started: float) -> bool:
+    async def _save_state(self, closed: CloseDraft, schedule: Schedule, started: float) -> bool:
         """Whether the job is now to go to another worker."""
         states = self._files.states
-        is_saved = closed.is_whole and await states.save(time.monotonic() - started, allowed.scratch_mib)
+        is_saved = closed.is_whole and await states.save(time.monotonic() - started)
         states.drop_draft()
         states.is_kept = is_saved and closed.is_last
         schedule.note_save(now := time.monotonic() - started)

@@ -42,15 +42,24 @@ RESTARTS: dict[Restart | None, dict[str, Any]] = {
 }
 
 
-async def run_with_reruns(run: Running, kind: Kind, is_crowded: Callable[[], bool]) -> Done:
-    """`is_crowded` says whether a spare sandbox held memory of the GPU that the job was entitled to."""
+async def run_with_reruns(
+    run: Running, kind: Kind, is_crowded: Callable[[], bool], is_saved: Callable[[], bool]
+) -> Done:
+    """`is_crowded` says whether a spare sandbox held memory of the GPU that the job was entitled to.
+
+    `is_saved` says whether the job has a saved state, from which another could go on.
+    """
     run = _with_restarts(run)
     manner = Manner()
     first = await run(manner)
     if first.error is not None and first.error.details.get("memory") == "device" and is_crowded():
         first = await run(manner := Manner(without_spares=True))
     if first.error is not None and first.error.code == "out_of_memory":
-        return first if "unsplittable" in first.error.details else await _in_less_memory(run, kind, first, first.error)
+        return (
+            first
+            if "unsplittable" in first.error.details
+            else await _in_less_memory(run, kind, first, first.error, is_saved)
+        )
     if first.error is not None and first.error.details.get("cuda_error") in LATE_CUDA_ERRORS:
         located = await run(Manner(blocking=True))
         if located.error is None:
@@ -83,7 +92,9 @@ async def _retraced(run: Running, done: Done, manner: Manner) -> Done:
     return done
 
 
-async def _in_less_memory(run: Running, kind: Kind, first: Done, error: ErrorInfo) -> Done:
+async def _in_less_memory(
+    run: Running, kind: Kind, first: Done, error: ErrorInfo, is_saved: Callable[[], bool]
+) -> Done:
     """The answer of the first run that fits, or else the first error, with why no other helped."""
     reason = None if kind.in_pieces else f"jobs of the kind {kind.name} are not split"
     for manner in _ever_smaller(kind):
@@ -92,6 +103,8 @@ async def _in_less_memory(run: Running, kind: Kind, first: Done, error: ErrorInf
             done.warnings[_what_it_took(manner)] = "ran_again"
         if done.error is None or done.error.code not in ("out_of_memory", "timeout"):
             return await _retraced(run, done, manner)
+        if done.error.code == "timeout" and is_saved():
+            return done
         if reason := _why_to_stop(done.error, error):
             break
     if reason:

@@ -118,6 +118,9 @@ class Forker:
                             self._exits[pid] = asyncio.get_running_loop().create_future()
                             if not (answer := self._forks.popleft()).done():
                                 answer.set_result((pid, self._exits[pid]))
+                            else:  # no one wants it any more, and a rank would wait for its peers for ever
+                                with suppress(ProcessLookupError):
+                                    os.kill(pid, signal.SIGKILL)
                         case Exited(pid=pid, status=status) if pid in self._exits:
                             self._exits.pop(pid).set_result(status)
                         case _:

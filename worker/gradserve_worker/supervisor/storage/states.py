@@ -1,9 +1,11 @@
 """A job's saved state: when a sandbox may write one, and storing it for the next attempt."""
 
+import asyncio
+import fcntl
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
 
@@ -13,16 +15,16 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.settings import MIB
 from gradserve_common.store import Store
 from gradserve_common.store.blobs.results import result_digest
-from gradserve_common.store.buckets.bucket import discard, state_key, storage_errors
+from gradserve_common.store.buckets.bucket import PIECE_BYTES, discard, state_key, storage_errors
 from gradserve_common.store.database import persist
 from gradserve_common.store.errors import BucketDown, BucketFull
 from gradserve_common.store.queue.attempts import Claim, SavedState
-from gradserve_worker.supervisor.sandboxes.link import Garbled
 from gradserve_worker.supervisor.storage.transfers import Transfers
 
 T = TypeVar("T")
 SHARE_OF_TIME = 0.05  # the most that saving may take
 LONG_SECONDS = 10  # a job that has run for less is left to finish when its worker stops
+F_SETPIPE_SZ = 1031
 log = structlog.get_logger()
 
 
@@ -75,27 +77,41 @@ class JobStates:
             log.warning("saved state not read", file=key)
             return None
 
-    def new_draft(self) -> int | None:
+    async def receive(self, hand_over: Callable[[int], Awaitable[None]], most_mib: int) -> None:
+        """Through a pipe, so that a sandbox never holds a file of the store that it could go on filling."""
         self.drop_draft()
-        try:
-            self._store.bucket.check_room(self.latest.size if self.latest else 0)
-            with storage_errors():
-                path = self._store.bucket.draft()
-                self._draft = path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        except (BucketDown, BucketFull) as error:
-            self._fail(str(error))
-            return None
-        return self._draft[1]
+        reading, writing = os.pipe()
+        with os.fdopen(reading, "rb", buffering=0) as pipe:
+            with os.fdopen(writing, "wb"):
+                with suppress(OSError):
+                    fcntl.fcntl(writing, F_SETPIPE_SZ, PIECE_BYTES)
+                await hand_over(writing)
+            try:
+                await self._copy(pipe, most_mib)
+            except (BucketDown, BucketFull) as error:
+                self.drop_draft()
+                self._fail(str(error))
 
-    async def save(self, spent_s: float, most_mib: int) -> bool:
+    async def _copy(self, pipe: BinaryIO, most_mib: int) -> None:
+        stream, loop, size = asyncio.StreamReader(PIECE_BYTES), asyncio.get_running_loop(), 0
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stream), pipe)
+        with closing(transport), storage_errors():
+            path = self._store.bucket.draft()
+            self._draft = path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            with os.fdopen(self._draft[1], "wb", closefd=False) as file:
+                while piece := await stream.read(PIECE_BYTES):
+                    if (size := size + len(piece)) > most_mib * MIB:
+                        raise BucketFull(f"it is larger than the job's scratch space of {most_mib:,} MiB")
+                    self._store.bucket.check_room(len(piece))
+                    file.write(piece)
+
+    async def save(self, spent_s: float) -> bool:
         """Whether the draft is now the job's state. A job does not fail for lack of that."""
         if self._draft is None:
-            raise Garbled("a saved state that it was not asked for")
+            return False
         (path, descriptor), started = self._draft, time.monotonic()
         self._count += 1
         name, size = f"{self._claim.job_id}.{self._claim.attempt}.{self._count}", os.fstat(descriptor).st_size
-        if size > most_mib * MIB:
-            return self._fail(f"it has {size // MIB:,} MiB, and the job's scratch space is {most_mib:,} MiB")
         key, bucket = state_key(self._claim.tenant, name), self._store.bucket
         try:
             state = SavedState(name=name, size=size, digest=await result_digest(descriptor, size), spent_s=spent_s)
