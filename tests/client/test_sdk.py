@@ -147,7 +147,7 @@ def test_the_async_client(client, model):
         ({"data": "absent.npz"}, "Cannot read absent.npz"),
         ({"seed": object()}, "seed: "),
         ({"kind": "hvp"}, "kind: "),
-        ({"sead": 1}, "perhaps seed"),
+        ({"seeed": 1}, "perhaps seed"),
     ],
 )
 def test_wrong_arguments_are_named(client, model, fields, words):

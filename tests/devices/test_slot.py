@@ -227,5 +227,5 @@ def test_a_job_that_a_spare_crowded_out_runs_whole_again(is_crowded, second):
         starved = ErrorInfo(code="out_of_memory", message="", details={"memory": "device"})
         return Done(error=starved if len(manners) == 1 else None)
 
-    assert asyncio.run(run_with_reruns(run, KINDS["grad"], lambda: is_crowded)).error is None
+    assert asyncio.run(run_with_reruns(run, KINDS["grad"], lambda: is_crowded, lambda: False)).error is None
     assert manners == [Manner(), second]

@@ -20,13 +20,13 @@ JOB_PART, CODE_PART = (b"job", json.dumps(job()).encode()), (b"code", SOURCE)
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"kind": "gradient"}, "kind: must be one of check, density"),
+        ({"kind": "gradient"}, "kind: must be one of attribution, check"),
         ({"kind": "hvp"}, "vector is required"),
         ({"loss": None}, "loss has no default"),
         ({"loss": "hinge"}, "loss: Input should be 'cross_entropy'"),
         ({"loss": {"name": "f"}}, "loss.source is required"),
         ({"loss_args": {"ignore_index": 0}}, "loss_args.ignore_index does not apply to mse"),
-        ({"sead": 1}, "sead: there is no such field in a grad job (perhaps seed)"),
+        ({"seeed": 1}, "seeed: there is no such field in a grad job (perhaps seed)"),
         ({"seed": "1"}, "seed: Input should be a valid integer"),
         ({"data": []}, "data: "),
         ({"data": [BATCH, {"blob": "abc"}]}, "data[1].blob: "),

@@ -55,7 +55,8 @@ def files_of(parts, job_id):
 
 
 def result_of(parts, job_id):
-    return parts.blobs / f"v1/default/results/{job_id}.1"
+    (path,) = parts.blobs.glob(f"v1/default/results/{job_id}.*")
+    return path
 
 
 def problem(width):
@@ -123,7 +124,7 @@ def test_copies_that_arrive_together_are_stored_once(tmp_path):
         soundness = Soundness(None, bucket)
         await asyncio.gather(*(arrive(soundness) for _ in range(4)))
 
-    digest = hashlib.sha256(content).hexdigest()
+    digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
     asyncio.run(together())
     assert len(stored) == 1
 

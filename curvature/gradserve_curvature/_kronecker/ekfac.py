@@ -42,7 +42,7 @@ class EKFAC:
         >>> matrix = EKFAC(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse", damping=0.1)
         >>> torch.allclose(matrix.solve(matrix @ torch.ones(8)), torch.ones(8), atol=1e-4)
         True
-        >>> matrix.sample(5)["weight"].shape, matrix.logdet() > 8 * math.log(0.1)
+        >>> matrix.sample(5)["weight"].shape, matrix.logdet() > torch.tensor(0.1**8).log().item()
         (torch.Size([5, 2, 3]), True)
     """
 

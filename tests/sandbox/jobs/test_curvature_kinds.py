@@ -191,7 +191,7 @@ def test_a_long_job_shows_progress_and_can_be_canceled(client):
         ("eigen -k 2", "eigenvalues", [4.0, 1.0]),
         ("diagonal --matrix ggn", "diagonal/weight", [[1.0, 4.0]]),
         ("solve --vector v.npz --damping 1", "solution/weight", [[0.5, 0.2]]),
-        ("influence --query b.npz", "scores", [2.0, 2.0]),
+        ("influence --query b.npz --damping 0", "scores", [2.0, 2.0]),
     ],
 )
 def test_from_the_command_line(client, tmp_path, arguments, name, expected):

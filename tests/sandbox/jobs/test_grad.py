@@ -31,6 +31,7 @@ def test_by_parameters_and_input_over_ragged_batches(jobs):
 
 def test_two_inline_rows_of_tokens_are_two_texts(jobs):
     jobs.spec = {"format": "layers", "layers": [{"type": "Embedding", "args": [5, 5]}]}
+    jobs.spec["checkpoint"] = jobs.file({"0.weight": torch.randn(5, 5)})
     texts = [[0, 1, 2], [3, 4, 0]]
     causal = jobs.run("grad", {"inline": texts}, loss="causal_lm").values
     shifted = {"input": [text[:-1] for text in texts], "target": [text[1:] for text in texts]}

@@ -79,7 +79,7 @@ def starved_until(jobs, fits, kind, size, **fields):
             return Done(error=failure.info())
         return Done() if fits(manner) else Done(error=ErrorInfo(code="out_of_memory", message="It did not fit."))
 
-    return asyncio.run(run_with_reruns(run, KINDS[kind], lambda: False)), tried
+    return asyncio.run(run_with_reruns(run, KINDS[kind], lambda: False, lambda: False)), tried
 
 
 @pytest.mark.parametrize(

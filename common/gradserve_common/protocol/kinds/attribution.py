@@ -8,7 +8,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from gradserve_common.protocol.attribution import Damping, WithFactorsRequest
 from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.examples import BATCH, WITH_LOSS
-from gradserve_common.protocol.fields import Batch, Count, name_or_function
+from gradserve_common.protocol.fields import Batch, SampleCount, name_or_function
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.models import Function
 from gradserve_common.protocol.returns import ModelReturns, SpreadReturns, Tensor
@@ -38,8 +38,8 @@ class AttributionRequest(WithFactorsRequest):
     measure: Measure = Field(
         "loss", description="What is explained: the loss, the margin, or your own `measure(output, target)`."
     )
-    top_k: Count | None = Field(None, description="Keep only each query's so many highest scores, highest first.")
-    bottom_k: Count | None = Field(None, description="Keep only the lowest, lowest first.")
+    top_k: SampleCount | None = Field(None, description="Keep only each query's so many highest scores, highest first.")
+    bottom_k: SampleCount | None = Field(None, description="Keep only the lowest, lowest first.")
     per: Literal["sample", "token", "parameter"] = Field(
         "sample", description="Split each score by token or by parameter, on a last axis that adds up to it."
     )

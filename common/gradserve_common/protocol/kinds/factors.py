@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.examples import WITH_LOSS
-from gradserve_common.protocol.fields import Count
+from gradserve_common.protocol.fields import SampleCount
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.returns import ModelReturns, NestedTensors, SpreadReturns
 
@@ -15,7 +15,7 @@ class FactorsRequest(SamplesRequest):
     """Fits EKFAC, an approximation of the GGN with a block for each layer, for later jobs to use."""
 
     kind: Literal["factors"]
-    max_samples: Count | None = Field(None, description="Fit on only so many, drawn from all over the data.")
+    max_samples: SampleCount | None = Field(None, description="Fit on only so many, drawn from all over the data.")
 
 
 class FactorsReturns(SpreadReturns, ModelReturns):
