@@ -37,8 +37,9 @@ kinds: $(READY)
 docs: $(READY)
 	$(RUN) -m mkdocs build --strict
 
+# The peers stay out of the environment: kronfluence installs packages named `tests` and `examples`, which would hide ours.
 bench: $(READY)
-	$(RUN) -m pip install --quiet --no-deps --requirement benchmarks/peers.txt
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target .peers --requirement benchmarks/peers.txt
 	$(RUN) -m benchmarks
 
 # SWEEP is a list of operators and options: `make sweep SWEEP="sinc nn.LayerNorm --seed 1"`.

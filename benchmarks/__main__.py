@@ -5,6 +5,7 @@ import importlib
 import os
 import platform
 import sys
+from pathlib import Path
 
 from gradserve_worker.supervisor.machine.environment import ALLOCATOR
 
@@ -36,6 +37,7 @@ def main() -> None:
     if not ALLOCATOR.items() <= os.environ.items():  # the baselines get the allocator settings that a sandbox has
         os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], os.environ | ALLOCATOR)
 
+    sys.path.append(str(Path(__file__).parents[1] / ".peers"))
     import torch
 
     torch.set_num_threads(2)

@@ -18,7 +18,7 @@ class FolderHost:
         self.blobs = folder / "blobs"
         self.scratch.mkdir()
         self.blobs.mkdir()
-        self.code = {}
+        self.code, self.warnings = {}, {}
         self.steps = []
         self.kinds = {}
 

@@ -13,7 +13,7 @@ PAGE = "examples.md"
 
 def on_files(files, config):
     introduction = "# Examples\n\nThese are the programs in `examples/`. Some need the `demo` extra, for their data."
-    sections = [_section(path) for path in sorted(EXAMPLES.glob("[!_]*.py"))]
+    sections = [_section(path) for path in sorted(EXAMPLES.glob("*.py"))]
     files.append(File.generated(config, PAGE, content="\n\n".join([introduction, *sections])))
     return files
 
