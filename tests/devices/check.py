@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -48,6 +49,8 @@ def installed(folder):
     site = folder / "site-packages"  # a sandbox may read a folder of this name
     install = ["install", "--quiet", "--no-index", "--no-deps", "--target", site, *wheels]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    for ours in ("tests", "examples"):  # kronfluence installs packages of these names
+        shutil.rmtree(site / ours, ignore_errors=True)
     return {"PYTHONPATH": os.pathsep.join(map(str, [*(ROOT / name for name in SOURCES), site]))}
 
 
