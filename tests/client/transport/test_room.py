@@ -1,5 +1,7 @@
 """What the SDK leaves on the service, under a quota of a few models."""
 
+from contextlib import suppress
+
 import httpx
 import numpy as np
 import pytest
@@ -29,7 +31,11 @@ def client(service):
 
 
 def stored_bytes(service):
-    return sum(path.stat().st_size for path in (service[1] / "blobs/v1").glob("*/*/*"))
+    total = 0
+    for path in (service[1] / "blobs/v1").glob("*/*/*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
 
 
 def train(client, model, **fields):
@@ -44,7 +50,7 @@ def train(client, model, **fields):
 @pytest.mark.parametrize("fields", [{}, {"spread": 2}])
 def test_a_training_loop_stays_within_the_cache(client, service, fields):
     first = train(client, nn.Linear(400, 400), **fields)[0]
-    assert stored_bytes(service) <= QUOTA / 2
+    eventually(lambda: stored_bytes(service) <= QUOTA / 2)  # the files of a spread's shares go within a second
     job = client.job(first.id)
     assert (job.record.status, job.record.result_evicted) == ("succeeded", True)
     with pytest.raises(gradserve.RequestError, match="evicted") as caught:
