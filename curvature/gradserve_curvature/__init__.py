@@ -28,7 +28,10 @@ from gradserve_curvature._estimators.trace import TraceResult, trace
 from gradserve_curvature._kronecker.ekfac import EKFAC
 from gradserve_curvature._kronecker.factors import Factors
 from gradserve_curvature._kronecker.fitting import factors
+from gradserve_curvature._kronecker.ggn_diagonal import GGNDiagonal, ggn_diagonal
 from gradserve_curvature._kronecker.resources import Resources
+from gradserve_curvature._landscape.landscape import LandscapeResult, landscape
+from gradserve_curvature._laplace.laplace import LaplaceResult, laplace
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Pieces
 from gradserve_curvature._matrices.base import Curvature
 from gradserve_curvature._matrices.fisher import Fisher
@@ -37,6 +40,7 @@ from gradserve_curvature._matrices.hessian import Hessian
 from gradserve_curvature._sweep.outputs import BatchOutput, DataOutput, forward
 from gradserve_curvature._tensors.names import NameIndex
 from gradserve_curvature._tensors.out_of_memory import is_out_of_memory
+from gradserve_curvature._tensors.parameters import parameter_groups
 from gradserve_curvature._tensors.shelf import Shelf
 
 __all__ = [
@@ -57,9 +61,12 @@ __all__ = [
     "EigenResult",
     "Factors",
     "Fisher",
+    "GGNDiagonal",
     "Hessian",
     "Index",
     "InfluenceResult",
+    "LandscapeResult",
+    "LaplaceResult",
     "ModelError",
     "NameIndex",
     "NonFiniteError",
@@ -80,12 +87,16 @@ __all__ = [
     "eigen",
     "factors",
     "forward",
+    "ggn_diagonal",
     "gradient",
     "index",
     "influence",
     "is_out_of_memory",
     "jacobian",
     "jvp",
+    "landscape",
+    "laplace",
+    "parameter_groups",
     "per_sample_gradient",
     "self_influence",
     "solve",

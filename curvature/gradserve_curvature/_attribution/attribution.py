@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from gradserve_curvature._kronecker.fitting import for_samples
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._matrices.ggn import GGN
-from gradserve_curvature._matrices.together import lead
+from gradserve_curvature._matrices.together import lead_and_tell
 from gradserve_curvature._samples.gradients import SampleGradients
 from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._tensors.flat import columns_by_name, row_bytes
@@ -200,11 +200,7 @@ class _Refiner:
 
     def _refined(self, wanted: range) -> tuple[Tensor, float]:
         division = self._resources.division
-
-        def together() -> Any:
-            own = lead(self._matrix, division.group, partial(self._refine, wanted))
-            return own if division.group is None else division.group.agreed(lambda: own)
-
+        together = partial(lead_and_tell, self._matrix, division.group, partial(self._refine, wanted))
         if wanted not in self._found:
             self._found[wanted] = division.journal.once(f"refined {wanted.start}", together)
         return self._found[wanted]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from gradserve_curvature._attribution.attribution import approximation
@@ -51,17 +50,7 @@ def self_influence(
     ekfac = EKFAC(of, damping=damping, factors=factors, resources=resources)
 
     def take(gradients: SampleGradients) -> None:
-        scores = torch.zeros(gradients.count, dtype=ekfac.dtype, device=ekfac.device)
-        for fitted in ekfac.blocks:
-            weights = (fitted.eigenvalues + ekfac.damping).reciprocal_()
-            for samples, parts in fitted.block.parts(gradients, of.parameters):
-                if sides := fitted.basis.squared_sides(parts):
-                    scores[samples] += ((sides[0] @ weights) * sides[1]).sum((0, 2)).to(scores)
-                else:
-                    scores[samples] += (fitted.basis.gradients(parts).square_().flatten(1) @ weights.flatten()).to(
-                        scores
-                    )
-        ranking.add(scores[None])
+        ranking.add(ekfac.blocks.inverse_squares(gradients, ekfac.damping)[None])
 
     add = partial(GradientPasses(of, resources).run, of, "batches scored", take)
     found = Scores(*resources.total("scores", ranking, add, ranking.result, is_last=True))

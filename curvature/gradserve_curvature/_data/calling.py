@@ -25,6 +25,14 @@ def call(reader: BatchReader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         raise misfit from error
 
 
+def read_by_loss(output: Tree, key: str | None) -> Tree:
+    """The part of the output that a named loss reads."""
+    if key is not None:
+        return part_of(output, key)
+    logits = entry(output, "logits")
+    return output if logits is None else logits
+
+
 def part_of(output: Tree, key: str) -> Tree:
     """The part of a structured output that a path such as `logits` or `aux/0` names."""
     for step in key.split("/"):

@@ -30,6 +30,11 @@ def by_sample(tensor: Tensor, count: int, role: str) -> Tensor:
     return tensor.reshape(count, len(tensor) // count, *tensor.shape[1:])
 
 
+def rows_of_samples(output: Tensor, count: int) -> Tensor:
+    """Shaped (samples, entries of each)."""
+    return output.reshape(1, -1) if count == 1 else by_sample(output, count, "output").flatten(1)
+
+
 def samples_of(tree: Tree, count: int) -> Iterator[Tree]:
     """Each sample's rows, as a batch of one. A tensor that has no such rows goes whole to every sample."""
     rows = {path: leaf.split(len(leaf) // count) for path, leaf in leaves(tree) if _has_rows(leaf, count) and len(leaf)}

@@ -7,11 +7,13 @@ gives sums over samples, so each batch is checked.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from gradserve_curvature._autograd.graphs import repeatable_vjp
+from gradserve_curvature._derivatives.parameter_jacobian import ParameterJacobians
 from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
 from gradserve_curvature._linear.basis import images_of_basis, joined_rows
 from gradserve_curvature._linear.jacobian import Jacobian, noise_like
@@ -26,14 +28,16 @@ from gradserve_curvature._tensors.trees import labelled, map_leaves, shaped_like
 COLUMN_COST = 2  # in rows, counting the pass that prepares for columns
 
 
-def jacobian(of: DataOutput, on_batch: OnBatch) -> None:
+def jacobian(of: DataOutput, on_batch: OnBatch, *, wrt: Literal["input", "params"] = "input") -> None:
     """One pass over the data, which gives `on_batch` each batch's Jacobians as its `derivative`.
 
-    They are nested as the output and then as the input, and each has the shape (samples, *output, *input).
+    They are nested as the output and then as the input, and each has the shape (samples, *output, *input). With
+    respect to the parameters, each part of the output has a mapping by name, of (samples, *output, *parameter).
 
     Args:
         of: The model and the data.
         on_batch: Is given a `BatchOutput` for each batch.
+        wrt: Differentiate with respect to the "input" or the "params".
 
     Examples:
         >>> of, results = DataOutput(nn.Linear(3, 2), torch.randn(8, 3)), []
@@ -41,9 +45,12 @@ def jacobian(of: DataOutput, on_batch: OnBatch) -> None:
         >>> results[0].derivative.shape
         torch.Size([8, 2, 3])
     """
-    rule = _SampleJacobians(of)
+    if wrt not in ("input", "params"):
+        raise ModelError(f"wrt is {wrt!r}.", "Use 'input' or 'params'.")
+    by_input = wrt == "input"
+    rule = _SampleJacobians(of) if by_input else ParameterJacobians(of)
     try:
-        OutputSweep(of, order=2, by_input=True).run(rule, on_batch)
+        OutputSweep(of, order=2 if by_input else 1, by_input=by_input).run(rule, on_batch)
     except DataError as error:
         if error.details.get("expected") != "floats":
             raise

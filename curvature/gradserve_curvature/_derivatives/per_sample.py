@@ -39,7 +39,7 @@ _ROUNDS = 2  # of finding the layers. Where samples mix, more would be spent in 
 def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Derivative:
     """∇ℓᵢ for every sample in order, on the CPU: `params` has a new first axis, and row i of `input` is of ℓᵢ.
 
-    ℓᵢ is the loss of sample i's rows of its batch's output, so it has that batch's dropout masks and statistics.
+    `losses` has each ℓᵢ: the loss of sample i's rows of its batch's output, with that batch's dropout and statistics.
 
     Args:
         of: The loss, and what to differentiate with respect to.
@@ -56,7 +56,8 @@ def per_sample_gradient(of: DataLoss, progress: Progress | None = None) -> Deriv
     rule = _PerSample(of)
     result = sweep(of, rule).run(progress)
     params = {name: _joined(stacks) for name, stacks in rule.params.items() if name in result.params}
-    return replace(result, params=params, input=map_leaves(lambda path, _: _joined(rule.inputs[path]), result.input))
+    inputs = map_leaves(lambda path, _: _joined(rule.inputs[path]), result.input)
+    return replace(result, params=params, input=inputs, losses=_joined(rule.losses))
 
 
 def _joined(stacks: list[Tensor]) -> Tensor:
@@ -74,6 +75,7 @@ class _PerSample:
         self._of = of
         self.params: dict[str, list[Tensor]] = {name: [] for name in of.parameters}
         self.inputs: dict[str, list[Tensor]] = {}
+        self.losses: list[Tensor] = []
 
     def __call__(self, step: Step) -> list[Tensor | None]:
         losses = sample_losses(self._of, step)
@@ -81,6 +83,7 @@ class _PerSample:
         count = len(losses.values)
         stacks = _BatchGradients(self._of, step, losses).gradients() if count else {}
         if not step.is_trial:
+            self.losses.append(losses.values.detach().cpu())
             for name, parameter in self._of.parameters.items():
                 self.params[name].append(
                     stacks[parameter].cpu() if parameter in stacks else _zeros(parameter, count, *parameter.shape)

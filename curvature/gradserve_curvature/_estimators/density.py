@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.precision import in_enough_precision
+from gradserve_curvature._estimators.preconditioning import preconditioned
 from gradserve_curvature._estimators.products import (
     COPIES_OF_A_ROW_IN_A_PASS,
     Products,
@@ -22,11 +23,11 @@ from gradserve_curvature._estimators.products import (
     resumed,
     row_bytes,
 )
-from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import Draws, orthonormalise, stacked
 from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
 from gradserve_curvature._tensors.state import State
+from gradserve_curvature._tensors.trees import Tree
 
 _GRID_POINTS = 1024
 _KERNEL_WIDTH = 0.005  # of the range of the nodes
@@ -65,6 +66,7 @@ def density(
     *,
     steps: int = 64,
     probes: int = 4,
+    preconditioner: Tree = None,
     memory_budget: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
@@ -78,6 +80,7 @@ def density(
         op: A `Hessian`, a `GGN` or a `Fisher`.
         steps: The products for each probe. More resolve finer detail.
         probes: How many random vectors to average over.
+        preconditioner: The diagonal of a positive P, shaped like the parameters. The matrix is then P^-½·M·P^-½.
         memory_budget: In bytes, for its vectors. With less, it does not reorthogonalise, and then takes fewer probes
             at a time.
         seed: Of the random vectors.
@@ -94,7 +97,7 @@ def density(
     check_budget(memory_budget)
 
     def compute(matrix: SymmetricOperator) -> DensityResult:
-        real = real_form(matrix)
+        real = preconditioned(matrix, preconditioner)
         products = Products(real, probes * min(steps, real.size), progress, journal=journal)
         return _density(products, steps, probes, memory_budget, seed)
 

@@ -21,18 +21,19 @@ from gradserve_curvature._estimators.precision import (
     for_measuring,
     in_enough_precision,
 )
+from gradserve_curvature._estimators.preconditioning import inverse_root
 from gradserve_curvature._estimators.products import (
     Products,
     Progress,
     SymmetricOperator,
     check_budget,
     check_count,
-    flatten_finite,
     offer,
+    one_vector,
     resumed,
     row_bytes,
 )
-from gradserve_curvature._estimators.real_form import for_both_parts, real_form
+from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.room import make_room
 from gradserve_curvature._estimators.vectors import combinations, norm
 from gradserve_curvature._tensors.dtypes import dtype_name
@@ -115,7 +116,7 @@ def eigen(
         real, half = real_form(matrix), asked_for_half(matrix)
         _check_options(real, k, which, tol, max_products)
         products = Products(real, max_products, progress, journal=journal)
-        scaling = None if preconditioner is None else _inverse_root(real, for_both_parts(matrix, preconditioner))
+        scaling = None if preconditioner is None else inverse_root(matrix, preconditioner)
         goal = tol / 2 if half else tol  # the rest is for rounding
 
         def first_state() -> EigenState:
@@ -188,31 +189,11 @@ def _empty_basis(
     )
 
 
-def _one_vector(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
-    rows: Tensor = torch.atleast_2d(flatten_finite(op, name, vector))
-    if len(rows) != 1:
-        raise DataError(f"The {name} is a stack of {len(rows)} vectors.", "Give one, shaped like the parameters.")
-    return rows[0]
-
-
 def _unit_start(op: SymmetricOperator, start: Tree) -> Tensor:
-    flat = _one_vector(op, "start", start)
+    flat = one_vector(op, "start", start)
     if not (length := norm(flat)):
         raise DataError("The start is all zeros.", "Give a guess at an eigenvector, or leave start out.")
     return flat / length
-
-
-def _inverse_root(op: SymmetricOperator, preconditioner: Tree) -> Tensor:
-    flat = _one_vector(op, "preconditioner", preconditioner)
-    if count := int((flat <= 0).sum()):
-        names = [name for name, part in op.unflatten(flat).items() if (part <= 0).any()]
-        raise DataError(
-            f"The preconditioner is zero or negative in {count} entries, in {listed(names)}.",
-            "Make every entry positive, as Adam does by adding its eps.",
-            names=names[:100],
-            count=count,
-        )
-    return flat.rsqrt()
 
 
 def _shortfall(residuals: Tensor, tol: float, products: int) -> ConvergenceError:

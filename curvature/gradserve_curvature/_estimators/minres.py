@@ -5,6 +5,7 @@ Paige and Saunders (1975), "Solution of sparse indefinite systems of linear equa
 
 import math
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -69,7 +70,10 @@ class Recurrence(State):
 
 @dataclass(eq=False)
 class Minres(State):
-    """Mx = b. The recurrence's residual drifts from the true one, so measure that, and solve again for what remains."""
+    """Mx = b. The recurrence's residual drifts from the true one, so measure that, and solve again for what remains.
+
+    With a diagonal `scaling` S, the recurrence solves S·M·S·y = S·r, and x gains S·y.
+    """
 
     b: Tensor
     b_norm: float
@@ -86,18 +90,29 @@ class Minres(State):
     stalled: bool = False
     is_solvable: bool = False
     """The last recurrence met its goal, as it cannot where the matrix is singular."""
+    scaling: Tensor | None = None
+    unit: float = 1.0  # ‖r‖ / ‖S·r‖, as the recurrence began
 
     @classmethod
-    def start(cls, b: Tensor, tol: float, max_products: int) -> "Minres":
+    def start(cls, b: Tensor, tol: float, max_products: int, guess: Tensor | None, scaling: Tensor | None) -> "Minres":
+        """A guess is dropped if its residual is larger than that of zeros."""
         b_norm = norm(b)
         solve = cls(b, b_norm, tol, max_products, torch.zeros_like(b), b, b_norm, [1.0 if b_norm else 0.0])
-        solve._recur_if_needed()
+        solve.scaling = scaling
+        if guess is not None and b_norm:
+            solve.candidates, solve.progress_mark = [guess.clone()], 4 * b_norm
+        else:
+            solve._recur_if_needed()
         return solve
 
     @property
     def asked(self) -> Tensor | None:
         """The vector whose product is wanted next, if any is."""
-        return next(iter(self.candidates), None) if self.recurrence is None else self.recurrence.v
+        return next(iter(self.candidates), None) if self.recurrence is None else self._scaled(self.recurrence.v)
+
+    @property
+    def is_done(self) -> bool:
+        return self.recurrence is None and not self.candidates
 
     @property
     def residual(self) -> float:
@@ -117,7 +132,7 @@ class Minres(State):
 
     def allow(self, more_products: int) -> None:
         self.products_left = max(self.products_left + more_products, min(2, self.products_left))
-        if self.asked is None:
+        if self.is_done:
             self._recur_if_needed()
 
     def _recur_if_needed(self) -> None:
@@ -125,17 +140,20 @@ class Minres(State):
         if self.r_norm > enough and self.products_left > 1 and not self.stalled:
             goal = min(0.9 * enough, self.r_norm / 2)  # aiming a little lower leaves room for the drift
             v_before, d, d_before, x, least_squares = (torch.zeros_like(self.r) for _ in range(5))
-            v = self.r / self.r_norm
-            self.recurrence = Recurrence(
-                v, v_before, d, d_before, x, least_squares, self.r_norm, goal, self.matrix_norm
-            )
+            phi = norm(r := self._scaled(self.r))
+            if self.scaling is not None:  # ‖r‖ ≤ ‖S·r‖ / min S
+                goal, self.unit = goal * float(self.scaling.min()), self.r_norm / phi
+            self.recurrence = Recurrence(r / phi, v_before, d, d_before, x, least_squares, phi, goal, self.matrix_norm)
+
+    def _scaled(self, vector: Tensor) -> Tensor:
+        return vector if self.scaling is None else vector * self.scaling
 
     def _recur(self, recurrence: Recurrence, product: Tensor) -> None:
-        goes_on = recurrence.take(product)
-        self.history.append(recurrence.phi / self.b_norm)
+        goes_on = recurrence.take(self._scaled(product))
+        self.history.append(self.unit * recurrence.phi / self.b_norm)
         if not goes_on or self.products_left <= 1:
             self.matrix_norm, self.is_solvable = recurrence.matrix_norm, recurrence.phi <= recurrence.goal
-            self.candidates = [recurrence.x.add_(self.x), recurrence.least_squares.add_(self.x)]
+            self.candidates = [self._scaled(y).add_(self.x) for y in (recurrence.x, recurrence.least_squares)]
             self.recurrence, self.progress_mark = None, 0.9 * self.r_norm
 
     def _measure(self, candidate: Tensor, product: Tensor) -> None:
@@ -159,10 +177,12 @@ class SolveState(State):
     max_products: int
     at_once: int
     solves: list[Minres] = field(default_factory=list)
+    guesses: list[Tensor] = field(default_factory=list)  # one for each that waits, if there are any
+    scaling: Tensor | None = None
 
     @property
     def is_done(self) -> bool:
-        return not self.waiting and all(solve.asked is None for solve in self.solves)
+        return not self.waiting and all(solve.is_done for solve in self.solves)
 
     def allow(self, max_products: int) -> None:
         """In all, for each solve."""
@@ -171,9 +191,10 @@ class SolveState(State):
         self.max_products = max_products
 
     def step(self, products: Products) -> None:
-        if all(solve.asked is None for solve in self.solves):
-            self.solves += [Minres.start(b, self.tol, self.max_products) for b in self.waiting[: self.at_once]]
-            del self.waiting[: self.at_once]
-        if asked := {solve: solve.asked for solve in self.solves if solve.asked is not None}:
+        if all(solve.is_done for solve in self.solves):
+            for b, guess in zip_longest(self.waiting[: self.at_once], self.guesses[: self.at_once]):
+                self.solves.append(Minres.start(b, self.tol, self.max_products, guess, self.scaling))
+            del self.waiting[: self.at_once], self.guesses[: self.at_once]
+        if asked := {solve: vector for solve in self.solves if (vector := solve.asked) is not None}:
             for solve, product in zip(asked, products(stacked(list(asked.values()))), strict=True):
                 solve.take(product)

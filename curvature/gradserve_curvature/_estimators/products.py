@@ -154,6 +154,13 @@ def flatten_finite(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
     return flat
 
 
+def one_vector(op: SymmetricOperator, name: str, vector: Tree) -> Tensor:
+    rows: Tensor = torch.atleast_2d(flatten_finite(op, name, vector))
+    if len(rows) != 1:
+        raise DataError(f"The {name} is a stack of {len(rows)} vectors.", "Give one, shaped like the parameters.")
+    return rows[0]
+
+
 def check_budget(memory_budget: int | None) -> None:
     if memory_budget is not None:
         check_count("memory_budget", memory_budget, least=0)

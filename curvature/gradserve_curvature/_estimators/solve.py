@@ -16,6 +16,7 @@ from gradserve_curvature._estimators.convergence import (
 )
 from gradserve_curvature._estimators.minres import Minres, SolveState
 from gradserve_curvature._estimators.precision import asked_for_half, can_widen, for_measuring, in_enough_precision
+from gradserve_curvature._estimators.preconditioning import inverse_root
 from gradserve_curvature._estimators.products import (
     COPIES_OF_A_ROW_IN_A_PASS,
     Products,
@@ -62,6 +63,8 @@ def solve(
     op: SymmetricOperator,
     vector: Tree,
     *,
+    start: Tree = None,
+    preconditioner: Tree = None,
     tol: float = 1e-4,
     max_products: int = 1000,
     on_unconverged: OnUnconverged = "raise",
@@ -74,6 +77,9 @@ def solve(
     Args:
         op: A `Hessian`, a `GGN` or a `Fisher`.
         vector: A mapping by name, a list in order or a flat tensor. Several are stacked on a new first axis.
+        start: A guess at the solution, or one for each of a stack. It is dropped if zeros have a smaller residual.
+        preconditioner: A positive diagonal that resembles the matrix, shaped like the parameters. It saves products,
+            and does not change the answer.
         tol: The largest relative residual of the solve.
         max_products: The most products to spend on a vector.
         on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.
@@ -91,7 +97,9 @@ def solve(
     check_budget(memory_budget)
 
     def compute(matrix: SymmetricOperator) -> SolveResult:
-        return solve_as_it_is(matrix, vector, tol, max_products, on_unconverged, progress, journal, memory_budget)
+        return solve_as_it_is(
+            matrix, vector, tol, max_products, on_unconverged, progress, journal, memory_budget, start, preconditioner
+        )
 
     return in_enough_precision(op, compute, tol, journal)
 
@@ -105,6 +113,8 @@ def solve_as_it_is(
     progress: Progress | None,
     journal: Journal,
     memory_budget: int | None = None,
+    start: Tree = None,
+    preconditioner: Tree = None,
 ) -> SolveResult:
     """For a caller within `in_enough_precision`."""
     op, half = real_form(matrix), asked_for_half(matrix)
@@ -114,9 +124,13 @@ def solve_as_it_is(
         raise DataError("The stack of vectors is empty.", "Give at least one vector.")
     products = Products(op, max_products * len(rows), progress, journal=journal)
     goal = tol / 2 if half else tol  # the rest is for rounding
-    state = resumed(
-        lambda: SolveState(list(rows), goal, max_products, _at_once(op, len(rows), memory_budget)), products
-    )
+
+    def first_state() -> SolveState:
+        at_once, guesses = _at_once(op, len(rows), memory_budget), _guesses(op, start, len(rows))
+        scaling = None if preconditioner is None else inverse_root(matrix, preconditioner)
+        return SolveState(list(rows), goal, max_products, at_once, guesses=guesses, scaling=scaling)
+
+    state = resumed(first_state, products)
     state.allow(max_products)
     outcomes = finished(state, products).solves
     if any(outcome.residual > goal and not outcome.stalled for outcome in outcomes):
@@ -136,6 +150,16 @@ def solve_as_it_is(
         raise_or_warn(error, on_unconverged)
     solution = _in_the_form_of(vector, x.reshape(flat.shape), op, matrix)
     return SolveResult(solution, residuals[worst], products.done, [outcome.history for outcome in outcomes])
+
+
+def _guesses(op: SymmetricOperator, start: Tree, count: int) -> list[Tensor]:
+    if start is None:
+        return []
+    rows = torch.atleast_2d(flatten_finite(op, "start", start))
+    if len(rows) not in (1, count):
+        problem = f"The start is a stack of {len(rows)} vectors, and there are {count} to solve for."
+        raise DataError(problem, "Give one guess, or one for each vector.")
+    return list(rows.expand(count, -1))
 
 
 def _at_once(op: SymmetricOperator, count: int, memory_budget: int | None) -> int:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradserve_curvature._errors import DataError
 from gradserve_curvature._kronecker.basis import Basis
 from gradserve_curvature._kronecker.blocks import Block
 from gradserve_curvature._kronecker.origin import Origin
+from gradserve_curvature._samples.gradients import SampleGradients
 from gradserve_curvature._samples.terms import Form
 from gradserve_curvature._tensors.flat import flat_dtype
 from gradserve_curvature._tensors.shelf import Shelf
@@ -114,6 +116,20 @@ class Residents:
             for tensor, copy in zip(stored.tensors, placed.tensors, strict=True):
                 if tensor is not None and (number not in self._kept or copy is not tensor):
                     self._shelf.release(tensor)
+
+    def inverse_squares(self, gradients: SampleGradients, damping: float) -> Tensor:
+        """gᵀ·(EKFAC + damping·I)⁻¹·g = Σ (Vᵀ·G·U)² / (Λ + damping), for each sample's gradient."""
+        device = next(iter(self._parameters.values())).device
+        total = torch.zeros(gradients.count, dtype=flat_dtype(self._parameters.values()), device=device)
+        for fitted in self:
+            weights = (fitted.eigenvalues + damping).reciprocal_()
+            for samples, parts in fitted.block.parts(gradients, self._parameters):
+                if sides := fitted.basis.squared_sides(parts):
+                    part = ((sides[0] @ weights) * sides[1]).sum((0, 2))
+                else:
+                    part = fitted.basis.gradients(parts).square_().flatten(1) @ weights.flatten()
+                total[samples] += part.to(total)
+        return total
 
     def _placed(self, stored: BlockFactors) -> BlockFactors:
         weight = self._parameters[stored.block.weight]

@@ -4,7 +4,8 @@ G̃ₙ is sample n's gradient for a random probe. Λ is scaled as the loss is, s
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -13,18 +14,20 @@ import torch
 
 from gradserve_curvature._data.batches import in_data_set_order
 from gradserve_curvature._data.cuts import count_samples
+from gradserve_curvature._data.sample_rows import sample_count
 from gradserve_curvature._data.subset import Subset
 from gradserve_curvature._errors import ModelError, listed
 from gradserve_curvature._estimators.products import check_count
 from gradserve_curvature._kronecker.basis import Basis
 from gradserve_curvature._kronecker.blocks import Block, find_blocks
+from gradserve_curvature._kronecker.columns import Columns, column_count
 from gradserve_curvature._kronecker.factors import BlockFactors, Factors
 from gradserve_curvature._kronecker.origin import Origin
 from gradserve_curvature._kronecker.probes import Probes
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._kronecker.sums import GroupCovariances, GroupSquares, like
 from gradserve_curvature._loss.data_loss import DataLoss
-from gradserve_curvature._samples.gradients import SampleGradients
+from gradserve_curvature._samples.gradients import SampleGradients, Seed
 from gradserve_curvature._samples.proof import ProvenGradients
 from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Step
@@ -55,16 +58,26 @@ def factors(of: DataLoss, *, max_samples: int | None = None, resources: Resource
         )
     resources = resources or Resources()
     if max_samples is None:
-        return _Fit(of, of, resources, None).run()
+        return _with_curvature(Fit(of, of, resources).run())
     check_count("max_samples", max_samples)
     subset = Subset.of(of.batches, max_samples, of.seed, of.first_batch, resources.division)
-    return _Fit(of, of.variant(batches=subset, first_batch=subset.first_batch), resources, subset.of_samples).run()
+    fitted_on = of.variant(batches=subset, first_batch=subset.first_batch)
+    return _with_curvature(Fit(of, fitted_on, resources, all_samples=subset.of_samples).run())
+
+
+def _with_curvature(fitted: Factors) -> Factors:
+    if not sum(fitted.traces.values()):
+        raise ModelError(
+            "The GGN is zero: the loss is linear in the model's output, or does not reach the chosen parameters.",
+            "Use a loss with curvature, such as 'mse' or 'cross_entropy', or method='dot'.",
+        )
+    return fitted
 
 
 def for_samples(of: DataLoss) -> DataLoss:
     """The loss in its data set's order. Refuses one whose samples are known to have no gradients of their own."""
     if of.wrt != "params":
-        raise ModelError(f"Attribution acts through the parameters, but wrt is {of.wrt!r}.", "Use wrt='params'.")
+        raise ModelError(f"This acts through the parameters, but wrt is {of.wrt!r}.", "Use wrt='params'.")
     of = of.replace(loss_params=False)
     if names := [name for name, parameter in of.parameters.items() if parameter.is_complex()]:
         raise ModelError(f"Complex parameters are not covered: {listed(names)}.", "Leave them out of params.")
@@ -78,11 +91,34 @@ def for_samples(of: DataLoss) -> DataLoss:
     return of.variant(batches=in_data_set_order(of.batches))
 
 
-class _Fit:
-    def __init__(self, whole: DataLoss, fitted_on: DataLoss, resources: Resources, all_samples: int | None) -> None:
+@dataclass(frozen=True)
+class Effort:
+    rotates: bool = True
+    """Without bases, Λ is the GGN's own diagonal."""
+    most_columns: int = 0
+    """Λ is exact for a batch whose samples have no more outputs than this, by a backward pass for each."""
+    probes: int = 1
+    """The backward passes for any other batch."""
+
+
+_LEAST_EFFORT = Effort()
+
+
+class Fit:
+    def __init__(
+        self,
+        whole: DataLoss,
+        fitted_on: DataLoss,
+        resources: Resources,
+        effort: Effort = _LEAST_EFFORT,
+        all_samples: int | None = None,
+    ) -> None:
         self._whole, self._of = whole.variant(forks_output=True), fitted_on.variant(forks_output=True)
-        self._resources, self._all_samples = resources, all_samples
+        self._resources, self._effort, self._all_samples = resources, effort, all_samples
         self._gradients = ProvenGradients(whole.model, whole.parameters)
+        self.columns = 0
+        """After `run`: the most outputs that a sample had."""
+        self.loss_weight: float | None = None
 
     def run(self) -> Factors:
         origin, fitted, traces = Origin.of(self._of), list[BlockFactors](), dict[str, float]()
@@ -94,11 +130,7 @@ class _Fit:
             traces |= found["traces"]
         if not self._of.is_share:
             self._gradients.warn_of_unreached()
-        if not sum(traces.values()):
-            raise ModelError(
-                "The GGN is zero: the loss is linear in the model's output, or does not reach the chosen parameters.",
-                "Use a loss with curvature, such as 'mse' or 'cross_entropy', or method='dot'.",
-            )
+        self.columns, self.loss_weight = found["columns"], found["weight"]
         return Factors(fitted, origin, found["samples"], found["loss"], traces)
 
     def _groups(self) -> list[list[tuple[Any, ...]]]:
@@ -119,19 +151,22 @@ class _Fit:
     def _blocks(self) -> list[Block]:
         """As the data set's first batch uses the parameters, so that every share of it has the same."""
         whole, blocks = self._whole, list[Block]()
-        batches = chain([whole.arguments["share_of"]] if whole.is_share else [], whole.batches)
-        first = list(islice(filter(count_samples, batches), 1))
-        require_samples(len(first))
 
         def find(gradients: SampleGradients) -> None:
             blocks.extend([] if blocks else find_blocks(gradients, whole.parameters))
 
-        self._pass(whole.variant(batches=first), find, 0)
-        return blocks
+        self._pass(on_first_batch(whole), partial(self._probe, Probes(whole, 0), find))
+        return blocks if self._effort.rotates else [replace(block, rotates=(False, False)) for block in blocks]
 
     def _bases(self, blocks: list[Block], number: int) -> list[Basis]:
+        if not self._effort.rotates:
+            return [Basis(None, None)] * len(blocks)
         covariances, resources = GroupCovariances(blocks, self._of.parameters), self._resources
-        add = partial(self._pass, self._of, covariances.add, 0, "batches for the bases")
+
+        def add(bookmark: Bookmark) -> None:
+            visit = partial(self._probe, Probes(self._of, 0), covariances.add)
+            self._pass(self._of, visit, "batches for the bases", bookmark)
+
         finish = partial(covariances.bases, resources.shelf.keep, partial(resources.report, "bases"))
         return [Basis(*sides) for sides in resources.total(f"bases {number}", covariances, add, finish)]
 
@@ -140,8 +175,8 @@ class _Fit:
 
         def add(bookmark: Bookmark) -> None:
             at_hand = {block: basis.to(squares.sums[block]) for block, basis in zip(blocks, bases, strict=True)}
-            stage = "batches for the eigenvalues"
-            squares.add_totals(self._pass(self._of, partial(squares.add, at_hand), 1, stage, bookmark))
+            stage = "batches for the eigenvalues" if self._effort.rotates else "batches"
+            squares.add_totals(self._pass(self._of, self._squaring(squares, at_hand), stage, bookmark))
 
         def finish() -> dict[str, Any]:
             require_samples(squares.samples)
@@ -153,6 +188,8 @@ class _Fit:
                 "traces": {block.weight: float(total.mul_(factor).sum()) for block, total in squares.sums.items()},
                 "eigenvalues": [self._resources.shelf.keep(total) for total in squares.sums.values()],
                 "samples": squares.samples,
+                "columns": squares.columns,
+                "weight": squares.weight if squares.is_mean else None,
                 "loss": squares.loss / (squares.weight if squares.is_mean else 1),
             }
 
@@ -161,19 +198,39 @@ class _Fit:
             self._resources.shelf.release(side)
         return found
 
-    def _pass(
-        self,
-        of: DataLoss,
-        add: Callable[[SampleGradients], None],
-        number: int,
-        stage: str = "",
-        bookmark: Bookmark | None = None,
-    ) -> Totals:
-        probes = Probes(of, number)
+    def _squaring(self, squares: GroupSquares, bases: Mapping[Block, Basis]) -> Callable[[Step], None]:
+        columns, effort = Columns(self._of), self._effort
+        probes = [Probes(self._of, 1 + number) for number in range(effort.probes)]
 
         def visit(step: Step) -> None:
-            gradients = self._gradients(probes(step), step.index)
-            with torch.no_grad():
-                add(gradients)
+            squares.count(sample_count(step.batch), column_count(step))
+            if column_count(step) > effort.most_columns:
+                seeds: Iterator[tuple[Seed, float]] = ((probe(step), 1 / effort.probes) for probe in probes)
+            else:
+                seeds = columns(step)
+                self._gradients(probes[0](step), step.index)  # a single column proves too little
+            for seed, weight in seeds:
+                gradients = self._gradients(seed, step.index)
+                with torch.no_grad():
+                    squares.add(bases, gradients, weight)
+                del seed, gradients
 
+        return visit
+
+    def _probe(self, probes: Probes, add: Callable[[SampleGradients], None], step: Step) -> None:
+        gradients = self._gradients(probes(step), step.index)
+        with torch.no_grad():
+            add(gradients)
+
+    def _pass(
+        self, of: DataLoss, visit: Callable[[Step], None], stage: str = "", bookmark: Bookmark | None = None
+    ) -> Totals:
         return visit_batches(of, visit, stage, self._resources.progress if stage else None, bookmark=bookmark)
+
+
+def on_first_batch(of: DataLoss) -> DataLoss:
+    """On the data set's first batch with samples, which is the same for every share of it."""
+    batches = chain([of.arguments["share_of"]] if of.is_share else [], of.batches)
+    first = list(islice(filter(count_samples, batches), 1))
+    require_samples(len(first))
+    return of.variant(batches=first)

@@ -5,24 +5,19 @@ label, random signs see the curvature of a sample that the model is sure of.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gradserve_curvature._data.sample_rows import by_sample, sample_count
-from gradserve_curvature._errors import ModelError
+from gradserve_curvature._data.sample_rows import rows_of_samples, sample_count
+from gradserve_curvature._kronecker.output_hessian import OutputHessian, softmax_criterion
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.likelihoods import root_of_class_weights
-from gradserve_curvature._loss.named import CriterionLoss
-from gradserve_curvature._matrices.ggn import hessian_in_output
 from gradserve_curvature._samples.gradients import Seed
-from gradserve_curvature._samples.proof import factors_for
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.step import Step
-from gradserve_curvature._tensors.sums import widened
 
 _LANCZOS_STEPS = 16
 
@@ -33,9 +28,7 @@ class Probes:
     def __init__(self, of: DataLoss, number: int) -> None:
         self._of, self._audit = of, FunctionAudit()
         self._number, self._batch = number, -1
-        loss = of.batch_loss()
-        is_softmax = isinstance(loss, CriterionLoss) and loss.criterion.function is F.cross_entropy
-        self._softmax = loss.criterion if isinstance(loss, CriterionLoss) and is_softmax else None
+        self._softmax = softmax_criterion(of)
 
     def __call__(self, step: Step) -> Seed:
         count = sample_count(step.batch)
@@ -47,24 +40,12 @@ class Probes:
         if self._softmax is not None:
             roots = root_of_class_weights(self._softmax, step.output.detach(), step.batch.target)
             return Seed([step.output], [self._of_softmax(step.output.detach(), roots, count)], count)
-        outputs, hessian = hessian_in_output(step, self._of.parameters, self._audit)
-        if not outputs:
+        hessian = OutputHessian(self._of, step, self._audit)
+        if not hessian.outputs:
             return Seed([], [], count)
-
-        def joined(parts: Sequence[Tensor | None]) -> Tensor:
-            dense = [torch.zeros_like(y) if part is None else part for y, part in zip(outputs, parts, strict=True)]
-            return torch.cat([_rows(widened(part.detach()), count) for part in dense], 1)
-
-        def split(rows: Tensor) -> list[Tensor]:
-            parts = rows.split([y.numel() // count for y in outputs], 1)
-            return [part.reshape(y.shape).to(y.dtype) for y, part in zip(outputs, parts, strict=True)]
-
-        def multiply(rows: Tensor) -> Tensor:
-            return step.scale * joined(hessian(split(rows)))
-
-        signs = self._signs(joined([None] * len(outputs)))
-        _refuse_mixing(multiply, signs)
-        return Seed(outputs, split(_root_times(multiply, signs)), count)
+        signs = self._signs(hessian.zeros())
+        hessian.refuse_mixing(signs)
+        return hessian.seed(_root_times(hessian, signs))
 
     def _of_softmax(self, logits: Tensor, roots: Tensor, count: int) -> Tensor:
         """With u = √p ⊙ signs, u − p·Σu has the covariance diag(p) − p·pᵀ."""
@@ -74,7 +55,7 @@ class Probes:
         size = len(probe) if count == 1 else len(probe) // count * samples
         for p in probe.split(size):
             u = p.sqrt()
-            u.mul_(self._signs(_rows(u, max(1, count * len(p) // len(probe)))).view_as(u))
+            u.mul_(self._signs(rows_of_samples(u, max(1, count * len(p) // len(probe)))).view_as(u))
             torch.addcmul(u, p, u.sum(axis, keepdim=True), value=-1, out=p)
         return probe.mul_(roots.unsqueeze(axis))
 
@@ -83,20 +64,6 @@ class Probes:
         words = self._bits.random_raw((count, math.ceil(length / 64)))
         bits = np.unpackbits(words.view(np.uint8), axis=1, count=length).view(np.int8)
         return torch.from_numpy(1 - 2 * bits).to(like.device).to(like.dtype)
-
-
-def _rows(tensor: Tensor, count: int) -> Tensor:
-    return tensor.reshape(1, -1) if count == 1 else by_sample(tensor, count, "output").flatten(1)
-
-
-def _refuse_mixing(multiply: Callable[[Tensor], Tensor], signs: Tensor) -> None:
-    c = factors_for(len(signs)).to(signs)[:, None]
-    expected = c * multiply(signs)
-    if (multiply(c * signs) - expected).norm() > 0.05 * expected.norm():
-        raise ModelError(
-            "The loss compares the samples of a batch with each other, so no sample has a curvature of its own.",
-            "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
-        )
 
 
 def _root_times(multiply: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:

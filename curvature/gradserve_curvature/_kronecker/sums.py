@@ -55,25 +55,28 @@ class GroupSquares:
         self._parameters = parameters
         self.sums = {block: like(block, parameters).new_zeros(block.shape) for block in blocks}
         self.samples, self.loss, self.weight, self.is_mean = 0, 0.0, 0.0, False
+        self.columns = 0
 
-    def add(self, bases: Mapping[Block, Basis], gradients: SampleGradients) -> None:
-        self.samples += gradients.count
+    def count(self, samples: int, columns: int) -> None:
+        self.samples, self.columns = self.samples + samples, max(self.columns, columns)
+
+    def add(self, bases: Mapping[Block, Basis], gradients: SampleGradients, weight: float) -> None:
         for block, basis in bases.items():
             for _, parts in block.parts(gradients, self._parameters):
                 if sides := basis.squared_sides(parts):
-                    self.sums[block].baddbmm_(sides[0].mT, sides[1])
+                    self.sums[block].baddbmm_(sides[0].mT, sides[1], alpha=weight)
                 else:
-                    self.sums[block] += basis.gradients(parts).square_().sum(0)
+                    self.sums[block].add_(basis.gradients(parts).square_().sum(0), alpha=weight)
 
     def add_totals(self, totals: Totals) -> None:
         self.loss, self.weight, self.is_mean = self.loss + totals.loss, self.weight + totals.weight, totals.is_mean
 
     def value(self) -> tuple[Any, ...]:
-        return list(self.sums.values()), self.samples, self.loss, self.weight, self.is_mean
+        return list(self.sums.values()), self.samples, self.columns, self.loss, self.weight, self.is_mean
 
     def merge(self, later: tuple[Any, ...], /) -> None:
-        sums, samples, loss, weight, is_mean = later
+        sums, samples, columns, loss, weight, is_mean = later
         for own, other in zip(self.sums.values(), sums, strict=True):
             own.add_(other.to(own))
-        self.samples += samples
+        self.count(samples, columns)
         self.add_totals(Totals(loss=loss, weight=weight, is_mean=self.is_mean or is_mean))

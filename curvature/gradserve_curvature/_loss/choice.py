@@ -1,6 +1,7 @@
 """From the options that name a loss to the loss of one batch."""
 
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 from gradserve_curvature._data.batches import BatchReader
@@ -22,9 +23,10 @@ def choose_loss(
     reduction: str | None,
     output_key: str | None,
 ) -> BatchLoss:
-    criterion = recognise(loss, loss_args)
     if reduction not in (None, "mean", "sum"):
         raise ModelError(f"reduction is {reduction!r}.", "Use 'mean' or 'sum'.")
+    takes_reduction = reduction is not None and isinstance(loss, str | FunctionType)  # a module has its own
+    criterion = recognise(loss, {"reduction": reduction, **loss_args} if takes_reduction else loss_args)
     if loss_args and criterion is None:
         raise ModelError("loss_args applies only to torch's own losses.", "Bind the arguments with functools.partial.")
     if output_key is not None and (objective is not None or loss == "model"):
@@ -49,7 +51,7 @@ def choose_loss(
     if reduction is not None and chosen.is_mean != (reduction == "mean"):
         raise ModelError(
             f"reduction={reduction!r} contradicts the loss, which is a {'mean' if chosen.is_mean else 'sum'}.",
-            "Leave reduction out, and set it on torch's loss itself, as in nn.MSELoss(reduction='sum').",
+            "Leave reduction out, or set it on torch's loss itself, as in nn.MSELoss(reduction='sum').",
         )
     return chosen
 

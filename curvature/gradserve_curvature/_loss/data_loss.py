@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import length_hint
 from typing import Any, Literal
@@ -51,6 +51,10 @@ class Derivative:
     """With an `input`, how many products are stacked on the first axis, if any are."""
     unreached: Sequence[str] = ()
     """The parameters and inputs that the loss does not depend on, which have zeros."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Those of an objective, combined over the batches as the loss is."""
+    losses: Tensor | None = None
+    """With per-sample gradients, each sample's own loss."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,10 @@ class DataLoss(Setting):
         model: It runs in the mode that it is in, and is left as it was.
         data: One batch, or an iterable of batches. A batch is a tensor, a mapping or `(input, target)`.
         loss: A name such as "cross_entropy" or "causal_lm", one of torch's losses, or your own `loss(output, target)`.
-        objective: In place of `loss`, your own `objective(model, batch)`.
+        objective: In place of `loss`, your own `objective(model, batch)`. It gives the loss, or `(loss, metrics)`.
         loss_args: Keyword arguments for one of torch's losses. "cross_entropy" also takes `class_axis`.
-        reduction: How a loss of your own combines over batches: "mean" weighs them by their length, and "sum" adds
-            them up. By default, as one batch of all the samples would.
+        reduction: With "sum", a named loss adds up over the data. A loss of your own combines over batches by it:
+            "mean" weighs them by their length, and "sum" adds them up. By default, as one batch of them all would.
         output_key: The part of a structured output that the loss reads.
         params: `fnmatch` patterns. By default, every parameter that requires a gradient.
         loss_params: Whether that default includes those that the loss holds itself, named as in `loss.temperature`.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._data.batches import Batch, BatchReader
-from gradserve_curvature._data.calling import call, entry, part_of
+from gradserve_curvature._data.calling import call, read_by_loss
 from gradserve_curvature._data.labels import shifts_labels
 from gradserve_curvature._data.targets import check_same_shape
 from gradserve_curvature._errors import DataError, ModelError, warn
@@ -24,6 +24,7 @@ class Term(NamedTuple):
     scale: float = 1.0
     weight: float = 0.0
     output: Tree = None  # the model's, as the loss read it; None where the two cannot be told apart
+    metrics: Mapping[str, float] = {}  # an objective's, which are scaled as `value` is
 
 
 class BatchLoss(ABC):
@@ -47,11 +48,7 @@ class BatchLoss(ABC):
     def __call__(self, batch: Batch) -> Term: ...
 
     def _output(self, batch: Batch) -> Tree:
-        output = call(self.reader, *batch.arguments())
-        if self.output_key is not None:
-            return part_of(output, self.output_key)
-        logits = entry(output, "logits")
-        return output if logits is None else logits
+        return read_by_loss(call(self.reader, *batch.arguments()), self.output_key)
 
 
 class CriterionLoss(BatchLoss):

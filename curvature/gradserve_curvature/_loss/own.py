@@ -12,6 +12,7 @@ from gradserve_curvature._data.batches import Batch, BatchReader
 from gradserve_curvature._data.calling import call, part_of
 from gradserve_curvature._data.cut_trial import Tolerance, may_come_from_cutting
 from gradserve_curvature._errors import DataError, ModelError, UnsplittableError, warn
+from gradserve_curvature._loss.metrics import loss_and_metrics
 from gradserve_curvature._loss.named import BatchLoss, Term, no_target
 from gradserve_curvature._loss.trial import Basis, LossOnRows, Trial, leaving_no_trace
 from gradserve_curvature._loss.weights import Sighting, UnknownWeight, Weighing, length_of
@@ -174,10 +175,17 @@ class ObjectiveLoss(OwnLoss):
     def __init__(self, reader: BatchReader, reduction: str | None, objective: LossFunction) -> None:
         super().__init__(reader, None, reduction)
         self.objective = objective
+        self._metrics: dict[str, float] = {}
+
+    def __call__(self, batch: Batch) -> Term:
+        term = super().__call__(batch)
+        return term._replace(metrics=self._metrics) if term.weight or not self.is_mean else term
 
     def _evaluate(self, batch: Batch) -> tuple[Tree, Tree]:
         with self.reader.running():
-            return self.objective(self.reader.model, batch.as_sent()), None
+            returned: Tree = self.objective(self.reader.model, batch.as_sent())
+        loss, self._metrics = loss_and_metrics(returned)
+        return loss, None
 
     def _weight_alone(self, batch: Batch, now: Sighting) -> float:
         return super()._weight_alone(batch, now) if now.counts_labels or self.is_one_sample else now.length

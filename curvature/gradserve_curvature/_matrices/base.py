@@ -87,6 +87,8 @@ class Curvature(Widenable):
         """How many vectors have been multiplied."""
         self.loss: float | None = None
         self.loss_weight: float | None = None
+        self.metrics: Mapping[str, float] = {}
+        """An objective's, over this process's batches."""
         self.on_batch: Callable[[int], None] | None = None
         """Told how many batches of this pass are done, after each whose forward pass had to be run."""
         self.multiply_together: Callable[[Curvature, Tensor], Tensor] | None = None
@@ -132,6 +134,11 @@ class Curvature(Widenable):
     @property
     def kept_batches(self) -> int:
         return 0 if self._kept is None else len(self._kept.batches)
+
+    @property
+    def own_weight(self) -> float | None:
+        """What this process's batches weigh in the mean, or None for a loss that adds up."""
+        return self._own_loss[1]
 
     @property
     def can_read_again(self) -> bool:
@@ -259,7 +266,7 @@ class Curvature(Widenable):
                 return self._from_data(vector, input_vector, progress, journal)
         parts = zip(self.parameters.items(), kept, strict=True)
         params = {name: part.to(parameter).contiguous() for (name, parameter), part in parts}
-        return Derivative(self.loss or 0.0, self.loss_weight, params)
+        return Derivative(self.loss or 0.0, self.loss_weight, params, metrics=self.metrics)
 
     def release(self) -> None:
         """Free the kept graphs now. The next product builds them again."""
@@ -288,6 +295,7 @@ class Curvature(Widenable):
     def _tell_narrow(self, products: int) -> None:
         if self._narrow is not None and (narrow := self._narrow()) is not None:
             narrow.products += products
+            narrow.metrics, narrow._own_loss = self.metrics, self._own_loss
             narrow.loss, narrow.loss_weight, narrow._has_read_data = self.loss, self.loss_weight, self._has_read_data
 
     def _present(self) -> dict[str, Tensor]:
@@ -357,6 +365,7 @@ class Curvature(Widenable):
             rule.input_vector.check_used_up()
         self.products += rule.stack or 1
         self.loss, self.loss_weight = self._own_loss = result.loss, result.loss_weight
+        self.metrics = result.metrics
         return damped(result, rule, self.damping) if self.damping else result
 
     def _claim_data(self) -> None:

@@ -49,14 +49,7 @@ class GGN(Curvature):
     title = "The GGN-vector product"
 
     def _adapted(self, of: DataLoss) -> DataLoss:
-        if of.loss is None or of.loss == "model":
-            given = "an objective" if of.loss is None else "loss='model'"
-            raise ModelError(
-                f"{type(self).__name__} needs the model's output apart from its loss, but {given} gives only the loss.",
-                "Name a loss such as 'cross_entropy', or 'causal_lm' for a language model; give your own "
-                "loss(output, target); or use the Hessian.",
-            )
-        return of.variant(forks_output=True)
+        return with_output_apart(of, type(self).__name__)
 
     def linearise(self, step: Step) -> LinearMap:
         if (hessian := _hessian_in_chunks(self.of, step)) is not None:
@@ -65,6 +58,17 @@ class GGN(Curvature):
         if not outputs:
             return lambda vector: [None] * len(vector)
         return Jacobian(outputs, step, self.audit).around(hessian)
+
+
+def with_output_apart(of: DataLoss, needed_by: str) -> DataLoss:
+    if of.loss is None or of.loss == "model":
+        given = "an objective" if of.loss is None else "loss='model'"
+        raise ModelError(
+            f"{needed_by} needs the model's output apart from its loss, but {given} gives only the loss.",
+            "Name a loss such as 'cross_entropy', or 'causal_lm' for a language model; give your own "
+            "loss(output, target); or use the Hessian.",
+        )
+    return of.variant(forks_output=True)
 
 
 def hessian_in_output(

@@ -1,6 +1,6 @@
 """The first batches' linearisations, kept between products while a budget of memory allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -29,6 +29,7 @@ class KeptBatch:
     scale: float
     loss: float
     weight: float
+    metrics: Mapping[str, float]
     bytes: int
     is_self_contained: bool
     fingerprint: str
@@ -153,7 +154,7 @@ class KeepingSweep(Sweep):
         if not batch.is_self_contained:  # a checkpoint, for one, runs its layers again
             self._scratch_buffers.reset()
             self._of.reseed(index)
-        self.totals.add(self._terms(batch.matrix, index), batch.scale, batch.loss, batch.weight)
+        self.totals.add(self._terms(batch.matrix, index), batch.scale, batch.loss, batch.weight, batch.metrics)
         if batch.rewind is not None:
             batch.rewind()
 
@@ -163,11 +164,11 @@ class KeepingSweep(Sweep):
             self._scratch_buffers.reset()
         step, loss, weight = self._step(sent, index, *self._start(sent, index))
         matrix = self._product.linearise(replace(step, retain_graph=True))
-        self.totals.add(self._terms(matrix, index), step.scale, loss, weight)
+        self.totals.add(self._terms(matrix, index), step.scale, loss, weight, step.metrics)
         # After a product, in which a graph may have cached more. The scratch buffers are the graph's alone.
         held = footprint(matrix, [of, self, self._owner, *of.model.parameters()])
         rewind = None if isinstance(of.batches, list | tuple) else generator_rewind(of.device)
-        self._kept.offer(KeptBatch(matrix, step.scale, loss, weight, *held, fingerprint(sent), rewind))
+        self._kept.offer(KeptBatch(matrix, step.scale, loss, weight, step.metrics, *held, fingerprint(sent), rewind))
 
     def _terms(self, matrix: LinearMap, index: int) -> list[Tensor | None]:
         terms = self._product.multiply(matrix, list(self._of.parameters.values()))

@@ -1,7 +1,7 @@
 """One matrix over the batches of several processes. Only the leader runs an estimator, so none can disagree with it."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,12 @@ def lead(matrix: Curvature, group: Group | None, compute: Callable[[], T]) -> T 
         matrix.multiply_together = None
     group.broadcast(_order(0, matrix.precision))
     return result
+
+
+def lead_and_tell(matrix: Curvature, group: Group | None, compute: Callable[[], T]) -> T:
+    """As `lead`, but every process gets the value."""
+    value = cast(T, lead(matrix, group, compute))
+    return value if group is None else group.agreed(lambda: value)
 
 
 def _order(count: int, precision: Precision) -> Tensor:

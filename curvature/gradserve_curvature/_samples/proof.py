@@ -40,6 +40,10 @@ class Guess:
     """None if this batch says too little about the next, as where a cotangent is all zeros."""
 
 
+class UnprovenError(ModelError):
+    """The formulas do not give some parameters' gradients."""
+
+
 class ProvenGradients:
     """Gives each batch's `SampleGradients`, or refuses the parameters whose gradients it cannot prove."""
 
@@ -83,10 +87,10 @@ class ProvenGradients:
         deltas = seed.pull_back(every_use, (), self._model if graph.is_reentrant else None)
         return SampleGradients(seed.count, graph, uses, {place: fits[0] for place, fits in plan.items()}, deltas)
 
-    def _refusal(self, unproven: set[Tensor], graph: Graph) -> ModelError:
+    def _refusal(self, unproven: set[Tensor], graph: Graph) -> UnprovenError:
         names = [name for name, parameter in self._parameters.items() if parameter in unproven]
         readers = sorted({reader for parameter in unproven for reader in graph.first_readers(parameter)})
-        return ModelError(
+        return UnprovenError(
             f"Each sample's own gradient cannot be had for {listed(names, 20)}. Either samples mix after the layer, "
             f"or no formula covers how it is used{f' (by {listed(readers)})' if readers else ''}.",
             "Leave them out of params, or use influence, which takes any layer. Fused RNNs, experts, custom Functions "

@@ -72,6 +72,10 @@ class Graph:
                     waiting.append((reader, stays_direct, is_transposed != transposes))
         return uses
 
+    def reaches(self, parameter: Tensor) -> bool:
+        """A reentrant checkpoint hides what it reads."""
+        return parameter in self._leaves or self.is_reentrant
+
     def first_readers(self, parameter: Tensor) -> list[str]:
         """For messages."""
         readers = self._readers[self._leaves.get(parameter)] if parameter in self._leaves else []

@@ -1,8 +1,8 @@
 """What a pass over the data hands to the rule that computes from each batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class Step:
     is_trial: bool = False  # its result is compared and dropped, so it must use nothing up
     retain_graph: bool = True  # False if only one vector is multiplied, which may free the graph as it goes
     moved: Moved | None = None  # computes the loss again beside this point
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Rule(Protocol):

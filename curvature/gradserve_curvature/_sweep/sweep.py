@@ -115,7 +115,9 @@ class Sweep:
             raise explain_loss(value, index, sent, of.model, rerun)
         variables, moved = [*of.parameters.values(), *inputs.values()], partial(self._moved, sent, index)
         output = term.output if self._rule.reads_output else None
-        step = Step(index, term.value, variables, inputs, rerun, term.scale, batch, output, moved=moved)
+        step = Step(
+            index, term.value, variables, inputs, rerun, term.scale, batch, output, moved=moved, metrics=term.metrics
+        )
         if self._rule.order == 1:  # a product has an audit of its own, which lasts as long as its matrix
             self._audit.check_inner(step)
         return step, term.scale * value, term.weight
@@ -140,7 +142,7 @@ class Sweep:
         self, step: Step, terms: list[Tensor | None], loss: float, weight: float, repeated: frozenset[str] = frozenset()
     ) -> None:
         count = len(self._of.parameters)
-        self.totals.add(terms[:count], step.scale, loss, weight)
+        self.totals.add(terms[:count], step.scale, loss, weight, step.metrics)
         if step.inputs:
             self.totals.inputs.add(step.inputs, terms[count:], step.scale, self._rule.stack, repeated)
 

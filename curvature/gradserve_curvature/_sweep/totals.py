@@ -1,5 +1,6 @@
 """The sums of a pass over the data, and the derivative that they come to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from gradserve_curvature._data.inputs import JoinedInputs
 from gradserve_curvature._errors import DataError, listed, warn
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative
+from gradserve_curvature._loss.metrics import require_same_metrics
 from gradserve_curvature._tensors.finite import check_finite
 from gradserve_curvature._tensors.state import State
 from gradserve_curvature._tensors.sums import WeightedSums
@@ -24,12 +26,22 @@ class Totals(State):
     batches: int = 0
     is_mean: bool = False
     stack: int | None = None  # how many vectors each term is for
+    metrics: dict[str, float] = field(default_factory=dict)
 
-    def add(self, terms: list[Tensor | None], scale: float, loss: float, weight: float) -> None:
+    def add(
+        self, terms: list[Tensor | None], scale: float, loss: float, weight: float, metrics: Mapping[str, float] = {}
+    ) -> None:
         """A batch's, or a piece's, terms for the parameters. Those for the input go to `inputs`."""
         self.params.add(terms, scale)
         self.loss += loss
         self.weight += weight
+        self._add_metrics(metrics, scale)
+
+    def _add_metrics(self, metrics: Mapping[str, float], scale: float) -> None:
+        if self.metrics and metrics:
+            require_same_metrics(self.metrics, metrics)
+        for name, value in metrics.items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + scale * value
 
     def merge(self, later: "Totals") -> None:
         """Take in the totals of the batches that follow these."""
@@ -41,6 +53,7 @@ class Totals(State):
         self.params.merge(later.params)
         self.loss += later.loss
         self.weight += later.weight
+        self._add_metrics(later.metrics, 1.0)
         self.batches += later.batches
         self.is_mean, self.stack = later.is_mean, later.stack
 
@@ -69,7 +82,8 @@ class Totals(State):
         if not of.is_share:  # another share may reach them
             warn_of_unreached(unreached)
         nested = shaped_like(self.inputs.nesting, inputs)
-        return Derivative(self.loss / divisor, weight, params, nested, buffers, self.stack, unreached)
+        metrics = {name: total / divisor for name, total in self.metrics.items()}
+        return Derivative(self.loss / divisor, weight, params, nested, buffers, self.stack, unreached, metrics)
 
 
 def mean_over_nothing() -> DataError:

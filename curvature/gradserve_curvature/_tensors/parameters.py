@@ -1,10 +1,12 @@
 """Choosing parameters, and reading vectors that are shaped like them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from gradserve_common.wire.wrapper_names import PRIVATE_WRAPPERS, unwrapped
 from gradserve_curvature._errors import DataError, ModelError, listed
 from gradserve_curvature._tensors.names import NameIndex
 from gradserve_curvature._tensors.trees import Tree, describe
@@ -21,9 +23,10 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping
     else:
         every_name = dict(model.named_parameters(remove_duplicate=False))
         wanted: set[int] = set()
-        of_model, of_loss = NameIndex(every_name), NameIndex(held)
+        by_any_name = _with_plain_names(every_name)
+        of_model, of_loss = NameIndex(by_any_name), NameIndex(held)
         for pattern in [patterns] if isinstance(patterns, str) else dict.fromkeys(patterns):
-            matches = {id(every_name[name]) for name in of_model.matching(pattern)}
+            matches = {id(by_any_name[name]) for name in of_model.matching(pattern)}
             if pattern.startswith(("loss.", "objective.")):
                 matches |= {id(held[name]) for name in of_loss.matching(pattern)}
             if not matches:
@@ -39,6 +42,49 @@ def select(model: nn.Module, patterns: str | Sequence[str] | None, held: Mapping
     if discrete := [name for name, param in chosen.items() if not (param.is_floating_point() or param.is_complex())]:
         raise ModelError(f"Integer parameters have no derivative: {listed(discrete)}.", "Leave them out of params.")
     return chosen
+
+
+def parameter_groups(
+    model: nn.Module, parameters: Mapping[str, Tensor], groups: Literal["layer"] | Sequence[str]
+) -> dict[str, list[str]]:
+    """The names of the chosen parameters in each group.
+
+    Args:
+        model: Whose parameters they are.
+        parameters: The chosen ones, by name.
+        groups: "layer", for each module that owns some, under its name in `named_modules()`. Or patterns, each of
+            which is a group, and matches the names of parameters or of the modules that hold them.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1))
+        >>> parameter_groups(model, dict(model.named_parameters()), "layer")
+        {'0': ['0.weight', '0.bias'], '1': ['1.weight', '1.bias']}
+    """
+    names, places = list(parameters), {id(parameter): place for place, parameter in enumerate(parameters.values())}
+
+    def chosen_among(members: Iterable[Tensor]) -> list[str]:
+        return [names[place] for place in sorted({places[id(member)] for member in members if id(member) in places})]
+
+    if groups == "layer":
+        layers = {name: chosen_among(module.parameters(recurse=False)) for name, module in model.named_modules()}
+        return {name: members for name, members in layers.items() if members}
+    by_any_name = _with_plain_names(dict(model.named_parameters(remove_duplicate=False)))
+    index, found = NameIndex(by_any_name), {}
+    for pattern in [groups] if isinstance(groups, str) else groups:
+        matches = index.matching(pattern) or index.matching(f"{pattern}.*")
+        found[pattern] = chosen_among(by_any_name[name] for name in matches)
+        if not found[pattern]:
+            raise ModelError(
+                f"The pattern {pattern!r} in groups matches none of the chosen parameters: {listed(parameters)}.",
+                "Give 'layer', or patterns such as 'blocks.0.*' and '*.bias'.",
+                pattern=pattern,
+            )
+    return found
+
+
+def _with_plain_names(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each is there too under the name that it had before torch.compile or another wrapper."""
+    return {unwrapped(name, PRIVATE_WRAPPERS): value for name, value in parameters.items()} | dict(parameters)
 
 
 def split_vector(

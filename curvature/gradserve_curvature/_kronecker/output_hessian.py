@@ -1,0 +1,59 @@
+"""Each sample's H, the Hessian of the summed loss in the model's output."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradserve_curvature._data.sample_rows import rows_of_samples, sample_count
+from gradserve_curvature._errors import ModelError
+from gradserve_curvature._loss.criteria import Criterion
+from gradserve_curvature._loss.data_loss import DataLoss
+from gradserve_curvature._loss.named import CriterionLoss
+from gradserve_curvature._matrices.ggn import hessian_in_output
+from gradserve_curvature._samples.gradients import Seed
+from gradserve_curvature._samples.proof import factors_for
+from gradserve_curvature._sweep.function_audit import FunctionAudit
+from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._tensors.sums import widened
+
+
+def softmax_criterion(of: DataLoss) -> Criterion | None:
+    """The loss, if it is a cross-entropy. Its H has a formula."""
+    loss = of.batch_loss()
+    return loss.criterion if isinstance(loss, CriterionLoss) and loss.criterion.function is F.cross_entropy else None
+
+
+class OutputHessian:
+    """By autograd. It acts on rows, each of which holds all of one sample's outputs."""
+
+    def __init__(self, of: DataLoss, step: Step, audit: FunctionAudit) -> None:
+        self._count, self._scale = sample_count(step.batch), step.scale
+        self.outputs, self._hessian = hessian_in_output(step, of.parameters, audit)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._scale * self._joined(self._hessian(self._split(rows)))
+
+    def zeros(self) -> Tensor:
+        return self._joined([None] * len(self.outputs))
+
+    def seed(self, rows: Tensor) -> Seed:
+        return Seed(self.outputs, self._split(rows), self._count)
+
+    def refuse_mixing(self, noise: Tensor) -> None:
+        c = factors_for(len(noise)).to(noise)[:, None]
+        expected = c * self(noise)
+        if (self(c * noise) - expected).norm() > 0.05 * expected.norm():
+            raise ModelError(
+                "The loss compares the samples of a batch with each other, so no sample has a curvature of its own.",
+                "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
+            )
+
+    def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
+        dense = [torch.zeros_like(y) if part is None else part for y, part in zip(self.outputs, parts, strict=True)]
+        return torch.cat([rows_of_samples(widened(part.detach()), self._count) for part in dense], 1)
+
+    def _split(self, rows: Tensor) -> list[Tensor]:
+        parts = rows.split([y.numel() // self._count for y in self.outputs], 1)
+        return [part.reshape(y.shape).to(y.dtype) for y, part in zip(self.outputs, parts, strict=True)]
