@@ -2,7 +2,7 @@
 from . import errors as errors
 from ._async_client import AsyncClient, AsyncJob
 from ._client import Client, Job
-from ._request.inputs import Layers, Pickled, Pretrained, Source, Uploaded
+from ._request.inputs import Layers, Pickled, Pretrained, Source, Table, Uploaded
 from ._results import (
     AttributionResult,
     CheckResult,
@@ -20,6 +20,8 @@ from ._results import (
     InvertibleResult,
     JacobianResult,
     JvpResult,
+    LandscapeResult,
+    LaplaceResult,
     ProbeResult,
     SelfInfluenceResult,
     SolveResult,
@@ -27,6 +29,8 @@ from ._results import (
 )
 from ._results.base import Result
 from ._results.plot import Plot
+from ._results.saved import load
+from ._results.sweep import Sweep
 from ._transport.warnings import JobWarning
 from .admin.local import local
 from .errors import (
@@ -87,6 +91,8 @@ __all__ = [
     "JobTimeout",
     "JobWarning",
     "JvpResult",
+    "LandscapeResult",
+    "LaplaceResult",
     "Layers",
     "ModelError",
     "NonFinite",
@@ -105,9 +111,12 @@ __all__ = [
     "SolveResult",
     "Source",
     "StorageFull",
+    "Sweep",
+    "Table",
     "TraceResult",
     "Unreachable",
     "Uploaded",
     "WorkerLost",
+    "load",
     "local",
 ]

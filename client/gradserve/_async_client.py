@@ -3,22 +3,26 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 import httpx
 
 from gradserve._composite.pending import PendingJob
+from gradserve._composite.sweep import PendingSweep
 from gradserve._kinds.methods import AsyncKinds
 from gradserve._request.batches import is_at_hand, uploaded
 from gradserve._request.inputs import FilePath, Uploaded
 from gradserve._results.base import Result
+from gradserve._results.sweep import Sweep
 from gradserve._transport import flows, transfers
-from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow
+from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow, Step
 from gradserve.errors import RequestError
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 T = TypeVar("T")
+Pending = TypeVar("Pending", PendingJob, PendingSweep)
 
 
 class AsyncClient(AsyncKinds):
@@ -69,7 +73,7 @@ class AsyncClient(AsyncKinds):
         Examples:
             >>> await client.run("grad", model, data, loss="mse")
         """
-        pending = _copied_now(kind, args, fields)
+        pending = _copied_now(partial(PendingJob.of_call, kind, args, fields))
 
         async def run() -> Result:
             return await self._drive((await pending()).run(self._api))
@@ -87,12 +91,42 @@ class AsyncClient(AsyncKinds):
         Examples:
             >>> job = await client.submit("eigen", model, data, loss="mse", k=3)
         """
-        pending = _copied_now(kind, args, fields)
+        pending = _copied_now(partial(PendingJob.of_call, kind, args, fields))
 
         async def submit() -> AsyncJob:
             return AsyncJob(self, (await self._drive((await pending()).submit(self._api))).id)
 
         return submit()
+
+    def sweep(
+        self,
+        kind: str,
+        /,
+        *args: Any,
+        checkpoints: FilePath | Iterable[Any],
+        checkpoint_key: str | None = None,
+        **fields: Any,
+    ) -> Coroutine[Any, Any, Sweep]:
+        """Run one job for each checkpoint, on every free worker, and wait for them all. The data is sent once.
+
+        Args:
+            kind: Such as "eigen".
+            *args: The model and the data.
+            checkpoints: A folder, in natural order of name, or a list of paths or state dicts. Each is read when its
+                turn comes, and stands in for the model's weights.
+            checkpoint_key: Which weights, if a checkpoint has several sets.
+            **fields: The jobs' other fields.
+
+        Examples:
+            >>> sweep = await client.sweep("eigen", model, data, checkpoints="run/", loss="mse")
+            >>> sweep.plot("sharpness.svg")
+        """
+        pending = _copied_now(partial(PendingSweep.of_call, kind, args, fields, checkpoints, checkpoint_key))
+
+        async def sweep() -> Sweep:
+            return await self._drive((await pending()).run(self._api))
+
+        return sweep()
 
     def upload(self, data: Any) -> Coroutine[Any, Any, Uploaded]:
         """Send batches once, to stand for `data` in any number of jobs.
@@ -181,7 +215,7 @@ class AsyncClient(AsyncKinds):
             step = next(flow)
             while True:
                 try:
-                    reply = await (self._exchange(step) if isinstance(step, Exchange) else asyncio.sleep(step))
+                    reply = await self._take(step)
                 except (Exception, asyncio.CancelledError, KeyboardInterrupt) as interruption:
                     step = flow.throw(interruption)
                 else:
@@ -189,6 +223,12 @@ class AsyncClient(AsyncKinds):
         except StopIteration as stop:
             value: T = stop.value
             return value
+
+    async def _take(self, step: Step) -> httpx.Response | httpx.TransportError | None:
+        if isinstance(step, Exchange):
+            return await self._exchange(step)
+        await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
+        return None
 
     async def _exchange(self, exchange: Exchange) -> httpx.Response | httpx.TransportError:
         content = (
@@ -237,6 +277,11 @@ class AsyncJob:
         return self._drive(flows.read(self._api, self.id))
 
     @property
+    def request(self) -> Awaitable[dict[str, Any]]:
+        """What the job was asked, with the defaults filled in. It has no tensors, and only the names of `env`."""
+        return self._drive(flows.request_of(self._api, self.id))
+
+    @property
     async def status(self) -> Status:
         """`queued`, `running`, `succeeded`, `failed` or `canceled`."""
         return (await self.record).status
@@ -273,7 +318,7 @@ class AsyncJob:
         return await self._drive(flows.result(self._api, self.id, timeout, with_tensors=download))
 
     async def save(self, path: FilePath) -> None:
-        """As `result`, but streams it into a safetensors file.
+        """As `result`, but streams the whole answer into a safetensors file, for `gradserve.load`.
 
         Args:
             path: The file, which appears only once it is whole.
@@ -308,11 +353,11 @@ class AsyncJob:
         await self._drive(flows.delete(self._api, self.id))
 
 
-def _copied_now(kind: str, args: tuple[Any, ...], fields: dict[str, Any]) -> Callable[[], Awaitable[PendingJob]]:
+def _copied_now(of_call: Callable[[], Pending]) -> Callable[[], Awaitable[Pending]]:
     """What is wrong with the call is raised when it is awaited, as `gather` and its like expect."""
-    copied: Future[PendingJob] = Future()
+    copied: Future[Pending] = Future()
     try:
-        copied.set_result(PendingJob.of_call(kind, args, fields).with_tensors_copied())
+        copied.set_result(of_call().with_tensors_copied())
     except Exception as error:
         copied.set_exception(error)
     return lambda: asyncio.to_thread(copied.result().with_loader_read)

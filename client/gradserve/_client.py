@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -8,13 +9,15 @@ import httpx
 
 from gradserve._composite.pending import PendingJob
 from gradserve._composite.series import run_and_forget
+from gradserve._composite.sweep import PendingSweep
 from gradserve._kinds.methods import SyncKinds
 from gradserve._request.batches import uploaded
 from gradserve._request.inputs import FilePath, Uploaded
 from gradserve._request.surroundings import with_surroundings
 from gradserve._results.base import Result
+from gradserve._results.sweep import Sweep
 from gradserve._transport import flows, transfers
-from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow
+from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow, Step
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 if TYPE_CHECKING:
@@ -86,6 +89,32 @@ class Client(SyncKinds):
         """
         pending = PendingJob.of_call(kind, args, fields).with_loader_read()
         return Job(self, self._drive(pending.submit(self._api)).id)
+
+    def sweep(
+        self,
+        kind: str,
+        /,
+        *args: Any,
+        checkpoints: FilePath | Iterable[Any],
+        checkpoint_key: str | None = None,
+        **fields: Any,
+    ) -> Sweep:
+        """Run one job for each checkpoint, on every free worker, and wait for them all. The data is sent once.
+
+        Args:
+            kind: Such as "eigen".
+            *args: The model and the data.
+            checkpoints: A folder, in natural order of name, or a list of paths or state dicts. Each is read when its
+                turn comes, and stands in for the model's weights.
+            checkpoint_key: Which weights, if a checkpoint has several sets.
+            **fields: The jobs' other fields.
+
+        Examples:
+            >>> sweep = client.sweep("eigen", model, data, checkpoints="run/", loss="mse")
+            >>> sweep.plot("sharpness.svg")
+        """
+        pending = PendingSweep.of_call(kind, args, fields, checkpoints, checkpoint_key).with_loader_read()
+        return self._drive(pending.run(self._api))
 
     def upload(self, data: Any) -> Uploaded:
         """Send batches once, to stand for `data` in any number of jobs.
@@ -198,11 +227,7 @@ class Client(SyncKinds):
             step = next(flow)
             while True:
                 try:
-                    if isinstance(step, Exchange):
-                        reply = self._exchange(step)
-                    else:
-                        reply = None
-                        time.sleep(step)
+                    reply = self._take(step)
                 except BaseException as interruption:  # such as Ctrl-C: the flow may have jobs to cancel
                     step = flow.throw(interruption)
                 else:
@@ -210,6 +235,15 @@ class Client(SyncKinds):
         except StopIteration as stop:
             value: T = stop.value
             return value
+
+    def _take(self, step: Step) -> httpx.Response | httpx.TransportError | None:
+        if isinstance(step, Exchange):
+            return self._exchange(step)
+        if callable(step):
+            step()
+        else:
+            time.sleep(step)
+        return None
 
     def _exchange(self, exchange: Exchange) -> httpx.Response | httpx.TransportError:
         try:
@@ -255,6 +289,11 @@ class Job:
         return self._drive(flows.read(self._api, self.id))
 
     @property
+    def request(self) -> dict[str, Any]:
+        """What the job was asked, with the defaults filled in. It has no tensors, and only the names of `env`."""
+        return self._drive(flows.request_of(self._api, self.id))
+
+    @property
     def status(self) -> Status:
         """`queued`, `running`, `succeeded`, `failed` or `canceled`."""
         return self.record.status
@@ -291,7 +330,7 @@ class Job:
         return self._drive(flows.result(self._api, self.id, timeout, with_tensors=download))
 
     def save(self, path: FilePath) -> None:
-        """As `result`, but streams it into a safetensors file.
+        """As `result`, but streams the whole answer into a safetensors file, for `gradserve.load`.
 
         Args:
             path: The file, which appears only once it is whole.

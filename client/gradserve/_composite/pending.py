@@ -37,10 +37,10 @@ class PendingJob:
         return self if self.batches is None else replace(self, batches=tuple(self.batches))
 
     def run(self, api: Api) -> Flow[Result]:
-        return flows.run(api, self._whole())
+        return flows.run(api, self.whole())
 
     def submit(self, api: Api) -> Flow[JobReply]:
-        return flows.submit(api, self._whole().kept())
+        return flows.submit(api, self.whole().kept())
 
-    def _whole(self) -> JobRequest:
+    def whole(self) -> JobRequest:
         return self.request if self.batches is None else self.request.with_data(tuple(self.batches))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from gradserve._request.inputs import FilePath, Layers, Pickled, Pretrained, Source, Uploaded
+from gradserve._request.inputs import FilePath, Layers, Pickled, Pretrained, Source, Table, Uploaded
 from gradserve._request.stored import NamesResult
 from gradserve_common.protocol.registry import KINDS
 
@@ -26,8 +26,12 @@ class TorchDevice(Protocol):
     def type(self) -> str: ...
 
 
+class TorchOptimizer(Protocol):
+    param_groups: list[dict[str, Any]]
+
+
 ModelLike = TorchModule | Source | Pickled | Layers | Pretrained | FilePath
-TensorsLike = Iterable[Any] | Uploaded | FilePath  # a tensor, an array, a nest of them or a loader
+TensorsLike = Iterable[Any] | Uploaded | Table | FilePath  # a tensor, an array, a nest of them or a loader
 ResultLike = NamesResult | str  # an earlier job's result, the job, or its id
 FunctionLike = Callable[..., Any] | Source
 

@@ -28,7 +28,7 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from gradserve._kinds.forwarding import (
-    FunctionLike, Kinds, ModelLike, ResultLike, TensorsLike, TorchDevice, TorchDtype, runs_its_kind
+    FunctionLike, Kinds, ModelLike, ResultLike, TensorsLike, TorchDevice, TorchDtype, TorchOptimizer, runs_its_kind
 )
 '''
 RESULTS_START = f'''{FIRST_LINE}
@@ -48,18 +48,28 @@ TYPES_BY_ROLE = {
     Role.BATCH: "TensorsLike | ResultLike",
     Role.SHARDS: "TensorsLike | ResultLike",
     Role.TENSORS: "TensorsLike | ResultLike",
+    Role.DIRECTIONS: "TensorsLike | ResultLike",
+    Role.CHECKPOINTS: "TensorsLike",
     Role.STORED: "ResultLike",
     Role.FUNCTION: "FunctionLike",
     Role.VARIABLES: "Iterable[str] | Mapping[str, str]",
 }
-ALSO_TAKEN = {"dtype": "TorchDtype", "autocast": "TorchDtype", "device": "TorchDevice", "params": "Iterable[Any]"}
+ALSO_TAKEN = {
+    "dtype": "TorchDtype",
+    "autocast": "TorchDtype",
+    "device": "TorchDevice",
+    "params": "Iterable[Any]",
+    "preconditioner": "TorchOptimizer",
+}
 # Beside the errors and each kind's result.
 EXPORTS = {
     "_async_client": ["AsyncClient", "AsyncJob"],
     "_client": ["Client", "Job"],
-    "_request.inputs": ["Layers", "Pickled", "Pretrained", "Source", "Uploaded"],
+    "_request.inputs": ["Layers", "Pickled", "Pretrained", "Source", "Table", "Uploaded"],
     "_results.base": ["Result"],
     "_results.plot": ["Plot"],
+    "_results.saved": ["load"],
+    "_results.sweep": ["Sweep"],
     "_transport.warnings": ["JobWarning"],
     "admin.local": ["local"],
 }

@@ -13,6 +13,7 @@ from gradserve._kinds.forwarding import (
     TensorsLike,
     TorchDevice,
     TorchDtype,
+    TorchOptimizer,
     runs_its_kind,
 )
 from gradserve._results import (
@@ -32,6 +33,8 @@ from gradserve._results import (
     InvertibleResult,
     JacobianResult,
     JvpResult,
+    LandscapeResult,
+    LaplaceResult,
     ProbeResult,
     SelfInfluenceResult,
     SolveResult,
@@ -98,8 +101,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -157,8 +161,9 @@ class SyncKinds(Kinds):
             data: The batches.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -189,6 +194,8 @@ class SyncKinds(Kinds):
         *,
         steps: int = 64,
         probes: int = 4,
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -218,13 +225,17 @@ class SyncKinds(Kinds):
             data: The batches.
             steps: Of Lanczos, for each probe.
             probes: How many random vectors to start from.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -239,8 +250,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DensityResult: `grid`, `density`, `nodes`, `weights`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            DensityResult: `grid`, `density`, `nodes`, `weights`, `groups`, `products`, `loss`, `loss_weight`,
+                `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.density(model, data, loss="mse", steps=4, probes=2)
@@ -301,8 +312,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -318,8 +330,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DeqResult: `output`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DeqResult: `output`, `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`, `loss_parameters`,
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.deq(model, data, loss="mse")
@@ -356,7 +368,7 @@ class SyncKinds(Kinds):
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
     ) -> DiagonalResult:
-        """An estimate of the diagonal of `matrix`.
+        """The diagonal of `matrix`. That of the GGN is exact if a sample has at most `max_products` outputs.
 
         Args:
             model: The model, with its weights.
@@ -367,8 +379,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -383,7 +396,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.diagonal(model, data, loss="mse", max_products=20)
@@ -399,12 +412,13 @@ class SyncKinds(Kinds):
         *,
         k: int = 1,
         which: Literal["largest", "smallest", "magnitude"] = "largest",
-        preconditioner: TensorsLike | ResultLike | None = None,
         start: TensorsLike | ResultLike | None = None,
         eigenvectors: bool = True,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -434,19 +448,22 @@ class SyncKinds(Kinds):
             data: The batches.
             k: How many eigenvalues.
             which: Which end of the spectrum.
-            preconditioner: Positive, and shaped like the parameters.
             start: The first Lanczos vector, shaped like the parameters.
             eigenvectors: Whether to return them.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -461,8 +478,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            EigenResult: `eigenvalues`, `residuals`, `eigenvectors`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            EigenResult: `eigenvalues`, `residuals`, `eigenvectors`, `groups`, `products`, `loss`, `loss_weight`,
+                `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.eigen(model, data, loss="mse", k=2)
@@ -510,8 +527,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -629,8 +647,9 @@ class SyncKinds(Kinds):
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -646,8 +665,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            GradResult: `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`, `unreached_parameters`,
-                `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            GradResult: `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`, `loss_parameters`,
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.grad(model, data, loss="mse")
@@ -705,8 +724,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -722,7 +742,7 @@ class SyncKinds(Kinds):
 
         Returns:
             HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`,
-                `loss_weight`, `parameters`, `reports`.
+                `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.hvp(model, data, loss="mse", vector=vector)
@@ -774,8 +794,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -846,8 +867,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -862,8 +884,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `metrics`,
+                `parameters`, `reports`.
 
         Examples:
             >>> result = client.influence(model, data, loss="mse", query=query, damping=0.1)
@@ -956,8 +978,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -973,8 +996,9 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `buffers`, `changed_buffers`,
-                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `losses`, `buffers`,
+                `changed_buffers`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`,
+                `parameters`, `reports`.
 
         Examples:
             >>> result = client.invertible(model, data, loss="mse")
@@ -988,6 +1012,7 @@ class SyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        wrt: Literal["input", "params"] = "input",
         spread: int | None = None,
         devices: int = 1,
         params: str | Sequence[str] | Iterable[Any] | None = None,
@@ -1002,11 +1027,12 @@ class SyncKinds(Kinds):
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
     ) -> JacobianResult:
-        """The derivative of each sample's output with respect to its input.
+        """The derivative of each sample's output with respect to its input, or to the parameters.
 
         Args:
             model: The model, with its weights.
             data: The batches.
+            wrt: What the derivative is with respect to.
             spread: Share the batches among so many jobs, on any workers, and merge their results.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -1084,6 +1110,158 @@ class SyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def landscape(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        directions: Literal["random", "eigen"] | TensorsLike | ResultLike = "random",
+        span: float = 1.0,
+        points: int = 21,
+        axes: int | None = None,
+        path: TensorsLike | None = None,
+        return_directions: bool = True,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> LandscapeResult:
+        """The loss along a line or over a plane of weights, from forward passes alone.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            directions: `random`, with each filter as long as the model's own; the Hessian's top `eigen` vectors; or one
+                or two vectors shaped like the parameters, which are used as given.
+            span: How far to go each way, in directions.
+            points: On each axis.
+            axes: 1 for a line. By default a plane, unless the vectors or the path are a line.
+            path: In place of `directions`, checkpoints in order, or their folder. Two lie at −1 and 1 on the line
+                between them. More are drawn on their principal plane.
+            return_directions: Whether to return those that the job has made.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            LandscapeResult: `losses`, `coordinates`, `min_loss`, `max_loss`, `metrics`, `directions`, `eigenvalues`,
+                `origin`, `path_coordinates`, `path_losses`, `explained`, `jobs`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.landscape(model, data, loss="mse", points=5)
+            >>> result.losses
+        """
+
+    @runs_its_kind
+    def laplace(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        structure: Literal["ekfac", "diagonal", "full"] = "ekfac",
+        prior_precision: float | None = None,
+        noise: float | None = None,
+        inputs: TensorsLike | ResultLike | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> LaplaceResult:
+        """A Gaussian over the weights: the marginal likelihood, the best prior, and predictions with their variance.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            structure: The form of the GGN.
+            prior_precision: Of the prior N(0, I / precision). By default the one that maximises the marginal
+                likelihood.
+            noise: With `mse`: the targets' standard deviation. By default 1.
+            inputs: Batches to predict for.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            LaplaceResult: `log_marginal_likelihood`, `prior_precision`, `mean`, `variance`, `probabilities`,
+                `log_likelihood`, `noise`, `effective_parameters`, `samples`, `loss`, `approximation`, `jobs`,
+                `parameters`, `reports`.
+
+        Examples:
+            >>> result = client.laplace(model, data, loss="mse", inputs=inputs)
+            >>> result.log_marginal_likelihood
+        """
+
+    @runs_its_kind
     def probe(
         self,
         /,
@@ -1121,8 +1299,9 @@ class SyncKinds(Kinds):
             replace: Gradients to send back in place of some taps' own, by name.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -1138,8 +1317,9 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`,
+                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`,
+                `reports`.
 
         Examples:
             >>> result = client.probe(model, data, loss="mse", taps=["0"])
@@ -1189,8 +1369,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1221,6 +1402,8 @@ class SyncKinds(Kinds):
         *,
         vector: TensorsLike | ResultLike,
         damping: float = 0.0,
+        start: TensorsLike | ResultLike | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
@@ -1253,6 +1436,9 @@ class SyncKinds(Kinds):
             data: The batches.
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             damping: Adds so much of the identity to the matrix.
+            start: A guess at the solution, or one for each vector.
+            preconditioner: A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save
+                products, and does not change the answer.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -1261,8 +1447,9 @@ class SyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1277,7 +1464,7 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            SolveResult: `solution`, `residual`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            SolveResult: `solution`, `residual`, `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.solve(model, data, loss="mse", vector=vector, matrix="ggn", damping=0.1)
@@ -1292,6 +1479,8 @@ class SyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -1320,13 +1509,17 @@ class SyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             max_products: The most products to spend.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1341,8 +1534,8 @@ class SyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `products`, `loss`,
-                `loss_weight`, `parameters`, `reports`.
+            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `groups`,
+                `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = client.trace(model, data, loss="mse", max_products=20)
@@ -1409,8 +1602,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1468,8 +1662,9 @@ class AsyncKinds(Kinds):
             data: The batches.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1500,6 +1695,8 @@ class AsyncKinds(Kinds):
         *,
         steps: int = 64,
         probes: int = 4,
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -1529,13 +1726,17 @@ class AsyncKinds(Kinds):
             data: The batches.
             steps: Of Lanczos, for each probe.
             probes: How many random vectors to start from.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1550,8 +1751,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DensityResult: `grid`, `density`, `nodes`, `weights`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            DensityResult: `grid`, `density`, `nodes`, `weights`, `groups`, `products`, `loss`, `loss_weight`,
+                `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.density(model, data, loss="mse", steps=4, probes=2)
@@ -1612,8 +1813,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -1629,8 +1831,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DeqResult: `output`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DeqResult: `output`, `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`, `loss_parameters`,
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.deq(model, data, loss="mse")
@@ -1667,7 +1869,7 @@ class AsyncKinds(Kinds):
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
     ) -> Coroutine[Any, Any, DiagonalResult]:
-        """An estimate of the diagonal of `matrix`.
+        """The diagonal of `matrix`. That of the GGN is exact if a sample has at most `max_products` outputs.
 
         Args:
             model: The model, with its weights.
@@ -1678,8 +1880,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1694,7 +1897,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            DiagonalResult: `diagonal`, `method`, `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.diagonal(model, data, loss="mse", max_products=20)
@@ -1710,12 +1913,13 @@ class AsyncKinds(Kinds):
         *,
         k: int = 1,
         which: Literal["largest", "smallest", "magnitude"] = "largest",
-        preconditioner: TensorsLike | ResultLike | None = None,
         start: TensorsLike | ResultLike | None = None,
         eigenvectors: bool = True,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -1745,19 +1949,22 @@ class AsyncKinds(Kinds):
             data: The batches.
             k: How many eigenvalues.
             which: Which end of the spectrum.
-            preconditioner: Positive, and shaped like the parameters.
             start: The first Lanczos vector, shaped like the parameters.
             eigenvectors: Whether to return them.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1772,8 +1979,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            EigenResult: `eigenvalues`, `residuals`, `eigenvectors`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            EigenResult: `eigenvalues`, `residuals`, `eigenvectors`, `groups`, `products`, `loss`, `loss_weight`,
+                `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.eigen(model, data, loss="mse", k=2)
@@ -1821,8 +2028,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -1940,8 +2148,9 @@ class AsyncKinds(Kinds):
             share_of: If `data` is a share of a data set, its first batch, by which your own loss is weighed.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -1957,8 +2166,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            GradResult: `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`, `unreached_parameters`,
-                `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            GradResult: `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`, `loss_parameters`,
+                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.grad(model, data, loss="mse")
@@ -2016,8 +2225,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2033,7 +2243,7 @@ class AsyncKinds(Kinds):
 
         Returns:
             HvpResult: `hvp`, `input_hvp`, `vectors`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`,
-                `loss_weight`, `parameters`, `reports`.
+                `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.hvp(model, data, loss="mse", vector=vector)
@@ -2085,8 +2295,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2157,8 +2368,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2173,8 +2385,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `parameters`,
-                `reports`.
+            InfluenceResult: `scores`, `damping`, `residual`, `products`, `loss`, `loss_weight`, `metrics`,
+                `parameters`, `reports`.
 
         Examples:
             >>> result = await client.influence(model, data, loss="mse", query=query, damping=0.1)
@@ -2267,8 +2479,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -2284,8 +2497,9 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `buffers`, `changed_buffers`,
-                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            InvertibleResult: `output`, `reconstruction_error`, `grad`, `input_grad`, `losses`, `buffers`,
+                `changed_buffers`, `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`,
+                `parameters`, `reports`.
 
         Examples:
             >>> result = await client.invertible(model, data, loss="mse")
@@ -2299,6 +2513,7 @@ class AsyncKinds(Kinds):
         model: ModelLike,
         data: TensorsLike | ResultLike,
         *,
+        wrt: Literal["input", "params"] = "input",
         spread: int | None = None,
         devices: int = 1,
         params: str | Sequence[str] | Iterable[Any] | None = None,
@@ -2313,11 +2528,12 @@ class AsyncKinds(Kinds):
         isolation: Literal["warm", "fresh"] = "warm",
         tags: str | Sequence[str] | None = None,
     ) -> Coroutine[Any, Any, JacobianResult]:
-        """The derivative of each sample's output with respect to its input.
+        """The derivative of each sample's output with respect to its input, or to the parameters.
 
         Args:
             model: The model, with its weights.
             data: The batches.
+            wrt: What the derivative is with respect to.
             spread: Share the batches among so many jobs, on any workers, and merge their results.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -2395,6 +2611,158 @@ class AsyncKinds(Kinds):
         """
 
     @runs_its_kind
+    def landscape(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        directions: Literal["random", "eigen"] | TensorsLike | ResultLike = "random",
+        span: float = 1.0,
+        points: int = 21,
+        axes: int | None = None,
+        path: TensorsLike | None = None,
+        return_directions: bool = True,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, LandscapeResult]:
+        """The loss along a line or over a plane of weights, from forward passes alone.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            directions: `random`, with each filter as long as the model's own; the Hessian's top `eigen` vectors; or one
+                or two vectors shaped like the parameters, which are used as given.
+            span: How far to go each way, in directions.
+            points: On each axis.
+            axes: 1 for a line. By default a plane, unless the vectors or the path are a line.
+            path: In place of `directions`, checkpoints in order, or their folder. Two lie at −1 and 1 on the line
+                between them. More are drawn on their principal plane.
+            return_directions: Whether to return those that the job has made.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            LandscapeResult: `losses`, `coordinates`, `min_loss`, `max_loss`, `metrics`, `directions`, `eigenvalues`,
+                `origin`, `path_coordinates`, `path_losses`, `explained`, `jobs`, `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.landscape(model, data, loss="mse", points=5)
+            >>> result.losses
+        """
+
+    @runs_its_kind
+    def laplace(
+        self,
+        /,
+        model: ModelLike,
+        data: TensorsLike | ResultLike,
+        *,
+        structure: Literal["ekfac", "diagonal", "full"] = "ekfac",
+        prior_precision: float | None = None,
+        noise: float | None = None,
+        inputs: TensorsLike | ResultLike | None = None,
+        resume: ResultLike | None = None,
+        spread: int | None = None,
+        devices: int = 1,
+        loss: Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
+        | FunctionLike
+        | None = None,
+        loss_args: dict[str, Any] | None = None,
+        objective: FunctionLike | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        output_key: str | None = None,
+        params: str | Sequence[str] | Iterable[Any] | None = None,
+        mode: Literal["train", "eval"] | None = None,
+        autocast: Literal["bfloat16", "float16"] | TorchDtype | None = None,
+        env: Iterable[str] | Mapping[str, str] | None = None,
+        dtype: Literal["float32", "float64", "bfloat16"] | TorchDtype | None = None,
+        device: Literal["auto", "cpu", "cuda"] | TorchDevice = "auto",
+        seed: int | None = None,
+        first_batch: int = 0,
+        limits: dict[str, Any] | None = None,
+        isolation: Literal["warm", "fresh"] = "warm",
+        tags: str | Sequence[str] | None = None,
+    ) -> Coroutine[Any, Any, LaplaceResult]:
+        """A Gaussian over the weights: the marginal likelihood, the best prior, and predictions with their variance.
+
+        Args:
+            model: The model, with its weights.
+            data: The batches.
+            structure: The form of the GGN.
+            prior_precision: Of the prior N(0, I / precision). By default the one that maximises the marginal
+                likelihood.
+            noise: With `mse`: the targets' standard deviation. By default 1.
+            inputs: Batches to predict for.
+            resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
+            spread: Share the batches among so many jobs, on any workers, and merge their results.
+            devices: Share the batches among so many devices of one worker. The answer is that of one.
+            loss: A named loss, or your own `loss(output, target)`.
+            loss_args: The arguments of a named loss.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
+            output_key: The part of a structured output that the loss reads.
+            params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
+            mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
+            autocast: Run the model and the loss under `torch.autocast`, in this dtype.
+            env: The environment variables that the job gets.
+            dtype: What to compute in. By default the model's own, unless the job needs more digits.
+            device: The type of device to run on.
+            seed: Of the random numbers. Without it a kind that has `drawn_seed` draws one, and others use 0.
+            first_batch: Batch i draws its random numbers from `seed` and `first_batch + i`.
+            limits: On memory, files and time, up to the worker's own.
+            isolation: `fresh` gives the job a process of its own.
+            tags: To find the job by.
+
+        Returns:
+            LaplaceResult: `log_marginal_likelihood`, `prior_precision`, `mean`, `variance`, `probabilities`,
+                `log_likelihood`, `noise`, `effective_parameters`, `samples`, `loss`, `approximation`, `jobs`,
+                `parameters`, `reports`.
+
+        Examples:
+            >>> result = await client.laplace(model, data, loss="mse", inputs=inputs)
+            >>> result.log_marginal_likelihood
+        """
+
+    @runs_its_kind
     def probe(
         self,
         /,
@@ -2432,8 +2800,9 @@ class AsyncKinds(Kinds):
             replace: Gradients to send back in place of some taps' own, by name.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             drawn_seed: What stands for `seed` in dropout and other noise. Drawn for you if neither is given.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
@@ -2449,8 +2818,9 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `buffers`, `changed_buffers`, `loss_parameters`,
-                `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `parameters`, `reports`.
+            ProbeResult: `taps`, `unreached`, `grad`, `input_grad`, `losses`, `buffers`, `changed_buffers`,
+                `loss_parameters`, `unreached_parameters`, `jobs`, `loss`, `loss_weight`, `metrics`, `parameters`,
+                `reports`.
 
         Examples:
             >>> result = await client.probe(model, data, loss="mse", taps=["0"])
@@ -2500,8 +2870,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2532,6 +2903,8 @@ class AsyncKinds(Kinds):
         *,
         vector: TensorsLike | ResultLike,
         damping: float = 0.0,
+        start: TensorsLike | ResultLike | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         tol: float = 0.0001,
         max_products: int = 1000,
         on_unconverged: Literal["raise", "warn"] = "raise",
@@ -2564,6 +2937,9 @@ class AsyncKinds(Kinds):
             data: The batches.
             vector: Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0.
             damping: Adds so much of the identity to the matrix.
+            start: A guess at the solution, or one for each vector.
+            preconditioner: A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save
+                products, and does not change the answer.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -2572,8 +2948,9 @@ class AsyncKinds(Kinds):
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2588,7 +2965,7 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            SolveResult: `solution`, `residual`, `products`, `loss`, `loss_weight`, `parameters`, `reports`.
+            SolveResult: `solution`, `residual`, `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.solve(model, data, loss="mse", vector=vector, matrix="ggn", damping=0.1)
@@ -2603,6 +2980,8 @@ class AsyncKinds(Kinds):
         data: TensorsLike | ResultLike,
         *,
         max_products: int = 100,
+        groups: Literal["layer"] | list[str] | None = None,
+        preconditioner: TensorsLike | ResultLike | TorchOptimizer | None = None,
         matrix: Literal["hessian", "ggn", "fisher", "empirical_fisher"] = "hessian",
         resume: ResultLike | None = None,
         devices: int = 1,
@@ -2631,13 +3010,17 @@ class AsyncKinds(Kinds):
             model: The model, with its weights.
             data: The batches.
             max_products: The most products to spend.
+            groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
+            preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
+                becomes P^-½·M·P^-½.
             matrix: Which curvature matrix of the loss.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             devices: Share the batches among so many devices of one worker. The answer is that of one.
             loss: A named loss, or your own `loss(output, target)`.
             loss_args: The arguments of a named loss.
-            objective: In place of `loss`: your `objective(model, batch)`, a scalar.
-            reduction: How the batches of your own loss combine, where that cannot be told.
+            objective: In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.
+            reduction: Whether a named loss is the mean over the data or the sum. For your own loss: how its batches
+                combine, where that cannot be told.
             output_key: The part of a structured output that the loss reads.
             params: Patterns of the parameters' names, such as `fc.*`. By default all that require a gradient.
             mode: By default a module from the SDK stays as it was sent, and any other model is in `eval`.
@@ -2652,8 +3035,8 @@ class AsyncKinds(Kinds):
             tags: To find the job by.
 
         Returns:
-            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `products`, `loss`,
-                `loss_weight`, `parameters`, `reports`.
+            TraceResult: `trace`, `std_error`, `per_parameter`, `per_parameter_std_error`, `method`, `groups`,
+                `products`, `loss`, `loss_weight`, `metrics`, `parameters`, `reports`.
 
         Examples:
             >>> result = await client.trace(model, data, loss="mse", max_products=20)

@@ -1,21 +1,24 @@
 """From the arguments of a call to a `JobRequest`. Each is read as the role of its field says."""
 
+import os
 from collections.abc import Iterator, Mapping
 from functools import cache
 from inspect import Parameter, Signature
 from typing import Any
 
 from gradserve._request.batches import Sent, batches, one_batch
+from gradserve._request.checkpoints import checkpoints_in
 from gradserve._request.code import code_and_name
 from gradserve._request.files import Files
 from gradserve._request.inputs import Source
-from gradserve._request.models import describe_model, parameter_patterns
+from gradserve._request.models import describe_checkpoint, describe_model, parameter_patterns
+from gradserve._request.optimizers import adam_denominators, is_optimizer
 from gradserve._request.plain import as_json
 from gradserve._request.request import JobRequest
 from gradserve._request.stored import are_results, batches_in_results, is_result, tensors_in_result, whole_result
 from gradserve._request.surroundings import variables
 from gradserve.errors import RequestError
-from gradserve_common.batches.reading import Use
+from gradserve_common.batches.reading import Use, is_array
 from gradserve_common.protocol.registry import KINDS, forms_of
 from gradserve_common.protocol.roles import Role
 
@@ -59,6 +62,8 @@ def make_request(kind: str, /, **arguments: Any) -> JobRequest:
         given |= variables(given)
     if "params" in given:
         given["params"] = parameter_patterns(given.get("model"), given["params"])
+    if is_optimizer(given.get("preconditioner")):
+        given["preconditioner"] = adam_denominators(given["preconditioner"], given.get("model"))
     return _Reader(kind, given).request()
 
 
@@ -66,7 +71,8 @@ def batches_for(kind: str, arguments: Mapping[str, Any], field: str = "data") ->
     """As this job reads them."""
     always_ordered = kind in KINDS and KINDS[kind].row_for_each_sample
     ordered = always_ordered or bool(arguments.get("per_sample")) or arguments.get("wrt") in ("input", "both")
-    return batches(arguments[field], _use(kind, arguments), ordered=ordered, field=field)
+    use = Use.INPUT if kind in KINDS and field in KINDS[kind].without_targets else _use(kind, arguments)
+    return batches(arguments[field], use, ordered=ordered, field=field)
 
 
 class _Reader:
@@ -88,11 +94,21 @@ class _Reader:
 
     def _field(self, name: str, value: Any) -> Any:
         files, is_list = self._files, name in self._forms and self._forms[name].is_list
+        if name in self._forms and isinstance(value, str) and value in self._forms[name].choices:
+            return value
         match self._role(name):
             case Role.MODEL:
                 return describe_model(files, value, self._packed_functions, self._sources)
             case Role.FUNCTION:
                 return self._function(name, value)
+            case Role.DIRECTIONS:
+                return self._directions(name, value)
+            case Role.CHECKPOINTS:
+                is_folder_alone = (
+                    isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], str | os.PathLike)
+                )
+                found = checkpoints_in(value[0] if is_folder_alone else value, name)
+                return [describe_checkpoint(files, checkpoint) for _, checkpoint in found]
             case Role.STORED:
                 return [whole_result(entry, name) for entry in value] if is_list else whole_result(value, name)
             case Role.BATCH if is_list and are_results(value):
@@ -109,6 +125,16 @@ class _Reader:
                     return add(value, name)
                 return [tensors_in_result(entry) if is_result(entry) else add(entry, name) for entry in value]
         return as_json([value] if is_list and isinstance(value, str) else value, name)
+
+    def _directions(self, field: str, value: Any) -> Any:
+        """A list of bare tensors stays together: only the worker can tell one vector from several flat ones."""
+        if isinstance(value, list | tuple) and not any(map(is_array, value)):
+            return [self._directions(field, vector) for vector in value]
+        if is_result(value):
+            return tensors_in_result(value)
+        if isinstance(value, str) and not os.path.lexists(os.path.expanduser(value)):  # noqa: PTH111
+            raise RequestError(f"{field}: {value!r:.80} is no file. Give 'random', 'eigen', or one or two vectors.")
+        return self._files.shards(value, field)
 
     def _function(self, field: str, function: Any) -> Any:
         if isinstance(function, Source):

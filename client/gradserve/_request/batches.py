@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from gradserve._request.inputs import Uploaded
+from gradserve._request.inputs import Table, Uploaded
 from gradserve._request.payloads import Payload, Spool, from_path, from_pieces
+from gradserve._request.tables import frame_columns, is_file, table_fields
 from gradserve.errors import RequestError
 from gradserve_common.batches.order import in_data_set_order, shuffles
 from gradserve_common.batches.reading import UnclearData, Use, batches_in, doubt_about, is_array
@@ -26,6 +28,10 @@ def batches(data: Any, use: Use, *, ordered: bool = False, field: str = "data") 
             yield from ((payload, True) for payload in batch.payloads)
         elif isinstance(batch, str | os.PathLike):
             yield from_path(batch), False
+        elif isinstance(batch, Table):
+            given = batch.path_or_frame
+            file = from_path(given) if is_file(batch) else spool.add(_encode(frame_columns(given, field), field))
+            yield replace(file, table=table_fields(batch, field)), False
         else:
             yield spool.add(_encode(batch, f"{field}[{count - 1}]", as_batch=True)), False
     if not count:
@@ -53,7 +59,7 @@ def uploaded(data: Any) -> Uploaded:
 
 def is_at_hand(data: Any) -> bool:
     """Whether it is tensors that the caller may change, and not a loader that is yet to make them."""
-    return isinstance(data, Mapping | tuple | list) or is_array(data)
+    return isinstance(data, Mapping | tuple | list | Table) or is_array(data)
 
 
 def tensor_file(value: Any, field: str) -> tuple[Payload, bool]:
@@ -75,7 +81,7 @@ def _split(data: Any, use: Use) -> Iterable[Any]:
 
 
 def _is_reference(value: Any) -> bool:
-    return isinstance(value, Uploaded | str | os.PathLike)
+    return isinstance(value, Uploaded | Table | str | os.PathLike)
 
 
 def _refuse_misread(data: Uploaded, use: Use, ordered: bool, field: str) -> None:

@@ -1,5 +1,6 @@
 """The files of one job, gathered while its arguments are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +17,12 @@ class FileEntry:
     is_uploaded: bool
     name: str | None
     key: str | None = None
+    table: Mapping[str, object] | None = None
 
     @property
-    def labels(self) -> dict[str, str]:
-        return {label: text for label, text in (("name", self.name), ("key", self.key)) if text is not None}
+    def labels(self) -> dict[str, object]:
+        named = {label: text for label, text in (("name", self.name), ("key", self.key)) if text is not None}
+        return {**named, **(self.table or {})}
 
 
 class Files:
@@ -29,7 +32,7 @@ class Files:
 
     def add(self, payload: Payload, is_uploaded: bool = False) -> FileEntry:
         self.payloads[payload.digest] = payload
-        return FileEntry(payload.digest, is_uploaded, payload.name or None)
+        return FileEntry(payload.digest, is_uploaded, payload.name or None, table=payload.table)
 
     def tensors(self, value: Any, field: str) -> FileEntry:
         """Tensors, a path or an upload, as one file."""

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gradserve._request.payloads import Payload
 from gradserve_common.batches.reading import UnclearData, Use
+from gradserve_common.protocol.files import TABLE_BATCH_SIZE
 
 FilePath = str | os.PathLike[str]
 Checkpoint = FilePath | Sequence[FilePath] | Mapping[str, Any]
@@ -93,6 +94,29 @@ class Pretrained:
     _: KW_ONLY
     checkpoint: Checkpoint | None = None
     architecture: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Rows of numbers as batches of `(input, target)`. The worker reads it, so no library is needed here.
+
+    Args:
+        path_or_frame: A CSV or Parquet file, or a DataFrame of pandas, Polars or Arrow.
+        target: The column to predict, or a list of them. In a file, the header is the first row that holds it.
+        batch_size: The rows in each batch.
+        columns: The inputs, in the model's order. By default all the other columns.
+        decimal: "." or ",", for a file in which every number could be read both ways, as 1,234 can.
+
+    Examples:
+        >>> client.grad(model, gradserve.Table("houses.csv", target="price"), loss="mse")
+    """
+
+    path_or_frame: Any
+    target: str | Sequence[str] | None = None
+    batch_size: int = TABLE_BATCH_SIZE
+    _: KW_ONLY
+    columns: Sequence[str] | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 @dataclass(frozen=True, repr=False)

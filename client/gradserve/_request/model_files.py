@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -84,6 +85,11 @@ def _weights_named_by_config(folder: Path) -> Path | None:
     if name and (not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts):
         raise RequestError(f"The config in {folder} names the weights {name}, outside its folder. Give the checkpoint.")
     return folder / name if name else None
+
+
+def in_natural_order(files: Iterable[Path]) -> list[Path]:
+    """By name, with step2 before step10."""
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), file.name), file.name))
 
 
 def read_json(path: FilePath) -> Any:

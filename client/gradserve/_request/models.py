@@ -117,7 +117,7 @@ def _source(files: Files, model: Source, sources: list[Source]) -> dict[str, Any
         "factory": factory,
         "args": as_json(model.args, "model"),
         "kwargs": as_json(model.kwargs, "model"),
-        "checkpoint": _checkpoint(files, model.checkpoint),
+        "checkpoint": describe_checkpoint(files, model.checkpoint),
         "checkpoint_key": as_json(model.checkpoint_key, "model"),
     }
 
@@ -143,7 +143,7 @@ def _layers(files: Files, model: Layers) -> dict[str, Any]:
     return {
         "format": "layers",
         "layers": as_json(layers, "model"),
-        "checkpoint": _checkpoint(files, model.checkpoint),
+        "checkpoint": describe_checkpoint(files, model.checkpoint),
         "checkpoint_key": as_json(model.checkpoint_key, "model"),
     }
 
@@ -163,12 +163,12 @@ def _pretrained(files: Files, model: Pretrained) -> dict[str, Any]:
         "format": "transformers",
         "config": described,
         "generation_config": files.add(from_path(generation)) if generation.is_file() else None,
-        "checkpoint": _checkpoint(files, weights),
+        "checkpoint": describe_checkpoint(files, weights),
         "architecture": as_json(model.architecture, "model"),
     }
 
 
-def _checkpoint(files: Files, checkpoint: Checkpoint | None) -> FileEntry | dict[str, Any] | None:
+def describe_checkpoint(files: Files, checkpoint: Checkpoint | None) -> FileEntry | dict[str, Any] | None:
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = [checkpoint]
     if not isinstance(checkpoint, Sequence):

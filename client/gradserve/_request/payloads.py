@@ -5,8 +5,8 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -37,6 +37,7 @@ class Payload:
     read: Callable[[], Pieces]
     name: str | None = None
     is_live: bool = False  # it is read from the caller's own tensors
+    table: Mapping[str, object] | None = field(default=None, compare=False)  # how to read it, if it is one
 
     def pieces(self) -> Iterator[bytes]:
         left = self.size

@@ -50,7 +50,7 @@ class JobRequest:
         parts: dict[str, bytes] = {}
         room = MAX_BYTES_IN_PARTS
 
-        def place(file: FileEntry) -> dict[str, str]:
+        def place(file: FileEntry) -> dict[str, object]:
             nonlocal room
             payload = self.payloads[file.digest]
             is_there = file.is_uploaded or file.digest in known or file.digest in self.already_sent

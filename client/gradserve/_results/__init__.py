@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal  # noqa: F401
+from typing import TYPE_CHECKING, Any, Literal
 
 from gradserve._results.base import Result
 
@@ -77,6 +77,7 @@ class LossResult(ModelResult):
 
     loss: float
     loss_weight: float | None
+    metrics: dict[str, float | None]
 
 
 class MatrixResult(LossResult):
@@ -93,9 +94,11 @@ class DensityResult(MatrixResult):
         density: On `grid`, smoothed from `nodes` and `weights`.
         nodes: Of the quadrature.
         weights: One for each node.
+        groups: With `groups`: by each one's name, its block's `grid`, `density` and so on.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -108,6 +111,7 @@ class DensityResult(MatrixResult):
     density: Tensor
     nodes: Tensor
     weights: Tensor
+    groups: Any
 
 
 class DerivativeResult(SpreadResult, LossResult):
@@ -123,6 +127,7 @@ class GradResult(DerivativeResult):
     Attributes:
         grad: With respect to each parameter, unless `wrt` is `input`.
         input_grad: Nested like the input, unless `wrt` is `params`.
+        losses: With `per_sample`: each sample's own loss.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
@@ -130,6 +135,7 @@ class GradResult(DerivativeResult):
         jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -140,6 +146,7 @@ class GradResult(DerivativeResult):
 
     grad: dict[str, Tensor]
     input_grad: Any
+    losses: Tensor
     buffers: dict[str, Tensor]
     changed_buffers: list[str]
 
@@ -151,6 +158,7 @@ class DeqResult(GradResult):
         output: The fixed point.
         grad: With respect to each parameter, unless `wrt` is `input`.
         input_grad: Nested like the input, unless `wrt` is `params`.
+        losses: With `per_sample`: each sample's own loss.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
@@ -158,6 +166,7 @@ class DeqResult(GradResult):
         jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -174,10 +183,11 @@ class DiagonalResult(MatrixResult):
 
     Attributes:
         diagonal: Shaped like the parameters.
-        method: From every column; from a sketch; or, where that did not fit the job's memory, from plain probes.
+        method: With no error; estimated from a sketch; or estimated from plain probes.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -197,9 +207,11 @@ class EigenResult(MatrixResult):
         eigenvalues: The most extreme first. The record has them too.
         residuals: One for each eigenvalue. The record has them too.
         eigenvectors: Stacked on a new first axis, if they were asked for.
+        groups: With `groups`: by each one's name, its block's `eigenvalues` and so on.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -211,6 +223,7 @@ class EigenResult(MatrixResult):
     eigenvalues: Tensor
     residuals: Tensor
     eigenvectors: dict[str, Tensor]
+    groups: Any
 
 
 class FactorsResult(SpreadResult, ModelResult):
@@ -269,6 +282,7 @@ class HvpResult(DerivativeResult):
         jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -313,6 +327,7 @@ class InfluenceResult(MatrixResult):
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -350,6 +365,7 @@ class InvertibleResult(GradResult):
         reconstruction_error: That of the rebuilt input.
         grad: With respect to each parameter, unless `wrt` is `input`.
         input_grad: Nested like the input, unless `wrt` is `params`.
+        losses: With `per_sample`: each sample's own loss.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
@@ -357,6 +373,7 @@ class InvertibleResult(GradResult):
         jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -373,7 +390,7 @@ class JacobianResult(SpreadResult, ModelResult):
     """What a `jacobian` job returns.
 
     Attributes:
-        jacobian: Of shape (samples, *output, *input).
+        jacobian: Of shape (samples, *output, *input), or by name of (samples, *output, *parameter).
         jobs: With `spread`: the ids of the jobs that had the batches.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
@@ -408,6 +425,80 @@ class JvpResult(ForwardResult):
     vectors: int
 
 
+class LandscapeResult(SpreadResult, ModelResult):
+    """What a `landscape` job returns.
+
+    Attributes:
+        losses: With an axis for each direction, which runs from −`span` to `span`.
+        coordinates: Of the points on each axis.
+        min_loss: The least of the losses.
+        max_loss: The greatest that is finite.
+        metrics: If an objective returns any: each shaped as `losses`.
+        directions: Stacked on a new first axis, unless they were given.
+        eigenvalues: With `eigen`: one for each direction.
+        origin: With `path`: the weights at the middle of the grid.
+        path_coordinates: With `path`: (checkpoints, axes), of their projections.
+        path_losses: With `path`: of the checkpoints themselves.
+        explained: With `path`: each axis's share of the checkpoints' variance.
+        jobs: With `spread`: the ids of the jobs that had the batches.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.landscape(model, data, loss="mse", points=5)
+        >>> result.losses
+    """
+
+    losses: Tensor
+    coordinates: Tensor
+    min_loss: float
+    max_loss: float
+    metrics: dict[str, Tensor]
+    directions: dict[str, Tensor]
+    eigenvalues: Tensor
+    origin: dict[str, Tensor]
+    path_coordinates: Tensor
+    path_losses: Tensor
+    explained: Tensor
+
+
+class LaplaceResult(SpreadResult, ModelResult):
+    """What a `laplace` job returns.
+
+    Attributes:
+        log_marginal_likelihood: Of all the data. Higher is better.
+        prior_precision: As given, or the best.
+        mean: With `inputs`: the model's output, with the batches joined on axis 0.
+        variance: With `inputs`: of each output, shaped as `mean`, without the noise.
+        probabilities: With `inputs`, of each class, by the probit approximation.
+        log_likelihood: At the model's weights, summed over the data.
+        noise: As given, or 1; none for a loss of labels.
+        effective_parameters: How many directions the data decide more than the prior does.
+        samples: How many it was fitted on.
+        loss: The mean over those.
+        approximation: How the curvature departs from the GGN, or none with `full`.
+        jobs: With `spread`: the ids of the jobs that had the batches.
+        parameters: The names of the chosen parameters, in order.
+        reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
+
+    Examples:
+        >>> result = client.laplace(model, data, loss="mse", inputs=inputs)
+        >>> result.log_marginal_likelihood
+    """
+
+    log_marginal_likelihood: float
+    prior_precision: float
+    mean: Tensor
+    variance: Tensor
+    probabilities: Tensor
+    log_likelihood: float
+    noise: float | None
+    effective_parameters: float
+    samples: int
+    loss: float
+    approximation: str | None
+
+
 class ProbeResult(GradResult):
     """What a `probe` job returns.
 
@@ -416,6 +507,7 @@ class ProbeResult(GradResult):
         unreached: The taps that the loss does not reach.
         grad: With respect to each parameter, unless `wrt` is `input`.
         input_grad: Nested like the input, unless `wrt` is `params`.
+        losses: With `per_sample`: each sample's own loss.
         buffers: In train mode: as a training loop over the batches leaves them.
         changed_buffers: With `buffers`: those that the job changed.
         loss_parameters: Those of `parameters` that the loss holds itself, if any.
@@ -423,6 +515,7 @@ class ProbeResult(GradResult):
         jobs: With `spread`: the ids of the jobs that had the batches.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -465,6 +558,7 @@ class SolveResult(MatrixResult):
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -485,10 +579,12 @@ class TraceResult(MatrixResult):
         std_error: Its standard error.
         per_parameter: Each parameter's part of it.
         per_parameter_std_error: The standard error of each part.
-        method: From every column; from a sketch; or, where that did not fit the job's memory, from plain probes.
+        method: With no error; from a sketch; or, where that did not fit the job's memory, from plain probes.
+        groups: With `groups`: by each one's name, its block's `trace`, `std_error` and so on.
         products: How many were taken.
         loss: Over all the batches.
         loss_weight: What the mean divides by, or none for a loss that adds up.
+        metrics: If an objective returns any: combined over the batches as the loss is.
         parameters: The names of the chosen parameters, in order.
         reports: Of each `DEQ` and `Reversible` in the model: the worst of the batches.
 
@@ -502,6 +598,7 @@ class TraceResult(MatrixResult):
     per_parameter: dict[str, float]
     per_parameter_std_error: dict[str, float]
     method: Literal["exact", "sketch", "probes"]
+    groups: Any
 
 
 RESULT_TYPES: dict[str, type[Result]] = {
@@ -521,6 +618,8 @@ RESULT_TYPES: dict[str, type[Result]] = {
     "invertible": InvertibleResult,
     "jacobian": JacobianResult,
     "jvp": JvpResult,
+    "landscape": LandscapeResult,
+    "laplace": LaplaceResult,
     "probe": ProbeResult,
     "self_influence": SelfInfluenceResult,
     "solve": SolveResult,

@@ -15,7 +15,9 @@ from gradserve_common.wire.wrapper_names import unwrapped
 ANOTHER_MODEL = "Apply it to the model that the job was given."
 
 
-def apply(tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str], loss: object) -> None:
+def apply(
+    tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str], loss: object, *, accumulate: bool
+) -> None:
     """All is checked before anything is written. `of_loss` names the gradients that are not the model's."""
     if not isinstance(model, nn.Module):
         raise RequestError(f"apply: expected an nn.Module, not a {type(model).__name__}.")
@@ -39,6 +41,9 @@ def apply(tensors: Mapping[str, Any], model: nn.Module, of_loss: Collection[str]
     buffers = _fitted(tensors.get("buffers", {}), _buffer_slots(model), "buffer")
     with torch.inference_mode(False), torch.no_grad():
         copies = {name: torch.empty_like(parameters[name]).copy_(gradient) for name, gradient in gradients.items()}
+        for name, gradient in copies.items() if accumulate else ():
+            if (earlier := parameters[name].grad) is not None:
+                gradient.add_(earlier)
     for name, gradient in copies.items():
         parameters[name].grad = gradient
     write_buffers(model, buffers, next((tensor.device for tensor in parameters.values()), torch.device("cpu")))

@@ -1,10 +1,12 @@
 """What jobs return."""
 
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradserve._results import summary
 from gradserve._results.plot import Plot, Tokenizer, with_words
+from gradserve._results.writing import as_saved, whole_or_absent
 from gradserve.errors import RequestError
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, read_plot
 from gradserve_common.protocol.records import JobRecord
@@ -97,12 +99,13 @@ class Result:
             plot.save(path)
         return plot
 
-    def apply(self, model: "nn.Module", loss: object = None) -> None:
+    def apply(self, model: "nn.Module", loss: object = None, *, accumulate: bool = False) -> None:
         """Write the gradient into the model's `.grad`, and the buffers into its buffers, each on its own device.
 
         Args:
             model: The module that the job was given.
             loss: The loss, or the objective, if it has parameters of its own.
+            accumulate: Add to the `.grad` that is there, as `backward` does. By default it is replaced.
 
         Examples:
             >>> client.grad(model, batch, loss="mse").apply(model)
@@ -110,7 +113,23 @@ class Result:
         """
         from gradserve._results.apply import apply
 
-        apply(self.tensors, model, self.values.get("loss_parameters", ()), loss)
+        apply(self.tensors, model, self.values.get("loss_parameters", ()), loss, accumulate=accumulate)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the whole answer to a safetensors file, from which `gradserve.load` gives it back.
+
+        Args:
+            path: The file, which appears only once it is whole.
+
+        Examples:
+            >>> client.trace(model, data, loss="mse").save("trace.safetensors")
+        """
+        from gradserve_common.wire import tensors
+
+        if self._left_on_service():
+            raise RequestError("This result stays on the service. Save it with client.job(result.id).save(path).")
+        with whole_or_absent(Path(path)) as file:
+            tensors.write(self.tensors, file, self._plot, record=as_saved(self.record))
 
     def _id_as_input(self) -> str:
         return self.id

@@ -12,7 +12,16 @@ from gradserve_common.protocol.text import plain
 
 MOST_ITEMS, MOST_ARRAYS, MOST_REPORTS = 10, 4, 12
 UNSHOWN = frozenset(
-    {"parameters", "loss_weight", "changed_buffers", "loss_parameters", "unreached_parameters", "findings", "reports"}
+    {
+        "groups",
+        "parameters",
+        "loss_weight",
+        "changed_buffers",
+        "loss_parameters",
+        "unreached_parameters",
+        "findings",
+        "reports",
+    }
 )
 LEFT = "text-align:left;vertical-align:top;white-space:pre-wrap"
 
@@ -21,7 +30,7 @@ def rows(record: JobRecord) -> list[tuple[str, str]]:
     values = record.values
     shown = {name: value for name, value in values.items() if name not in UNSHOWN and value not in ({}, [])}
     found = [(name, brief(value, "\n" if isinstance(value, dict) else ", ")) for name, value in shown.items()]
-    found += _reports(values.get("reports"))
+    found += _reports(values.get("reports"), "reports") + _reports(values.get("groups"), "groups")
     found += _arrays({name: info for name, info in record.tensors.items() if name not in values})
     if not record.ended and record.progress.total:
         found.append(("progress", f"{record.progress.done}/{record.progress.total} {record.progress.unit}"))
@@ -90,8 +99,8 @@ def _title(record: JobRecord) -> str:
     return plain(f"{record.kind} job {record.id}")
 
 
-def _reports(reports: Any) -> list[tuple[str, str]]:
-    """A line for each of a DEQ's two solves, and one for any other layer."""
+def _reports(reports: Any, what: str) -> list[tuple[str, str]]:
+    """A line for each of a DEQ's two solves, and one for any other layer or group."""
     lines = []
     for layer, report in reports.items() if isinstance(reports, dict) else ():
         if isinstance(report, dict) and all(isinstance(part, dict | None) for part in report.values()):
@@ -99,7 +108,7 @@ def _reports(reports: Any) -> list[tuple[str, str]]:
         else:
             lines.append((layer, brief(report)))
     if len(lines) > MOST_REPORTS:
-        lines[MOST_REPORTS:] = [("…", f"{len(lines) - MOST_REPORTS} more reports")]
+        lines[MOST_REPORTS:] = [("…", f"{len(lines) - MOST_REPORTS} more {what}")]
     return lines
 
 

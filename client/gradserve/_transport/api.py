@@ -14,7 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from gradserve._transport.progress import is_watched
+from gradserve._transport.progress import JobsBar, is_watched
 from gradserve._transport.warnings import Warnings
 from gradserve.errors import RequestError, Unreachable
 
@@ -42,7 +42,7 @@ class Exchange:
         return httpx.Request(self.method, self.url, headers=self.headers, content=content, extensions=extensions)
 
 
-Step = Exchange | float  # a number is a pause, in seconds
+Step = Exchange | float | Callable[[], None]  # a request; a pause, in seconds; work that would hold up an event loop
 Flow = Generator[Step, httpx.Response | httpx.TransportError | None, T]
 
 
@@ -63,7 +63,7 @@ class Api:
         self.recently_sent: frozenset[str] = frozenset()  # the digests in the last job, which the next often shares
         self.retry_for = retry_for
         self.progress = progress
-        self.warnings = Warnings()
+        self.warnings, self.bar = Warnings(), JobsBar()
         self._has_answered = False
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")
 
@@ -79,6 +79,10 @@ class Api:
     @property
     def shows_progress(self) -> bool:
         return is_watched() if self.progress is None else self.progress
+
+    @property
+    def shows_transfers(self) -> bool:
+        return self.shows_progress and not self.bar.is_shared
 
     def call(
         self,

@@ -4,18 +4,20 @@ import base64
 import mmap
 import os
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from math import inf
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlencode
+
+from pydantic import RootModel
 
 from gradserve._request.request import JobRequest
 from gradserve._results import RESULT_TYPES
 from gradserve._results.base import Result
+from gradserve._results.writing import whole_or_absent
 from gradserve._transport.api import Api, Flow, job_path, parse
-from gradserve._transport.progress import job_meter
 from gradserve._transport.transfers import download, memory_for, send, upload
 from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable, job_error
 from gradserve_common.plots.drawing import draw
@@ -63,12 +65,13 @@ def submit(api: Api, request: JobRequest, wait: float = 0) -> Flow[JobReply]:
 
 def run(api: Api, request: JobRequest, expected: Container[str] = ()) -> Flow[Result]:
     """Warnings with the `expected` codes are not passed on."""
-    try:
+    with api.bar.counting():
+        try:
+            return (yield from _run(api, request, expected))
+        except RequestError as refusal:
+            if not is_lost(refusal):
+                raise
         return (yield from _run(api, request, expected))
-    except RequestError as refusal:
-        if not is_lost(refusal):
-            raise
-    return (yield from _run(api, request, expected))
 
 
 def is_lost(refusal: RequestError) -> bool:
@@ -95,22 +98,29 @@ def _see_through(api: Api, request: JobRequest) -> Flow[tuple[JobReply, bool]]:
     if record.ended:
         return record, True
     api.warnings.pass_on(record)
-    return (yield from canceling_on_failure(api, record.id, wait(api, record.id, None, with_result=True))), False
+    return (yield from canceling_on_failure(api, [record.id], _watch(api, record.id, None, with_result=True))), False
 
 
-def canceling_on_failure(api: Api, job_id: str, flow: Flow[T]) -> Flow[T]:
+def canceling_on_failure(api: Api, job_ids: Iterable[str], flow: Flow[T]) -> Flow[T]:
+    """`job_ids` is read when the flow fails."""
     try:
         return (yield from flow)
     except (Unreachable, GeneratorExit):  # a job outlasts an outage
         raise
     except BaseException:
-        with suppress(GradserveError, TimeoutError):  # the first failure is the one to report
-            yield from cancel(api, job_id, time.monotonic() + CANCEL_SECONDS)
+        deadline = time.monotonic() + CANCEL_SECONDS
+        for job_id in job_ids:
+            with suppress(GradserveError, TimeoutError):  # the first failure is the one to report
+                yield from cancel(api, job_id, deadline)
         raise
 
 
 def read(api: Api, job_id: str) -> Flow[JobRecord]:
     return parse(JobRecord, (yield from api.call("GET", job_path(job_id))))
+
+
+def request_of(api: Api, job_id: str) -> Flow[dict[str, Any]]:
+    return parse(RootModel[dict[str, Any]], (yield from api.call("GET", job_path(job_id, "/request")))).root
 
 
 def glance(api: Api, job_id: str, seconds: float, *, with_result: bool, deadline: float = inf) -> Flow[JobReply]:
@@ -122,20 +132,25 @@ def glance(api: Api, job_id: str, seconds: float, *, with_result: bool, deadline
 
 
 def wait(api: Api, job_id: str, timeout: float | None, *, with_result: bool = False) -> Flow[JobReply]:
+    with api.bar.counting():
+        return (yield from _watch(api, job_id, timeout, with_result=with_result))
+
+
+def _watch(api: Api, job_id: str, timeout: float | None, *, with_result: bool) -> Flow[JobReply]:
     deadline = inf if timeout is None else time.monotonic() + timeout
-    with job_meter(shown=api.shows_progress) as meter:
-        seconds = WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS
-        while True:
-            seconds = max(0, min(seconds, deadline - time.monotonic()))
-            record = yield from glance(api, job_id, seconds, with_result=with_result, deadline=deadline)
-            if record.ended:
-                return record
-            if time.monotonic() >= deadline:
-                notes = "".join(f" {warning}" for warning in record.warnings)
-                raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
-            api.warnings.pass_on(record)
-            meter.follow(record)
-            seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
+    seconds = WATCHED_SECONDS if api.shows_progress else FIRST_WAIT_SECONDS
+    while True:
+        seconds = max(0, min(seconds, deadline - time.monotonic()))
+        record = yield from glance(api, job_id, seconds, with_result=with_result, deadline=deadline)
+        if record.ended:
+            return record
+        if time.monotonic() >= deadline:
+            notes = "".join(f" {warning}" for warning in record.warnings)
+            raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s, and goes on.{notes}")
+        api.warnings.pass_on(record)
+        if api.shows_progress:
+            api.bar.show(record)
+        seconds = WATCHED_SECONDS if api.shows_progress else WAIT_SECONDS
 
 
 def result(api: Api, job_id: str, timeout: float | None, *, with_tensors: bool = False) -> Flow[Result]:
@@ -147,13 +162,8 @@ def result(api: Api, job_id: str, timeout: float | None, *, with_tensors: bool =
 def save(api: Api, job_id: str, path: Path) -> Flow[None]:
     record = yield from wait(api, job_id, None)
     raise_unless_succeeded(record)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            yield from download(api, record, file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with whole_or_absent(path) as file:
+        yield from download(api, record, file, with_record=True)
 
 
 def cancel(api: Api, job_id: str, deadline: float = inf) -> Flow[bool]:

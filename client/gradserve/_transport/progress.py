@@ -1,8 +1,9 @@
 """Progress bars, for whatever takes a while when someone is watching."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from gradserve_common.protocol.records import JobRecord
@@ -36,14 +37,59 @@ class Meter:
             self._bar.clear()
 
     def follow(self, record: JobRecord) -> None:
+        progress, status = record.progress, "running" if record.status == "running" else "queued"
+        self.count(f"{record.kind} {status}", progress.done, progress.total, progress.unit)
+
+    def count(self, label: str, done: int, total: int | None, unit: str) -> None:
         if self._bar is None:
             return
-        unit, status = record.progress.unit, "running" if record.status == "running" else "queued"
-        self._bar.total = record.progress.total or None
+        self._bar.total = total or None
         self._bar.bar_format = COUNTED if self._bar.total else UNCOUNTED
         self._bar.unit = unit if unit.replace(" ", "").isalpha() else ""  # a job's code can write it
-        self._bar.set_description_str(f"{record.kind} {status}", refresh=False)
-        self.reach(record.progress.done)
+        self._bar.set_description_str(label, refresh=False)
+        self.reach(done)
+
+
+class JobsBar:
+    """One bar for all the jobs that a client waits for. A job alone shows its own progress, and several are counted."""
+
+    def __init__(self) -> None:
+        self._lock, self._closing = threading.Lock(), ExitStack()
+        self._meter: Meter | None = None
+        self._done = self._total = 0
+
+    @property
+    def is_shared(self) -> bool:
+        return self._total > 1
+
+    @contextmanager
+    def counting(self, jobs: int = 1) -> Iterator[Callable[[], None]]:
+        """Gives a function to call as each ends. Those that are left count as ended with the block."""
+        left = jobs
+
+        def end_one() -> None:
+            nonlocal left
+            with self._lock:
+                left, self._done = left - 1, self._done + 1
+
+        with self._lock:
+            self._total += jobs
+        try:
+            yield end_one
+        finally:
+            with self._lock:
+                self._done += left
+                if self._done == self._total:
+                    self._closing.close()
+                    self._meter, self._done, self._total = None, 0, 0
+
+    def show(self, record: JobRecord) -> None:
+        with self._lock:
+            self._meter = self._meter or self._closing.enter_context(job_meter(shown=True))
+            if self.is_shared:
+                self._meter.count(record.kind, self._done, self._total, "jobs")
+            else:
+                self._meter.follow(record)
 
 
 def byte_meter(label: str, total: int, *, shown: bool) -> AbstractContextManager[Meter]:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from gradserve._request.inputs import Uploaded
 from gradserve._request.payloads import Payload
+from gradserve._results.writing import adding_record
 from gradserve._transport.api import Api, Flow, job_path, parse
 from gradserve._transport.progress import byte_meter
 from gradserve.errors import RequestError
@@ -47,22 +48,22 @@ def memory_for(size: int) -> mmap.mmap:
     return memory
 
 
-def download(api: Api, record: JobRecord, file: BinaryIO | mmap.mmap) -> Flow[None]:
-    with byte_meter("Downloading", record.result_bytes, shown=api.shows_progress) as meter:
+def download(api: Api, record: JobRecord, file: BinaryIO | mmap.mmap, *, with_record: bool = False) -> Flow[None]:
+    with byte_meter("Downloading", record.result_bytes, shown=api.shows_transfers) as meter:
 
         def write(piece: bytes) -> None:
             file.write(piece)
-            meter.reach(file.tell())
+            meter.reach(min(file.tell(), record.result_bytes))
 
         def from_start() -> Callable[[bytes], object]:
             file.seek(0)
-            return write
+            return adding_record(record, write) if with_record else write
 
         yield from api.call("GET", job_path(record.id, "/result"), open_sink=from_start)
 
 
 def send(api: Api, payloads: Sequence[Payload], retention: Retention) -> Flow[None]:
-    with byte_meter("Uploading", sum(payload.size for payload in payloads), shown=api.shows_progress) as meter:
+    with byte_meter("Uploading", sum(payload.size for payload in payloads), shown=api.shows_transfers) as meter:
 
         def metered(payload: Payload, done: int) -> Iterator[bytes]:
             for piece in payload.pieces():

@@ -24,7 +24,11 @@ class Warnings:
                 self._said[record.id, text] = None
                 if len(self._said) > REMEMBERED:
                     self._said.pop(next(iter(self._said)), None)
-                warnings.warn(JobWarning(text, code), stacklevel=_callers_level())
+                warn_caller(text, code)
+
+
+def warn_caller(text: str, code: str) -> None:
+    warnings.warn(JobWarning(text, code), stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

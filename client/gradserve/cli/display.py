@@ -45,7 +45,7 @@ def follow(job: Job, out: Path | None, plot: Path | None, as_json: bool, *, canc
         with _saving(job, "--out", out):
             job.save(out)
         if out.suffix.lower() in OTHER_FORMATS:
-            advice = "Read it with safetensors.torch.load_file, not torch.load or numpy.load."
+            advice = "Read it with gradserve.load or safetensors.torch.load_file, not torch.load or numpy.load."
             messages.print(f"Warning: {out} is a safetensors file, whatever its name. {advice}", style="yellow")
     if plot is not None:
         with _saving(job, "--plot", plot):

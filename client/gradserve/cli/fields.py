@@ -18,6 +18,8 @@ METAVARS = {
     Role.BATCH: "FILE",
     Role.SHARDS: "FILE|ID",
     Role.TENSORS: "FILE|ID",
+    Role.DIRECTIONS: "NAME|FILE|ID",
+    Role.CHECKPOINTS: "FILE|FOLDER",
     Role.STORED: "ID",
     Role.FUNCTION: "FILE:NAME",
     Role.VARIABLES: "NAME",
@@ -70,6 +72,8 @@ def field_value(kind: str, name: str, given: Any) -> Any:
     if not isinstance(given, list | tuple):
         return _converted(name, form, given)
     values = [_converted(name, form, text) for text in given]
+    if len(values) == 1 and values[0] in form.choices:
+        return values[0]
     return values if form.is_list or form.role is Role.VARIABLES else values[-1]
 
 

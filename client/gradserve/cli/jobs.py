@@ -1,5 +1,6 @@
 """The commands about jobs that have been sent."""
 
+import json
 from typing import Annotated, Any
 
 from typer import Option
@@ -25,11 +26,19 @@ def jobs(
         show_records(client.jobs(**filters, limit=limit, brief=not as_json), as_json)
 
 
-def show(job: JobId, as_json: Json = False, url: Url = None) -> None:
+def show(
+    job: JobId,
+    request: Annotated[bool, Option("--request", help="Print what the job was asked, as JSON.")] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
     """Show a job's record."""
     from gradserve.cli.display import show_failure, show_record
 
     with gradserve.Client(url) as client:
+        if request:
+            print(json.dumps(client.job(job).request, indent=2))
+            return
         record = client.job(job).record
     show_record(record, as_json)
     if not as_json:

@@ -14,7 +14,7 @@ def json_or_text(text: str) -> Any:
         return text
 
 
-def _in_a_folder(path: Path | None) -> Path | None:
+def in_a_folder(path: Path | None) -> Path | None:
     if path is not None and not path.parent.is_dir():
         raise BadParameter(f"there is no folder {path.parent}")
     return path
@@ -27,7 +27,7 @@ def _a_picture(path: Path | None) -> Path | None:
 
         if format_of(path) != "svg":
             require_matplotlib()
-    return _in_a_folder(path)
+    return in_a_folder(path)
 
 
 JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.")]
@@ -37,5 +37,5 @@ PlotFile = Annotated[
     Path | None, Option(dir_okay=False, callback=_a_picture, help="Save the plot in this .svg, .png or .pdf file.")
 ]
 Out = Annotated[
-    Path | None, Option(dir_okay=False, callback=_in_a_folder, help="Save the result in this safetensors file.")
+    Path | None, Option(dir_okay=False, callback=in_a_folder, help="Save the result in this safetensors file.")
 ]

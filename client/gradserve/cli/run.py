@@ -1,6 +1,5 @@
 """`gradserve run`: one job, from files."""
 
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,7 @@ from typer.core import TyperCommand
 
 import gradserve
 from gradserve.cli.models import named_model
-from gradserve.cli.options import Json, Out, PlotFile, Url, json_or_text
+from gradserve.cli.options import Json, PlotFile, Url, in_a_folder, json_or_text
 
 MODELS = "net.py:Net, package:module:Net, a save_pretrained folder, a pickled model or a JSON file of layers."
 
@@ -43,7 +42,8 @@ def run(
     context: Context,
     kind: Annotated[str, Argument(help="One of the kinds below.")],
     data: Annotated[
-        list[str], Option(metavar="PATH|ID", help="A batch, a folder of them or a job's result. Repeat it for more.")
+        list[str],
+        Option(metavar="PATH|ID", help="A batch, a table, a folder of them or a job's result. Repeat it for more."),
     ],
     model: Annotated[str | None, Option(help=MODELS)] = None,
     kwargs: Annotated[str | None, Option(metavar="JSON", help="Keyword arguments for what builds it.")] = None,
@@ -51,18 +51,34 @@ def run(
     architecture: Annotated[str | None, Option(help="A class of transformers, in place of the config's.")] = None,
     checkpoint: Annotated[list[Path] | None, Option(help="Its weights: a file, shards or their folder.")] = None,
     checkpoint_key: Annotated[str | None, Option(help="Which weights, if the checkpoint has several.")] = None,
+    checkpoints: Annotated[Path | None, Option(metavar="FOLDER", help="Run a job for each checkpoint in it.")] = None,
+    sum_scores: Annotated[
+        Path | None, Option(dir_okay=False, callback=in_a_folder, help="With --checkpoints: save the scores' sum here.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A table's column to predict. Repeat it for more.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        Option("--columns", "--column", metavar="COLUMN", help="A table's inputs. By default all others."),
+    ] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="A table's rows in each batch.")] = None,
+    decimal: Annotated[str | None, Option(metavar=".|,", help="A table's decimal mark, if it is ambiguous.")] = None,
     other: Annotated[
         list[str] | None, Option("--set", metavar="FIELD=VALUE", help="A field or a part of one: limits.run_s=60.")
     ] = None,
     local: Annotated[bool, Option("--local", help="Start a service for this job alone.")] = False,
     detach: Annotated[bool, Option("--detach", help="Print the job's id, and do not wait.")] = False,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        Option(callback=in_a_folder, help="Save the result in this safetensors file, or a sweep's in this folder."),
+    ] = None,
     plot: PlotFile = None,
     as_json: Json = False,
     url: Url = None,
 ) -> None:
     """Run one job. Exits 0, or 1 if it failed, 2 if it was refused, 3 if the service is unreachable."""
-    from gradserve._request.stored import is_result
+    from gradserve.cli.data import with_batches
     from gradserve.cli.display import busy, follow, show_record
     from gradserve.cli.fields import field_value
 
@@ -70,6 +86,7 @@ def run(
         raise BadParameter(
             "it does not go with --local, --out or --plot; `gradserve wait` takes the last two", None, None, "--detach"
         )
+    _check_sweep(checkpoints, {"--detach": detach, "--checkpoint": checkpoint}, out, plot, sum_scores)
     fields: dict[str, Any] = {
         "model": named_model(
             model,
@@ -77,17 +94,26 @@ def run(
             source=source,
             architecture=architecture,
             checkpoint=checkpoint or None,
-            checkpoint_key=checkpoint_key,
+            checkpoint_key=None if checkpoints else checkpoint_key,
         ),
-        "data": [file for text in data for file in ([text] if is_result(text) else _files(Path(text)))],
+        "data": data,
     }
     fields |= {name: field_value(kind, name, given) for name, given in context.obj.items()}
+    table = {"target": target[0] if target and len(target) == 1 else target, "columns": columns}
+    given = table | {"batch_size": batch_size, "decimal": decimal}
+    fields = with_batches(kind, fields, {name: value for name, value in given.items() if value})
     for assignment in other or ():
         _assign(fields, assignment)
 
     with busy("Starting a service"):
         client = gradserve.local() if local else gradserve.Client(url)
     with client:
+        if checkpoints is not None:
+            from gradserve.cli.sweeps import run_sweep, save_sweep
+
+            fields |= {"checkpoints": checkpoints, "checkpoint_key": checkpoint_key}
+            save_sweep(client, run_sweep(client, kind, fields, as_json), out, plot, sum_scores)
+            return
         with busy("Sending the job"):
             job = client.submit(kind, **fields)
         if not detach:
@@ -98,18 +124,20 @@ def run(
             print(job.id)
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
-    if not files:
-        raise BadParameter(f"the folder {path} has no files", param_hint="--data")
-    return sorted(files, key=_natural_order)
+def _check_sweep(
+    checkpoints: Path | None, at_odds: dict[str, object], out: Path | None, plot: Path | None, summed: Path | None
+) -> None:
+    if checkpoints is None and summed is not None:
+        raise BadParameter("it needs --checkpoints", param_hint="--sum-scores")
+    if out is not None and out.exists() and out.is_dir() != (checkpoints is not None):
+        problem = f"{out} is a directory" if out.is_dir() else f"a sweep is saved in a folder, and {out} is a file"
+        raise BadParameter(problem, param_hint="--out")
+    if checkpoints is not None and (odd := [option for option, value in at_odds.items() if value]):
+        raise BadParameter("it does not go with --checkpoints", param_hint=odd[0])
+    if checkpoints is not None and plot is not None:
+        from gradserve._results.plot import require_matplotlib
 
-
-def _natural_order(file: Path) -> tuple[str, str]:
-    """By name, with batch2 before batch10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(30), file.name), file.name
+        require_matplotlib()  # the service draws only a job's plot
 
 
 def _object(text: str) -> dict[str, Any]:

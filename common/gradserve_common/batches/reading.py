@@ -137,7 +137,7 @@ def _refuse_unless_batches(data: Any) -> None:
     if _is_table(data) or hasattr(data, "columns"):
         raise UnclearData(
             f"a {name}, which does not say which columns are the input and which the target",
-            "Give arrays, as in (frame[columns].to_numpy(), frame[label].to_numpy()).",
+            "Give gradserve.Table(frame, target=…), or arrays: (frame[columns].to_numpy(), frame[label].to_numpy()).",
         )
     torch_data = sys.modules.get("torch.utils.data")
     is_torchs = torch_data and isinstance(data, torch_data.Dataset) and not isinstance(data, torch_data.IterableDataset)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gradserve_common.plots import texts
+from gradserve_common.plots import surfaces, texts
 from gradserve_common.plots.scales import bounded, set_y_scale
 from gradserve_common.protocol.plots import Panel, PlotData, Series, label
 
@@ -22,12 +22,16 @@ ZERO_COLOUR = "#d55e00"
 def figure_of(plot: PlotData) -> Figure:
     heights = [_inches_of(panel) for panel in plot.panels]
     figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
-    ratios = [height if panel.texts else HEIGHT for panel, height in zip(plot.panels, heights, strict=True)]
+    ratios = [
+        height if panel.texts or panel.surface else HEIGHT for panel, height in zip(plot.panels, heights, strict=True)
+    ]
     for axes, panel in zip(
         figure.subplots(len(ratios), squeeze=False, height_ratios=ratios)[:, 0], plot.panels, strict=True
     ):
         if panel.texts:
             texts.draw_texts(axes, panel)
+        elif panel.surface:
+            surfaces.draw_surface(axes, panel, panel.surface)
         else:
             _draw_panel(axes, panel, _named_ticks(panel.names or []))
     return figure
@@ -36,6 +40,8 @@ def figure_of(plot: PlotData) -> Figure:
 def _inches_of(panel: Panel) -> float:
     if panel.texts:
         return texts.inches_of(panel)
+    if panel.surface:
+        return surfaces.INCHES
     names = _named_ticks(panel.names or [])
     return HEIGHT + (max(map(len, names.values())) * CHARACTER_INCHES if _is_crowded(names) else 0)
 

@@ -61,7 +61,7 @@ def _describe(fault: Mapping[str, Any]) -> tuple[str, str]:
     if len(path) > 0 and path[0] in KINDS:
         kind = path.pop(0)
     # pydantic names each union's member in the path; the user wrote no such field.
-    if len(path) > 1 and (path[1] in FORMATS if path[0] == "model" else path[1] in ("<name>", "<function>")):
+    if len(path) > 1 and (path[1] in FORMATS if path[0] == "model" else str(path[1]).startswith("<")):
         del path[1]
     text = fault["msg"].removeprefix("Value error, ")
     if fault["type"] in ("union_tag_invalid", "union_tag_not_found"):

@@ -7,13 +7,17 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from gradserve_common.protocol.counts import AtMost
 from gradserve_common.protocol.environment import NAME_PATTERN, is_sandboxes_own
-from gradserve_common.protocol.files import Stored, Strict, Tensors
+from gradserve_common.protocol.files import BatchFile, Shards, Stored, Strict
 from gradserve_common.protocol.models import Function, Model, ModuleModel, code_in
 from gradserve_common.protocol.roles import Role
 
 
 def name_or_function(value: object) -> str:
     return "<function>" if isinstance(value, dict | Function) else "<name>"
+
+
+def name_or_list(value: object) -> str:
+    return "<list>" if isinstance(value, list) else "<name>"
 
 
 LossName = Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]
@@ -23,7 +27,12 @@ Loss = Annotated[
 Wrt = Literal["params", "input", "both"]
 Pattern = Annotated[str, Field(min_length=1, max_length=500)]
 Matrix = Literal["hessian", "ggn", "fisher", "empirical_fisher"]
-Batch = Annotated[Tensors, Role.BATCH]
+Groups = Annotated[
+    Annotated[Literal["layer"], Tag("<name>")]
+    | Annotated[list[Pattern], Field(min_length=1), AtMost(10_000), Tag("<list>")],
+    Discriminator(name_or_list),
+]
+Batch = Annotated[BatchFile, Role.BATCH]
 Mebibytes = Annotated[int, Field(gt=0, lt=2**40)]
 Tolerance = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -199,10 +208,13 @@ class LossRequest(ModelRequest):
     loss: Loss | None = Field(None, description="A named loss, or your own `loss(output, target)`.")
     loss_args: LossArgs | None = Field(None, description="The arguments of a named loss.")
     objective: Function | None = Field(
-        None, description="In place of `loss`: your `objective(model, batch)`, a scalar."
+        None,
+        description="In place of `loss`: your `objective(model, batch)`, which gives a scalar or `(loss, metrics)`.",
     )
     reduction: Literal["mean", "sum"] | None = Field(
-        None, description="How the batches of your own loss combine, where that cannot be told."
+        None,
+        description="Whether a named loss is the mean over the data or the sum. For your own loss: how its batches "
+        "combine, where that cannot be told.",
     )
     output_key: str | None = Field(None, description="The part of a structured output that the loss reads.")
 
@@ -229,8 +241,8 @@ class LossRequest(ModelRequest):
         for argument in self.loss_args.model_dump(exclude_none=True) if self.loss_args else ():
             if argument not in LOSS_ARGS.get(name or "", ()):
                 raise ValueError(f"loss_args.{argument} does not apply to {name or 'a function of your own'}")
-        if self.reduction is not None and name not in (None, "model"):
-            raise ValueError(f"reduction applies to your own losses and to 'model', not to {name}")
+        if self.reduction == "mean" and name in ("sum", "vjp"):
+            raise ValueError(f"reduction is 'mean', but the loss {name} is always a sum")
         if self.output_key is not None and (self.objective is not None or name == "model"):
             raise ValueError("output_key applies only to a loss that reads the model's output")
         for field, function in self.functions():
@@ -267,6 +279,20 @@ class MatrixRequest(Resuming, OnDevices, LossRequest):
                 "loss='model' hides. Name a loss, such as causal_lm for a language model, or use matrix='hessian'"
             )
         return self
+
+
+class SpectrumRequest(MatrixRequest):
+    """The fields of the kinds that are about a matrix's eigenvalues."""
+
+    groups: Groups | None = Field(
+        None,
+        description="Also answer for the block of each `layer`, or for that of each of these patterns of names.",
+    )
+    preconditioner: Shards | None = Field(
+        None,
+        description="A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M becomes "
+        "P^-½·M·P^-½.",
+    )
 
 
 class IterativeRequest(MatrixRequest):

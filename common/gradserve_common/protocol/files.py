@@ -1,7 +1,7 @@
 """How a request names its files, and the results of earlier jobs."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,6 +11,11 @@ DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 JOB_ID_PATTERN = r"^[0-9a-f]{20}$"
 JobId = Annotated[str, Field(pattern=JOB_ID_PATTERN)]
+ColumnName = Annotated[str, Field(pattern=r"\S", max_length=1000)]
+Columns = Annotated[list[ColumnName], Field(min_length=1), AtMost(100_000)]
+TABLE_FIELDS = ("target", "columns", "batch_size", "decimal")
+TABLE_BATCH_SIZE = 1024
+_BESIDE_THE_FORM = frozenset({"name", "key", *TABLE_FIELDS})
 
 
 class Strict(BaseModel):
@@ -40,7 +45,7 @@ class File(Strict):
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        forms = {form: value for form, value in self.__dict__.items() if form not in ("name", "key")}
+        forms = {form: value for form, value in self.__dict__.items() if form not in _BESIDE_THE_FORM}
         if sum(value is not None for value in forms.values()) != 1:
             raise ValueError(f"give exactly one of {', '.join(forms)}")
         return self
@@ -65,6 +70,27 @@ class Tensors(File):
     def _key_needs_job(self) -> Self:
         if self.key is not None and self.job is None:
             raise ValueError("key names a part of a job's result, so it needs job")
+        return self
+
+
+class BatchFile(Tensors):
+    """A file of batches. With `target`, `columns`, `batch_size` or `decimal`, it is a table: CSV or Parquet."""
+
+    target: ColumnName | Columns | None = Field(None, description="A table's column to predict, or several.")
+    columns: Columns | None = Field(None, description="A table's inputs, in order. By default all other columns.")
+    batch_size: Annotated[int, Field(gt=0, lt=2**53)] | None = Field(
+        None, description=f"A table's rows in each batch. By default {TABLE_BATCH_SIZE:,}."
+    )
+    decimal: Literal[".", ","] | None = Field(None, description="A table's decimal mark, where it cannot be told.")
+
+    @property
+    def is_table(self) -> bool:
+        return any(getattr(self, field) is not None for field in TABLE_FIELDS)
+
+    @model_validator(mode="after")
+    def _table_is_a_file(self) -> Self:
+        if self.is_table and (self.inline is not None or self.job is not None):
+            raise ValueError(f"{', '.join(TABLE_FIELDS)} apply to a table, which is sent as a blob or a part")
         return self
 
 

@@ -25,6 +25,8 @@ class Kind:
             the SDK downloads it only when asked to.
         uses_shelf: Whether it keeps large tensors in scratch files, so that its files on disk have the worker's
             bound on scratch space, and do not count as memory.
+        without_targets: Its fields of batches whose targets are not read, though it has a loss.
+        curve: What it returns that a sweep's plot shows.
         batch_entries: For a kind with one batch and no model, the entries that the SDK takes in place of `data`, each
             with its description. The first `required_entries` of them must be given.
     """
@@ -38,6 +40,8 @@ class Kind:
     as_vector: str | None = None
     stays_on_service: bool = False
     uses_shelf: bool = False
+    without_targets: tuple[str, ...] = ()
+    curve: str = "loss"
     batch_entries: Mapping[str, str] | None = None
     required_entries: int = 0
 

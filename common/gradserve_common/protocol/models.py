@@ -21,7 +21,20 @@ def _is_no_result(checkpoint: Shards) -> Shards:
 Checkpoint = Annotated[Shards, AfterValidator(_is_no_result)]
 
 
-class ModuleModel(Strict):
+class Whole(Strict):
+    """A model that brings its weights. Other `weights` may be loaded over them, and need not have the frozen ones."""
+
+    weights: Checkpoint | None = None
+    weights_key: str | None = None
+
+    @model_validator(mode="after")
+    def _key_needs_weights(self) -> Self:
+        if self.weights_key is not None and self.weights is None:
+            raise ValueError("weights_key needs weights")
+        return self
+
+
+class ModuleModel(Whole):
     """Any `nn.Module`, as the SDK packs it."""
 
     format: Literal["module"]
@@ -54,7 +67,7 @@ class SourceModel(_Built):
     kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
-class PickleModel(Strict):
+class PickleModel(Whole):
     """What `torch.save(model)` wrote, and the source of any classes of the user's that it names."""
 
     format: Literal["pickle"]

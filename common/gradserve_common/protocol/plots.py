@@ -15,9 +15,10 @@ T = TypeVar("T")
 PLOT_KEY = "gradserve.plot"
 MAX_PANELS, MAX_SERIES, MAX_POINTS, MAX_LABEL_CHARACTERS = 4, 8, 1024, 80
 MAX_TEXTS, MAX_TOKENS, MAX_TOKEN_CHARACTERS = 8, 64, 24
+MAX_SURFACE_POINTS = 101
 MAX_PLOT_CHARACTERS = 2**21
 WHICH_HAVE_PLOTS = (
-    "Gradients, spectra, traces, solves and scores have one, as does a model with a DEQ inside; "
+    "Gradients, spectra, traces, solves, scores and landscapes have one, as does a model with a DEQ inside; "
     "a record's `has_plot` tells."
 )
 
@@ -53,6 +54,20 @@ class Text(BaseModel):
         return self
 
 
+class Surface(BaseModel):
+    """Heights over a square grid, drawn as contours under the series. `heights[i][j]` is at x = at[i], y = at[j]."""
+
+    label: Label
+    at: list[FiniteFloat] = Field(min_length=2, max_length=MAX_SURFACE_POINTS)
+    heights: list[list[FiniteFloat | None]]
+
+    @model_validator(mode="after")
+    def _is_a_grid(self) -> Self:
+        if {len(self.heights), *map(len, self.heights)} != {len(self.at)} or self.at != sorted(set(self.at)):
+            raise ValueError("the heights are not those of a square grid")
+        return self
+
+
 class Panel(BaseModel):
     title: Label
     x_label: Label
@@ -62,23 +77,27 @@ class Panel(BaseModel):
     names: list[Label] | None = Field(default=None, max_length=MAX_POINTS, description="Of x = 1, 2, 3, …")
     series: list[Series] = Field(min_length=1, max_length=MAX_SERIES)
     level: Level | None = None
+    surface: Surface | None = None
     texts: list[Text] | None = Field(default=None, max_length=MAX_TEXTS, description="Shown in place of the series.")
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
         for series in self.series:
-            if any(along is not None and len(along) != len(series.y) for along in (series.x, self.names)):
+            if (along := self.names if series.x is None else series.x) is not None and len(along) != len(series.y):
                 raise ValueError("x, y and names differ in length")
         return self
 
 
 class PlotData(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]  # the second is for a plot with a surface
     panels: list[Panel] = Field(min_length=1, max_length=MAX_PANELS)
 
 
 def write_plot(panels: Sequence[Panel]) -> str | None:
-    return PlotData(version=1, panels=list(panels[:MAX_PANELS])).model_dump_json(exclude_none=True) if panels else None
+    if not panels:
+        return None
+    plot = PlotData(version=2 if any(panel.surface for panel in panels) else 1, panels=list(panels[:MAX_PANELS]))
+    return plot.model_dump_json(exclude_none=True)
 
 
 def read_plot(text: object) -> PlotData | None:
@@ -98,8 +117,8 @@ def label(text: str, limit: int = MAX_LABEL_CHARACTERS) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[limit // 2 + 1 - limit :]}"
 
 
-def thinned(points: Sequence[T]) -> Sequence[T]:
+def thinned(points: Sequence[T], most: int = MAX_POINTS) -> Sequence[T]:
     """As many as a series holds, evenly spaced from the first to the last."""
-    if len(points) <= MAX_POINTS:
+    if len(points) <= most:
         return points
-    return [points[at * (len(points) - 1) // (MAX_POINTS - 1)] for at in range(MAX_POINTS)]
+    return [points[at * (len(points) - 1) // (most - 1)] for at in range(most)]

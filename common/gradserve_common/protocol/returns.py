@@ -44,6 +44,9 @@ class LossReturns(ModelReturns):
 
     loss: float = Field(description="Over all the batches.")
     loss_weight: float | None = Field(description="What the mean divides by, or none for a loss that adds up.")
+    metrics: dict[str, float | None] = Field(
+        {}, description="If an objective returns any: combined over the batches as the loss is."
+    )
 
 
 class DerivativeReturns(SpreadReturns, LossReturns):

@@ -19,6 +19,8 @@ class Role(Enum):
     BATCH = auto()
     VARIABLES = auto()
     SET_BY_SDK = auto()
+    DIRECTIONS = auto()
+    CHECKPOINTS = auto()
     SHARDS = auto()
     TENSORS = auto()
     STORED = auto()

@@ -121,6 +121,16 @@ def write_header(tensors: Mapping[str, tuple[str, Sequence[int]]], metadata: Map
             spec = TensorSpec(dtype=dtype, shape=shape, data_ptr=0, data_len=0)
         fields[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (start, end)}
         start = end
+    return _framed(fields)
+
+
+def with_metadata(header: bytes, metadata: Mapping[str, str]) -> bytes:
+    """A header with these entries added. The same bytes may follow it."""
+    fields = json.loads(header[8:])
+    return _framed(fields | {"__metadata__": (fields.get("__metadata__") or {}) | dict(metadata)})
+
+
+def _framed(fields: Mapping[str, object]) -> bytes:
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)  # so that a mapped file's tensors are aligned
     return len(text).to_bytes(8, "little") + text

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradserve_common.protocol.plots import PLOT_KEY
+from gradserve_common.protocol.saved import RECORD_KEY
 from gradserve_common.protocol.tensorfile import ITEM_SIZES, PACKED, Entry, TensorFileError, read_header, write_header
 from gradserve_common.wire.trees import Tree, Unsendable, flatten, nest, rebuild
 
@@ -27,7 +28,7 @@ def _whole(tensor: Tensor) -> Iterable[Tensor]:
 
 
 def encode(
-    tree: Tree, plot: str | None = None, *, as_batch: bool = False, cut: Cut = _whole
+    tree: Tree, plot: str | None = None, *, record: str | None = None, as_batch: bool = False, cut: Cut = _whole
 ) -> Iterator[bytes | memoryview]:
     """The file, piece by piece. A piece may share a tensor's memory, and lasts until the next is asked for."""
     tensors, layout = flatten(tree)
@@ -38,7 +39,8 @@ def encode(
     metadata = {VERSION_KEY: version, LAYOUT_KEY: json.dumps(layout, separators=(",", ":"))}
     if as_batch and (tracked := {name: tensor.is_leaf for name, tensor in tensors.items() if tensor.requires_grad}):
         metadata[GRADIENTS_KEY] = json.dumps(tracked)
-    yield write_header(described, metadata if plot is None else metadata | {PLOT_KEY: plot})
+    metadata |= {key: text for key, text in ((PLOT_KEY, plot), (RECORD_KEY, record)) if text is not None}
+    yield write_header(described, metadata)
     for name in described:
         yield from bytes_of(name, cut(tensors[name]))
 
@@ -52,8 +54,8 @@ def bytes_of(name: str, parts: Iterable[Tensor]) -> Iterator[memoryview]:
             yield memoryview((ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 
 
-def write(tree: Tree, file: BinaryIO, plot: str | None = None, *, cut: Cut = _whole) -> None:
-    for piece in encode(tree, plot, cut=cut):
+def write(tree: Tree, file: BinaryIO, plot: str | None = None, *, record: str | None = None, cut: Cut = _whole) -> None:
+    for piece in encode(tree, plot, record=record, cut=cut):
         file.write(piece)
 
 

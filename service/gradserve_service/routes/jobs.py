@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -44,6 +44,13 @@ async def read_job(request: Request, id: str) -> Response:
     with context.changes.watch(id, only_end=True) as watch:
         record = await wait_for_end(request, await context.store.jobs.read(tenant, id), watch, wishes.wait)
     return await reply(request, record, wishes)
+
+
+@router.get("/{id}/request")
+async def read_request(request: Request, id: str) -> dict[str, Any]:
+    """What the job was asked, with the defaults filled in. It has no tensors, and only the names of `env`."""
+    context, tenant = caller(request)
+    return await context.store.jobs.request(tenant, id)
 
 
 @router.post("/{id}/cancel")

@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 import torch
 
+from gradserve_common.protocol.examples import VECTOR
 from gradserve_common.protocol.registry import KINDS
 from gradserve_common.protocol.returns import InResultFile
 from gradserve_worker.sandbox import jobs
@@ -24,6 +25,10 @@ OTHER_FIELDS = [
     ("hvp", {"wrt": "both", "vector": {"inline": [[1.0] * 6, [0.5] * 6]}}),
     ("jvp", {"vector": {"inline": [[1.0] * 6, [0.5] * 6]}}),
     ("eigen", {"eigenvectors": False}),
+    ("eigen", {"groups": "layer"}),
+    ("trace", {"groups": ["0.bias"]}),
+    ("grad", {"per_sample": True}),
+    ("landscape", {"path": [VECTOR, {"inline": {"0.weight": [[0.0, 1.0]] * 2, "0.bias": [0.0, 0.0]}}]}),
     ("attribution", {"top_k": 1, "refine": 1}),
 ]
 

@@ -27,6 +27,11 @@ def couplings():
     return Reversible(AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2))).double()
 
 
+def with_metric(model, batch):
+    output = model(batch[0])
+    return nn.functional.cross_entropy(output, batch[1]), {"mean": output.mean()}
+
+
 def job(name):
     """Its kind, its model, its batches and its fields."""
     kind, model, data = name.partition(" ")[0], network(nn.Dropout(0.2)), batches()
@@ -51,6 +56,14 @@ def job(name):
         "index": LOSS | {"dimensions": 8, "params": "0.weight"},
         "attribution": LOSS | {"queries": queries, "top_k": 3, "per": "parameter", "params": "0.*"},
         "attribution refined": LOSS | {"queries": queries, "refine": 3, "params": "0.*"},
+        "landscape": {"objective": with_metric, "points": 2},
+        "landscape eigen": LOSS | {"directions": "eigen", "axes": 1, "points": 2, "return_directions": False},
+        "laplace": LOSS | {"inputs": queries, "params": "0.*"},
+        "laplace full": LOSS | {"inputs": queries, "structure": "full"},
+        "jacobian params": {"wrt": "params"},
+        "diagonal ggn": LOSS | {"matrix": "ggn"},
+        "trace groups": LOSS | {"groups": ["*.bias"], "params": "3.*", "max_products": 8},
+        "density groups": {"objective": with_metric, "groups": "layer", "steps": 2, "probes": 1},
     }[name]
     if kind == "deq":
         model = Cell(3, 3).double()
@@ -60,8 +73,9 @@ def job(name):
 
 
 IN_ONE_PASS = ["grad", "hvp", "forward", "jvp", "jacobian", "deq", "invertible"]
-SPREAD = [*IN_ONE_PASS, "factors", "self_influence", "index", "attribution"]
+SPREAD = [*IN_ONE_PASS, "factors", "self_influence", "index", "attribution", "landscape", "laplace", "laplace full"]
 ON_DEVICES = [*SPREAD, "eigen", "trace", "diagonal", "density", "solve", "influence", "attribution refined"]
+ON_DEVICES += ["landscape eigen", "jacobian params", "diagonal ggn", "trace groups", "density groups"]
 
 
 def answer(client, name, **more):
@@ -72,8 +86,12 @@ def answer(client, name, **more):
     if kind == "index":
         tensors = {"rows": client.job(result.id).result(download=True).index["rows"].shape}
     unlike = {"jobs", "reports", "residual", "residuals", "ranking_change", "approximation", "method", "parameters"}
-    numbers = {name: value for name, value in (result.values | tensors).items() if name not in unlike}
-    return numbers, sorted(result.warning_codes)
+
+    def numbers(returned):
+        kept = {name: value for name, value in returned.items() if name not in unlike}
+        return kept | {"groups": {name: numbers(group) for name, group in kept.get("groups", {}).items()}}
+
+    return numbers(result.values | tensors), sorted(result.warning_codes)
 
 
 def assert_same_answer(client, name, **sharing):

@@ -11,7 +11,7 @@ from gradserve_common.protocol.returns import MatrixReturns, TensorsByName
 
 
 class DiagonalRequest(MatrixRequest):
-    """An estimate of the diagonal of `matrix`."""
+    """The diagonal of `matrix`. That of the GGN is exact if a sample has at most `max_products` outputs."""
 
     kind: Literal["diagonal"]
     max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = Field(100, description="The most products to spend.")
@@ -20,7 +20,7 @@ class DiagonalRequest(MatrixRequest):
 class DiagonalReturns(MatrixReturns):
     diagonal: TensorsByName = Field(description="Shaped like the parameters.")
     method: Literal["exact", "sketch", "probes"] = Field(
-        description="From every column; from a sketch; or, where that did not fit the job's memory, from plain probes."
+        description="With no error; estimated from a sketch; or estimated from plain probes."
     )
 
 

@@ -11,17 +11,20 @@ from gradserve_common.protocol.returns import ModelReturns, NestedTensors, Sprea
 
 
 class JacobianRequest(Spreading, ModelRequest):
-    """The derivative of each sample's output with respect to its input."""
+    """The derivative of each sample's output with respect to its input, or to the parameters."""
 
     kind: Literal["jacobian"]
+    wrt: Literal["input", "params"] = Field("input", description="What the derivative is with respect to.")
 
     def ignored_fields(self) -> dict[str, str]:
-        why = "a Jacobian is with respect to the input. For the parameters, use jvp, or grad with per_sample"
-        return {"params": why} if self.params else {}
+        why = "this Jacobian is with respect to the input. For the parameters, give wrt='params'"
+        return {"params": why} if self.params and self.wrt == "input" else {}
 
 
 class JacobianReturns(SpreadReturns, ModelReturns):
-    jacobian: NestedTensors = Field(description="Of shape (samples, *output, *input).")
+    jacobian: NestedTensors = Field(
+        description="Of shape (samples, *output, *input), or by name of (samples, *output, *parameter)."
+    )
 
 
-KIND = Kind(JacobianRequest, JacobianReturns, example=WITHOUT_LOSS, row_for_each_sample=True)
+KIND = Kind(JacobianRequest, JacobianReturns, example=WITHOUT_LOSS, row_for_each_sample=True, curve="jacobian")

@@ -29,4 +29,5 @@ KIND = Kind(
     in_pieces=True,
     row_for_each_sample=True,
     uses_shelf=True,
+    curve="scores",
 )

@@ -19,6 +19,12 @@ class SolveRequest(IterativeRequest):
         description="Shaped like the parameters: by name, a list in their order, or flat. Stack several on axis 0."
     )
     damping: float = Field(0.0, description="Adds so much of the identity to the matrix.")
+    start: Shards | None = Field(None, description="A guess at the solution, or one for each vector.")
+    preconditioner: Shards | None = Field(
+        None,
+        description="A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save products, "
+        "and does not change the answer.",
+    )
 
 
 class SolveReturns(MatrixReturns):

@@ -1,7 +1,7 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
 local version, tenant, id, head, request, device, once, fingerprint, inputs, stays, max_queued, age, quota, retention,
-  devices, resumes = unpack(ARGV, 1, 16)
-local FIRST_BLOB = 17
+  devices, resumes, description = unpack(ARGV, 1, 17)
+local FIRST_BLOB = 18
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -74,6 +74,7 @@ accept(job, head, 'version', version, 'request', request, 'blobs', table.concat(
   'fingerprint', fingerprint, 'quota', quota)
 if devices ~= '1' then call('HSET', job.key, 'devices', devices) end
 if resumes ~= '' then call('HSET', job.key, 'resumes', resumes) end
+if description ~= '' then call('HSET', job.key, 'description', description) end
 if cached_at then call('SADD', borrowers_key(tenant), id) end
 if stays == '1' then call('HSET', job.key, 'stays', 1) end
 if inputs ~= '' then call('HSET', job.key, 'inputs', inputs) end

@@ -1,5 +1,6 @@
 """Jobs as their tenants see them: submitted, read, listed, canceled and forgotten."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -8,12 +9,14 @@ import time
 from collections.abc import Awaitable, Collection, Mapping
 from contextlib import suppress
 from itertools import chain
+from typing import Any
 
+from gradserve_common.protocol.description import described
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, OnDevices, Request, Resuming
 from gradserve_common.protocol.files import files_in
 from gradserve_common.protocol.records import JobPage, JobRecord, Retention
-from gradserve_common.protocol.registry import stays_on_service
+from gradserve_common.protocol.registry import JOB_REQUEST, stays_on_service
 from gradserve_common.store.blobs.index import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
 from gradserve_common.store.database import Database
@@ -60,7 +63,9 @@ class Jobs:
         sizes: dict[str, int | str] = {str(file.blob): "" for file in files_in(request)}
         await self._blobs.write_all(tenant, parts)
         sizes |= {part.digest: part.size for part in parts}
+        description = ""
         if len(text) > MAX_REQUEST_IN_REDIS:
+            description = json.dumps(described(request))  # the blob may go before the record does
             text, size = await self._store_request(tenant, text)
             sizes[text] = size
         if is_unattended:
@@ -70,7 +75,7 @@ class Jobs:
         variables = sorted(request.env or ()) if isinstance(request, ModelRequest) else []
         known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}
         head = json.dumps(known, ensure_ascii=False)
-        described = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
+        facts = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
         results = " ".join(inputs), int(stays_on_service(request.kind))
         devices = request.devices if isinstance(request, OnDevices) else 1
 
@@ -78,7 +83,7 @@ class Jobs:
             terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
             kept = "keep" if request.tags else retention
             blobs = chain.from_iterable(sizes.items())
-            return self._database.run("submit", *described, *results, *terms, kept, devices, resumes, *blobs)
+            return self._database.run("submit", *facts, *results, *terms, kept, devices, resumes, description, *blobs)
 
         written = [digest for digest, size in sizes.items() if size != ""]
         verdict, answer = await self._blobs.admit(accept, tenant, written)
@@ -112,6 +117,19 @@ class Jobs:
 
     async def read(self, tenant: str, job_id: str) -> JobRecord:
         return _found(job_id, await self._database.run("read", tenant, job_id))
+
+    async def request(self, tenant: str, job_id: str) -> dict[str, Any]:
+        if (found := await self._database.run("request", tenant, job_id)) is None:
+            raise _unknown(job_id)
+        text, description = found
+        if description:
+            return dict(json.loads(description))
+        with suppress(FileNotFoundError):
+            if text and text.startswith("sha256:"):
+                text = b"".join([piece async for piece in await self._bucket.stream(blob_key(tenant, text), None)])
+            if text:
+                return described(await asyncio.to_thread(JOB_REQUEST.validate_json, text))
+        raise Refusal("not_found", f"The request of job {job_id} is no longer stored.")
 
     async def cancel(self, tenant: str, job_id: str) -> JobRecord:
         return _found(job_id, await self._database.run("cancel", tenant, job_id))
@@ -168,5 +186,9 @@ def _digest(text: str) -> str:
 
 def _found(job_id: str, view: list[object] | None) -> JobRecord:
     if view is None:
-        raise Refusal("not_found", f"There is no job {job_id!r}. It may have been deleted; GET /v1/jobs lists yours.")
+        raise _unknown(job_id)
     return to_record(view)
+
+
+def _unknown(job_id: str) -> Refusal:
+    return Refusal("not_found", f"There is no job {job_id!r}. It may have been deleted; GET /v1/jobs lists yours.")

@@ -14,7 +14,12 @@ from gradserve_common.protocol.errors import ErrorInfo, Refusal
 from gradserve_common.protocol.records import JobRecord, Stats, TensorInfo
 
 VERSION = "1"
-HEADLINES = ("eigenvalues", "trace", "loss")  # the first that a job has stands for it in a list
+HEADLINES = (
+    "eigenvalues",
+    "trace",
+    "log_marginal_likelihood",
+    "loss",
+)  # the first that a job has stands for it in a list
 BRIEF_CHARACTERS = 300
 
 

@@ -18,7 +18,7 @@ def run(job: Job[AttributionRequest]) -> Outcome:
     kept = request.model_dump(include={"top_k", "bottom_k"})
 
     def compute(loss: DataLoss, resources: Resources) -> Outcome:
-        queries = batches_of(loss).queries()
+        queries = batches_of(loss).of_field("queries")
         if index is not None:
             found = index.attribution(loss.with_data(queries), measure=measure, resources=resources, **kept)
         else:

@@ -15,7 +15,7 @@ from gradserve_worker.sandbox.checking.survey import survey
 from gradserve_worker.sandbox.checking.unreached import report_unreached
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import batches_of, load_loss
-from gradserve_worker.sandbox.passes.inputs import settle_whole_numbers
+from gradserve_worker.sandbox.passes.inputs import settled
 
 
 def run(job: Job[CheckRequest]) -> Outcome:
@@ -28,7 +28,7 @@ def run(job: Job[CheckRequest]) -> Outcome:
         job.host.progress(done, max(done, len(job.request.data) + 1) + 1, "steps")
 
     loss = _load(job)
-    batches = batches_of(settle_whole_numbers(loss, by_input=loss.wrt == "input"))
+    batches = batches_of(settled(loss, by_input=loss.wrt == "input"))
     loss = loss.with_data(())
     with loss.exact_kernels():
         found = survey(loss, batches, findings, step)

@@ -3,16 +3,18 @@
 import torch
 
 from gradserve_common.protocol.kinds.diagonal import DiagonalRequest
-from gradserve_curvature import Curvature, diagonal
+from gradserve_curvature import Curvature, diagonal, ggn_diagonal
+from gradserve_curvature.hosting import lead, suits_ggn_diagonal
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels
-from gradserve_worker.sandbox.passes.matrices import estimate, products_progress, room
+from gradserve_worker.sandbox.passes.attribution import resources_for
+from gradserve_worker.sandbox.passes.matrices import on_every_rank, products_progress, room
 
 
 def run(job: Job[DiagonalRequest]) -> Outcome:
     request = job.request
 
-    def compute(matrix: Curvature) -> Outcome:
+    def estimated(matrix: Curvature) -> Outcome:
         found = diagonal(
             matrix,
             max_products=request.max_products,
@@ -21,11 +23,23 @@ def run(job: Job[DiagonalRequest]) -> Outcome:
             spill=job.spill,
             **room(job, matrix),
         )
-        traces = {name: _sum_of_parts(part) for name, part in found.diagonal.items()}
-        plot = panels.trace_by_layer(request.matrix, traces)
-        return Outcome({"products": found.products, "method": found.method}, {"diagonal": found.diagonal}, plot)
+        return _outcome(request, found.diagonal, found.products, found.method)
 
-    return estimate(job, compute)
+    def compute(matrix: Curvature) -> Outcome | None:
+        if request.matrix != "ggn" or not suits_ggn_diagonal(matrix.of, request.max_products):
+            return lead(matrix, job.division.group, lambda: estimated(matrix))
+        resources = resources_for(job, matrix.of, matrix.on_batch)
+        found = ggn_diagonal(matrix.of, max_passes=request.max_products, resources=resources)
+        matrix.loss, matrix.loss_weight = found.loss, found.loss_weight
+        return _outcome(request, found.diagonal, found.passes, "exact" if found.is_exact else "probes")
+
+    return on_every_rank(job, compute)
+
+
+def _outcome(request: DiagonalRequest, entries: dict[str, torch.Tensor], products: int, method: str) -> Outcome:
+    traces = {name: _sum_of_parts(part) for name, part in entries.items()}
+    plot = panels.trace_by_layer(panels.MATRIX_NAMES[request.matrix], traces)
+    return Outcome({"products": products, "method": method}, {"diagonal": entries}, plot)
 
 
 def _sum_of_parts(entries: torch.Tensor) -> float:

@@ -12,6 +12,6 @@ def run(job: Job[FactorsRequest]) -> Outcome:
     def compute(loss: DataLoss, resources: Resources) -> Outcome:
         fitted = factors(loss, max_samples=job.request.max_samples, resources=resources)
         values = {"samples": fitted.samples, "loss": fitted.loss, "mean_eigenvalue": fitted.mean_eigenvalue}
-        return Outcome(values, {"factors": fitted.state_dict()}, panels.trace_by_layer("ggn", fitted.traces))
+        return Outcome(values, {"factors": fitted.state_dict()}, panels.trace_by_layer("GGN", fitted.traces))
 
     return over_samples(job, load_loss(job), compute)

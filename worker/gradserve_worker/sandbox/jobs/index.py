@@ -14,6 +14,6 @@ def run(job: Job[IndexRequest]) -> Outcome:
     def compute(loss: DataLoss, resources: Resources) -> Outcome:
         made = index(loss, factors=factors, dimensions=request.dimensions, damping=request.damping, resources=resources)
         values = {"samples": len(made.rows), "damping": made.damping}
-        return Outcome(values, {"index": made.state_dict()}, panels.trace_by_layer("ggn", made.factors.traces))
+        return Outcome(values, {"index": made.state_dict()}, panels.trace_by_layer("GGN", made.factors.traces))
 
     return over_samples(job, load_loss(job), compute)

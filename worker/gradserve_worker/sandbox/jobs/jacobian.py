@@ -1,4 +1,6 @@
-"""The derivative of each sample's output by its input."""
+"""The derivative of each sample's output, with respect to its input or the parameters."""
+
+from functools import partial
 
 from gradserve_common.protocol.kinds.jacobian import JacobianRequest
 from gradserve_curvature import jacobian
@@ -9,4 +11,5 @@ from gradserve_worker.sandbox.passes.outputs import over_outputs
 
 @in_shares
 def run(job: Job[JacobianRequest]) -> Outcome:
-    return over_outputs(job, jacobian, "jacobian", by_input=True)
+    wrt = job.request.wrt
+    return over_outputs(job, partial(jacobian, wrt=wrt), "jacobian", by_input=wrt == "input")

@@ -1,8 +1,9 @@
 """A job's batches, each read from its file only when its turn comes."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 from gradserve_common.batches.reading import UnclearData, Use, batches_in, names_a_target
 from gradserve_common.protocol.errors import JobFailure, warn
 from gradserve_common.protocol.fields import ModelRequest, Request
-from gradserve_common.protocol.files import Tensors
+from gradserve_common.protocol.files import BatchFile
+from gradserve_common.protocol.registry import KINDS
+from gradserve_common.protocol.roles import Role
 from gradserve_common.protocol.tensorfile import looks_like_safetensors
 from gradserve_common.wire.trees import Tree
 from gradserve_worker.sandbox.job import Job, Share
@@ -21,6 +24,7 @@ from gradserve_worker.sandbox.loading.files.reading import opened, parse, read_t
 from gradserve_worker.sandbox.loading.files.sniffing import start_of
 from gradserve_worker.sandbox.loading.files.stored import tensors_in_result
 from gradserve_worker.sandbox.loading.saved_batches import batches_in_file
+from gradserve_worker.sandbox.loading.tables.batches import Tables, TargetForm
 
 WHOLE = slice(None)
 _NEVER_FLOATS = re.compile(r".*(ids|index|indices|mask|lengths)", re.IGNORECASE)
@@ -32,8 +36,10 @@ class Batches:
 
     job: Job[Request]
     inline_inputs_are_floats: bool = False
-    are_queries: bool = False
-    _further: dict[int, int] = field(default_factory=dict)  # for a file of several batches, how many follow its first
+    target_form: TargetForm = TargetForm.LABELS
+    field: str = "data"  # of the request
+    _tables: Tables = dataclasses.field(default_factory=Tables)
+    _further: dict[int, int] = dataclasses.field(default_factory=dict)  # by file: the batches after its first
 
     def __len__(self) -> int:
         """A file counts as one batch until it has been read."""
@@ -44,7 +50,7 @@ class Batches:
         share = self._share
         done = 0 if share is None else share.batches.start
         for index, own in (dict.fromkeys(range(len(self.files)), WHOLE) if share is None else share.files).items():
-            what = f"batch {done} of the queries" if self.are_queries else f"batch {done}"
+            what = f"batch {done}" if self.field == "data" else f"batch {done} of the {self.field}"
             batches = self._read_all(self.files[index], what)[own]
             done += len(batches)
             if len(batches) > 1 and own == WHOLE:
@@ -74,17 +80,23 @@ class Batches:
 
     @property
     def _share(self) -> Share | None:
-        return None if self.are_queries else self.job.share
+        return self.job.share if self.field == "data" else None
 
     @property
-    def files(self) -> list[Tensors]:
-        return getattr(self.job.request, "queries", []) if self.are_queries else self.job.request.data
+    def files(self) -> list[BatchFile]:
+        return getattr(self.job.request, self.field) or []
 
-    def queries(self) -> "Batches":
-        """The request's `queries`, if it has any, read as its data is."""
-        return Batches(self.job, self.inline_inputs_are_floats, are_queries=True)
+    def of_field(self, field: str) -> "Batches":
+        """The batches in another of the request's fields, read as its data is."""
+        return replace(self, field=field, _further={})
 
-    def read(self, file: Tensors, what: str) -> Tree:
+    def of_every_field(self) -> Iterator[tuple["Batches", BatchFile]]:
+        """Each of the request's files of batches, with what reads it."""
+        for field, form in KINDS[self.job.request.kind].forms.items():
+            if form.role is Role.BATCH and (given := getattr(self.job.request, field)) is not None:
+                yield from ((self.of_field(field), file) for file in (given if form.is_list else [given]))
+
+    def read(self, file: BatchFile, what: str) -> Tree:
         """The one batch in a file."""
         batches = self._read_all(file, what)
         if len(batches) > 1:
@@ -92,14 +104,18 @@ class Batches:
             raise JobFailure("invalid_data", message, "Join them into one batch.", file=what)
         return batches[0]
 
-    def first(self, file: Tensors) -> Tree:
+    def first(self, file: BatchFile) -> Tree:
         return self._read_all(file, "the first batch")[0]
 
-    def _read_all(self, file: Tensors, what: str) -> list[Tree]:
+    def _read_all(self, file: BatchFile, what: str) -> list[Tree]:
         if file.job is not None:
             return [tensors_in_result(self.job, file, what, as_batch=True)]
         request = self.job.request
         use = Use.of(getattr(request, "loss", None), getattr(request, "objective", None))
+        if self.field in KINDS[request.kind].without_targets:
+            use = Use.INPUT
+        if file.is_table:
+            return self._tables.batches(self.job, file, use, self.target_form)
         try:
             batches = self._saved(file, what, use) if file.inline is None else self._inline(file, what, use)
         except UnclearData as unclear:
@@ -110,7 +126,7 @@ class Batches:
             raise JobFailure("invalid_data", f"{what.capitalize()} is an empty list.", "Send a batch.", file=what)
         return batches
 
-    def _saved(self, file: Tensors, what: str, use: Use) -> list[Tree]:
+    def _saved(self, file: BatchFile, what: str, use: Use) -> list[Tree]:
         with opened(self.job, file, what=what, code="invalid_data") as stream:
             if looks_like_safetensors(start_of(stream)):  # as the SDK sends a batch, in exactly its own shape
                 return [parse(stream, self.job.host.scratch, as_batch=True)]
@@ -118,7 +134,7 @@ class Batches:
         _refuse_objects(saved, what)
         return batches_in_file(saved, what, use) if isinstance(self.job.request, ModelRequest) else [saved]
 
-    def _inline(self, file: Tensors, what: str, use: Use) -> list[Tree]:
+    def _inline(self, file: BatchFile, what: str, use: Use) -> list[Tree]:
         content = read_tensors(self.job, file, what=what, code="invalid_data")
         # JSON writes a pair of equal shapes as it writes a tensor of two rows.
         axes = 2 if use is Use.TOKENS else 1  # of an input, at least

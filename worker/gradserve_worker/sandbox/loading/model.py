@@ -15,6 +15,7 @@ from gradserve_common.protocol.models import (
     PickleModel,
     SourceModel,
     TransformersModel,
+    Whole,
 )
 from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.torch_internals import AnyRunningNorm
@@ -87,6 +88,8 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
                 )
         _check_values_exist(module)
         mode = request.mode or "eval"
+    if isinstance(request.model, Whole) and request.model.weights is not None:
+        load_checkpoint(job, module, request.model.weights, request.model.weights_key, keeps_frozen=True)
     if mode is not None:
         module.train(mode == "train")
     if job.share is not None and isinstance(request, FreshNoise):
@@ -124,7 +127,7 @@ def _build(
 ) -> nn.Module:
     match spec:
         case SourceModel():
-            return build_model(spec, code)
+            return build_model(job, spec, code)
         case PickleModel():
             return unpickle_model(job, spec, code)
         case LayersModel():

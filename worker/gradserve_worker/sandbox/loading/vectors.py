@@ -8,7 +8,7 @@ import torch
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.files import Shards, Tensors
 from gradserve_common.wire.trees import Tree, flatten, rebuild
-from gradserve_curvature import count_samples
+from gradserve_curvature import Curvature, count_samples
 from gradserve_worker.sandbox.faults.dispatch import tensors_in
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.batches import Batches
@@ -38,6 +38,15 @@ def read_vector(job: Job[Any], file: Tensors | None, field: str, parameters: Col
             raise JobFailure("invalid_data", message, "Put each name in one shard only.", shard=index, key=repeated[0])
         merged.update(entries)
     return merged
+
+
+def read_preconditioner(job: Job[Any], matrix: Curvature) -> Tree:
+    """It may be an optimizer's, and so have entries for parameters that `params` leaves out."""
+    vector = read_vector(job, job.request.preconditioner, "preconditioner", matrix.parameters)
+    if not isinstance(vector, Mapping):
+        return vector
+    left_out = {name for name, _ in matrix.of.model.named_parameters()} - matrix.parameters.keys()
+    return {name: part for name, part in vector.items() if name not in left_out}
 
 
 def read_input_vector(job: Job[Any]) -> Tree:

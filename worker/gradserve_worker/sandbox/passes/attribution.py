@@ -1,8 +1,9 @@
-"""What the kinds that rest on EKFAC's factors share."""
+"""What the kinds share that pass over the data in stages, within `Resources`."""
 
 from collections.abc import Callable
 
-from gradserve_common.protocol.attribution import SamplesRequest, WithFactorsRequest
+from gradserve_common.protocol.attribution import WithFactorsRequest
+from gradserve_common.protocol.fields import Request
 from gradserve_curvature import DataLoss, Factors, Resources
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.results import read_result
@@ -13,24 +14,27 @@ from gradserve_worker.sandbox.passes.shelf import ScratchShelf
 SHARE_FOR_FACTORS_AND_QUERIES, SHARE_AFTER_RUNNING_OUT = 0.4, 0.15
 
 
-def over_samples(
-    job: Job[SamplesRequest], loss: DataLoss, compute: Callable[[DataLoss, Resources], Outcome]
-) -> Outcome:
+def over_samples(job: Job[Request], loss: DataLoss, compute: Callable[[DataLoss, Resources], Outcome]) -> Outcome:
     """`compute` gets the loss as this run is to read its batches, and what it may use."""
 
     def with_resources(loss: DataLoss, after_batch: Progress) -> Outcome:
-        def progress(stage: str, done: int, total: int) -> None:
-            after_batch(done % total)  # each stage counts from 0 again
-            job.host.progress(done, total, stage)
-
         loss = loss.replace(loss_params=False)
-        outcome = compute(loss, Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress, job.division))
+        outcome = compute(loss, resources_for(job, loss, after_batch))
         outcome.values["parameters"] = list(loss.parameters)
         return outcome
 
     outcome, reports = over_data(job, loss, with_resources)
     outcome.values["reports"] = reports
     return outcome
+
+
+def resources_for(job: Job[Request], loss: DataLoss, after_batch: Progress | None) -> Resources:
+    def progress(stage: str, done: int, total: int) -> None:
+        if after_batch is not None:
+            after_batch(done % total)  # each stage counts from 0 again
+        job.host.progress(done, total, stage)
+
+    return Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress, job.division)
 
 
 def stored_factors(job: Job[WithFactorsRequest]) -> Factors | None:
@@ -41,7 +45,7 @@ def stored_factors(job: Job[WithFactorsRequest]) -> Factors | None:
     return Factors.from_state_dict(holder["factors"])
 
 
-def _budget(job: Job[SamplesRequest], loss: DataLoss) -> int | None:
+def _budget(job: Job[Request], loss: DataLoss) -> int | None:
     if job.memory_bytes is None:
         return None
     left = max(0, job.memory_bytes - sum(weight.nbytes for weight in loss.model.parameters()))

@@ -18,6 +18,7 @@ from gradserve_worker.sandbox.loading.batches import Batches, with_float_inputs
 from gradserve_worker.sandbox.loading.held_state import hold_state
 from gradserve_worker.sandbox.loading.losses import batches_of, first_of_all
 from gradserve_worker.sandbox.loading.model import LAYER_LIBRARIES
+from gradserve_worker.sandbox.loading.tables.batches import TargetForm
 
 # If one of these fails, it is not for being given integers.
 TAKE_INDICES = frozenset(
@@ -26,7 +27,34 @@ TAKE_INDICES = frozenset(
 )
 
 
-def settle_whole_numbers(loss: DataLoss, *, by_input: bool) -> DataLoss:
+def settled(loss: DataLoss, *, by_input: bool) -> DataLoss:
+    """With its batches read as its model needs them, where their files leave that open."""
+    return _settle_whole_numbers(_settle_table_targets(loss), by_input=by_input)
+
+
+def _settle_table_targets(loss: DataLoss) -> DataLoss:
+    """A column is shaped as the output if that has one number for each sample. Otherwise it holds labels."""
+    batches = batches_of(loss)
+    if loss.loss in (None, "model") or not any(file.is_table for _, file in batches.of_every_field()):
+        return loss
+    shapes: list[torch.Size] = []
+    summed = loss.replace(loss="sum", loss_args=None, reduction=None, on_first_draw=None).batch_loss()
+    restore = hold_state(loss.modules)
+    try:
+        batch = batches.first(batches.job.request.data[0])
+        # The pass will say what is wrong, and in which batch.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            shapes = [part.shape[1:] for part in summed(summed.read(batch)).output.values()]
+    finally:
+        restore()
+    forms = {(): TargetForm.FLAT, (1,): TargetForm.COLUMN}
+    if len(shapes) != 1 or shapes[0] not in forms:
+        return loss
+    batches = replace(batches, target_form=forms[shapes[0]])
+    return loss.replace(data=batches, share_of=first_of_all(batches))
+
+
+def _settle_whole_numbers(loss: DataLoss, *, by_input: bool) -> DataLoss:
     """JSON does not tell 1 from 1.0. They stay integers, unless the derivative or an operation needs floats."""
     batches = batches_of(loss)
     batch = _first_with_whole_numbers(batches)
@@ -57,11 +85,10 @@ def input_has_floats(loss: DataLoss, batch: Tree) -> bool:
 
 
 def _first_with_whole_numbers(batches: Batches) -> Tree:
-    request = batches.job.request
-    for file in (*request.data, *batches.queries().files, getattr(request, "query", None)):
-        if file is not None and file.inline is not None:
+    for of_field, file in batches.of_every_field():
+        if file.inline is not None:
             with suppress(JobFailure):  # as above
-                batch = batches.first(file)
+                batch = of_field.first(file)
                 pairs = zip(tensors_in(batch), tensors_in(with_float_inputs(batch)), strict=True)
                 if any(sent is not converted for sent, converted in pairs):
                     return batch

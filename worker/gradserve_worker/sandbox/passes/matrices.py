@@ -15,7 +15,7 @@ from gradserve_worker.messages import Vectors
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import load_loss
 from gradserve_worker.sandbox.passes.layer_reports import LayerReports
-from gradserve_worker.sandbox.passes.merging import Parts
+from gradserve_worker.sandbox.passes.merging import Parts, merged_metrics
 from gradserve_worker.sandbox.passes.over_data import Progress, over_data
 from gradserve_worker.sandbox.passes.shelf import disk_errors
 
@@ -33,13 +33,27 @@ WORKING_COPIES = 11  # of the chosen parameters, which a product and an estimato
 
 def estimate(job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome], damping: float = 0.0) -> Outcome:
     """With several devices, only the first runs `compute`, and the others serve its products."""
+    return on_every_rank(job, lambda matrix: lead(matrix, job.division.group, lambda: compute(matrix)), damping)
+
+
+def on_every_rank(
+    job: Job[MatrixRequest], compute: Callable[[Curvature], Outcome | None], damping: float = 0.0
+) -> Outcome:
+    """The first rank's outcome is the job's."""
 
     def compute_and_gather(matrix: Curvature, reports: dict[str, Any]) -> Outcome:
-        outcome, gathered = lead(matrix, job.division.group, lambda: compute(matrix)), Parts()
-        if job.division.group is not None:
-            job.division.total("reports", gathered, lambda: gathered.merge([(reports, {})]), list, is_last=True)
-            reports.update(reduce(worse, (of_rank for of_rank, _ in gathered.parts)))
+        outcome, gathered = compute(matrix), Parts()
+        own = {"reports": reports, "metrics": dict(matrix.metrics), "weight": matrix.own_weight}
+        if job.division.group is None:
+            gathered.merge([(own, {})])
+        else:
+            job.division.total("reports", gathered, lambda: gathered.merge([(own, {})]), list, is_last=True)
         assert outcome is not None
+        ranks = [of_rank for of_rank, _ in gathered.parts]
+        reports.update(reduce(worse, (rank["reports"] for rank in ranks)))
+        factors = [(rank["weight"] or 0) / matrix.loss_weight if matrix.loss_weight else 1.0 for rank in ranks]
+        if metrics := merged_metrics([rank["metrics"] for rank in ranks], factors):
+            outcome.values["metrics"] = metrics
         return outcome
 
     return with_matrix(job, compute_and_gather, damping)
@@ -51,8 +65,7 @@ def with_matrix(
     """`compute` is also given the layers' reports so far."""
 
     def build_and_compute(loss: DataLoss, after_batch: Progress) -> Outcome:
-        budget = share_of_memory(job, loss, SHARE_FOR_GRAPHS) if job.keep_graphs else 0
-        matrix = MATRICES[job.request.matrix](loss, damping=damping, memory_budget=budget)
+        matrix = matrix_of(job, loss, damping)
         matrix.on_batch = after_batch
         if job.journal.is_resumed:  # no other product may be left to find the loss by
             zeros = partial(torch.zeros, 1, matrix.size, dtype=matrix.dtype, device=matrix.device)
@@ -68,6 +81,11 @@ def with_matrix(
     with disk_errors():
         outcome, outcome.values["reports"] = over_data(job, loss, build_and_compute, reports=reports)
     return outcome
+
+
+def matrix_of(job: Job[MatrixRequest], loss: DataLoss, damping: float = 0.0) -> Curvature:
+    budget = share_of_memory(job, loss, SHARE_FOR_GRAPHS) if job.keep_graphs else 0
+    return MATRICES[job.request.matrix](loss, damping=damping, memory_budget=budget)
 
 
 def _declare(job: Job[MatrixRequest], workspace: Workspace) -> None:

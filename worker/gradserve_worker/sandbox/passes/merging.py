@@ -1,6 +1,6 @@
 """From the outcomes of a job's shares to what one pass would give: Σ weight·sum / Σ weight, and rows in batch order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce, wraps
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from gradserve_common.protocol.reports import worse
 from gradserve_common.wire.gradient_flow import gradient_flow
 from gradserve_common.wire.joining import JoinedTree
 from gradserve_common.wire.trees import Tree, flatten, rebuild
-from gradserve_curvature.hosting import mean_over_nothing, warn_of_unreached
+from gradserve_curvature.hosting import mean_over_nothing, require_same_metrics, warn_of_unreached
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.files.mapped import release
 from gradserve_worker.sandbox.loading.model import changes_buffers
@@ -82,6 +82,8 @@ def _merged_values(shares: Sequence[dict[str, Any]], factors: Sequence[float], w
     if "loss" in values:
         values["loss"] = sum(factor * share["loss"] for factor, share in zip(factors, shares, strict=True))
         values["loss_weight"] = weight
+    if metrics := merged_metrics([share.get("metrics", {}) for share in shares], factors):
+        values["metrics"] = metrics
     for name in {"parameters", "loss_parameters"} & {name for share in shares for name in share}:
         values[name] = list(dict.fromkeys(entry for share in shares for entry in share.get(name, ())))
     for name in {"reports", "reconstruction_error"} & values.keys():
@@ -92,6 +94,15 @@ def _merged_values(shares: Sequence[dict[str, Any]], factors: Sequence[float], w
         values["unreached_parameters"] = unreached
         warn_of_unreached(unreached)
     return values
+
+
+def merged_metrics(shares: Sequence[Mapping[str, float]], factors: Sequence[float]) -> dict[str, float]:
+    merged: dict[str, float] = {}
+    for metrics, factor in zip(shares, factors, strict=True):
+        if merged and metrics:
+            require_same_metrics(merged, metrics)
+        merged |= {name: merged.get(name, 0.0) + factor * value for name, value in metrics.items()}
+    return merged
 
 
 def _summed(trees: Sequence[Tree], factors: Sequence[float]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.batches import Batches
 from gradserve_worker.sandbox.loading.losses import batches_of, pass_options
 from gradserve_worker.sandbox.loading.model import load_model
-from gradserve_worker.sandbox.passes.inputs import differentiates_its_input, settle_whole_numbers
+from gradserve_worker.sandbox.passes.inputs import differentiates_its_input, settled
 from gradserve_worker.sandbox.passes.layer_reports import LayerReports
 from gradserve_worker.sandbox.passes.over_data import changed_buffers
 
@@ -24,7 +24,7 @@ def over_outputs(
     """The outcome has the output and the buffers if `compute` gives them, and its derivative under that name."""
     model, options = load_model(job).module, pass_options(job)
     summed = DataLoss(model, Batches(job), "sum", wrt="input", **options)  # it reads a batch as the pass will
-    batches = batches_of(settle_whole_numbers(summed, by_input=by_input))
+    batches = batches_of(settled(summed, by_input=by_input))
     track_input = differentiates_its_input(summed, batches)
     data_output = DataOutput(model, batches, params=job.request.params, track_input=track_input, **options)
     outputs, derivatives = JoinedTree("the output"), JoinedTree(f"the {derivative}")

@@ -12,7 +12,7 @@ from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss, Derivative, Pieces
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.losses import batches_of
-from gradserve_worker.sandbox.passes.inputs import settle_whole_numbers
+from gradserve_worker.sandbox.passes.inputs import settled
 from gradserve_worker.sandbox.passes.layer_reports import LayerReports
 from gradserve_worker.sandbox.passes.pieces import in_pieces
 
@@ -34,7 +34,7 @@ def over_data(
     """
     reports = reports or LayerReports(loss.model, loss.arguments["through"])
     reports.carry_on(job.journal)
-    loss = settle_whole_numbers(loss, by_input=loss.wrt != "params")
+    loss = settled(loss, by_input=loss.wrt != "params")
     if job.pieces > 1:  # a layer's report is of its last call only
         loss = loss.replace(pieces=Pieces(job.pieces, lambda: reports.after_batch(reports.done), on_piece))
     with in_pieces(loss.model) if job.pieces > 1 else nullcontext(), reports.naming_errors():
@@ -58,11 +58,12 @@ def differentiate(
         return compute(loss, progress)
 
     result, reports = over_data(job, loss, with_progress, on_piece)
-    values = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
+    values: dict[str, Any] = {"loss": result.loss, "loss_weight": result.loss_weight, "parameters": list(result.params)}
     own = dict(loss.model.named_parameters())
     listed = {
         "loss_parameters": [key for key in result.params if key not in own],
         "unreached_parameters": list(result.unreached),
+        "metrics": dict(result.metrics),
     }
     values |= {name: names for name, names in listed.items() if names}
     if result.vectors is not None:
@@ -70,6 +71,7 @@ def differentiate(
     if result.buffers:
         values["changed_buffers"] = changed_buffers(loss.model, result.buffers)
     tensors = {name: result.params or None, f"input_{name}": result.input, "buffers": result.buffers}
+    tensors["losses"] = result.losses
     return Outcome(values | {"reports": reports}, {key: tree for key, tree in tensors.items() if tree is not None})
 
 

@@ -1,20 +1,40 @@
 """The panels that several kinds show, and what a kind makes its own from. The service draws them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from gradserve_common.protocol.fields import SpectrumRequest
 from gradserve_common.protocol.plots import MAX_SERIES, Level, Panel, Series, label, thinned
 from gradserve_common.wire.by_layer import combined, grouped_by_layer
 
 MATRIX_NAMES = {"hessian": "Hessian", "ggn": "GGN", "fisher": "Fisher", "empirical_fisher": "empirical Fisher"}
 
 
-def trace_by_layer(matrix: str, per_parameter: Mapping[str, float]) -> list[Panel]:
+def trace_by_layer(matrix_name: str, per_parameter: Mapping[str, float]) -> list[Panel]:
     names, traces = combined(grouped_by_layer(per_parameter.items()), sum)
     series = [Series(style="stems", y=traces)] if traces and all(map(math.isfinite, traces)) else []
-    title = f"Trace of the {MATRIX_NAMES[matrix]} by layer, {sum(traces):.4g} in all"
+    title = f"Trace of the {matrix_name} by layer, {sum(traces):.4g} in all"
     return panel_of(series, title=title, x_label="layer", y_label="trace", names=names)
+
+
+def by_group(figures: Mapping[str, Sequence[float]], labels: Sequence[str], **fields: Any) -> list[Panel]:
+    """A series for each label, of each group's figure at that place. A group with fewer repeats its last."""
+    names = thinned([name for name, own in figures.items() if all(map(math.isfinite, own))])
+    series = [
+        Series(label=text, style="stems", y=[figures[name][min(place, len(figures[name]) - 1)] for name in names])
+        for place, text in enumerate(labels[:MAX_SERIES] if names else ())
+    ]
+    return panel_of(series, x_label="group", names=[group_label(name) for name in names], **fields)
+
+
+def group_label(name: str) -> str:
+    return label(name or "(the model itself)")
+
+
+def matrix_name(request: SpectrumRequest) -> str:
+    name = MATRIX_NAMES[request.matrix]
+    return name if request.preconditioner is None else f"preconditioned {name}"
 
 
 def solver_convergence(histories: list[list[float]], tol: float) -> list[Panel]:

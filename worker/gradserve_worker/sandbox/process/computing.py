@@ -14,6 +14,7 @@ from gradserve_common.protocol.errors import JobFailure, JobWarning
 from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.plots import write_plot
 from gradserve_common.protocol.registry import JOB_REQUEST
+from gradserve_common.protocol.saved import write_record
 from gradserve_common.wire import tensors
 from gradserve_curvature import CurvatureError, CurvatureWarning
 from gradserve_curvature.hosting import Division, Spill
@@ -60,7 +61,9 @@ def run_job(
     if gang is not None and not gang.is_leader:
         return Outcome()
     solves = deq_convergence(take_residuals(outcome.values.get("reports") or {}))
-    tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves), cut=released_in_steps)
+    said = {"warnings": list(host.warnings), "warning_codes": list(host.warnings.values())}
+    record = write_record({"kind": request.kind, "values": outcome.values, **said})
+    tensors.write(outcome.tensors, result, write_plot(outcome.panels + solves), record=record, cut=released_in_steps)
     return outcome
 
 

@@ -19,10 +19,38 @@ from gradserve_worker.sandbox.torch_internals import weight_loaders
 _CHECK_THE_MODEL = "Check that the factory and its arguments build the model that was saved."
 
 
-def load_checkpoint(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None) -> None:
+def load_checkpoint(
+    job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None, *, keeps_frozen: bool = False
+) -> None:
+    """With `keeps_frozen` the module has weights already, and the checkpoint may have only those that train."""
     own = module.state_dict(keep_vars=True)
+    match = _matched(job, own, checkpoint, key, read_only=all(map(_only_copies, module.modules())))
+    # Copied and never assigned, which would untie tied weights. Modules may rename older keys as they load.
+    with ReleasingCopies() if holds_read_only_files() else nullcontext():
+        outcome = module.load_state_dict(match.weights | match.others, strict=False)
+    absent = set(outcome.missing_keys)
+    missing = [tie[0] for tie in _ties(own) if absent.issuperset(tie)]
+    if keeps_frozen and match.weights:
+        missing = [name for name in missing if not _is_frozen(own[name])]
+    misfits.refuse_missing(missing, outcome.unexpected_keys, among="the model's weights", hint=_CHECK_THE_MODEL)
+    misfits.warn_of_unused([*outcome.unexpected_keys, *match.beside], model="the model")
+
+
+def read_weights(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None) -> dict[str, Tensor]:
+    """Those of the module's that a checkpoint has, under each of their names. They must not be written to."""
+    own = module.state_dict(keep_vars=True)
+    match, weights, missing = _matched(job, own, checkpoint, key, read_only=True), dict[str, Tensor](), []
+    for tie in _ties(own):
+        if saved := [match.weights[name] for name in tie if name in match.weights]:
+            weights |= dict.fromkeys(tie, saved[0])
+        elif not _is_frozen(own[tie[0]]):
+            missing.append(tie[0])
+    misfits.refuse_missing(missing, list(match.others), among="the model's weights", hint=_CHECK_THE_MODEL)
+    return weights
+
+
+def _matched(job: Job[Any], own: Mapping[str, Any], checkpoint: Shards, key: str | None, *, read_only: bool) -> Match:
     ties = _ties(own)
-    read_only = all(map(_only_copies, module.modules()))
     match = find_weights(read_checkpoint(job, checkpoint, read_only=read_only), own, ties, key)
     misshapen = [(name, match.weights[name].shape, own[name].shape) for name in match.misshapen(own)]
     misfits.refuse_misshapen(misshapen, where="in the model", hint=_CHECK_THE_MODEL)
@@ -32,13 +60,11 @@ def load_checkpoint(job: Job[Any], module: nn.Module, checkpoint: Shards, key: s
         pairs = ((name, saved, own[name]) for name, saved in match.weights.items())
         dtypes = ((name, a.dtype, b.dtype) for name, a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor))
         misfits.warn_of_rounding(dtypes, whose="the model's")
-    # Copied and never assigned, which would untie tied weights. Modules may rename older keys as they load.
-    with ReleasingCopies() if holds_read_only_files() else nullcontext():
-        outcome = module.load_state_dict(match.weights | match.others, strict=False)
-    absent = set(outcome.missing_keys)
-    missing = [tie[0] for tie in ties if absent.issuperset(tie)]
-    misfits.refuse_missing(missing, outcome.unexpected_keys, among="the model's weights", hint=_CHECK_THE_MODEL)
-    misfits.warn_of_unused([*outcome.unexpected_keys, *match.beside], model="the model")
+    return match
+
+
+def _is_frozen(weight: object) -> bool:
+    return isinstance(weight, nn.Parameter) and not weight.requires_grad
 
 
 def _only_copies(module: nn.Module) -> bool:

@@ -67,7 +67,7 @@ def opened(job: Job[Any], file: File, *, what: str, code: str) -> Iterator[Binar
         except WrongFormat as wrong:
             raise JobFailure(code, f"{_subject(file, what)} is {wrong.found}.", wrong.hint, file=what) from None
         except Exception as error:  # the parsers of damaged files raise nearly every kind
-            if is_out_of_memory(error):
+            if isinstance(error, JobFailure) or is_out_of_memory(error):
                 raise
             reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             message = f"{_subject(file, what)} is damaged or cut off, and cannot be read: {reason}."

@@ -11,7 +11,10 @@ SAVE_IT_AGAIN = "Save the tensors with safetensors, numpy.savez or torch.save, a
 FETCH_IT_AGAIN = "Download or save the file again, and check its size."
 UNPACK_IT = "Unpack it, and send the file inside."
 _SEND_THE_SOURCE = "Send the model's source with its state_dict, or give the nn.Module itself to the SDK."
-_CONVERT_THE_TABLE = f"Read it yourself, and make arrays of its input and target columns. {SAVE_IT_AGAIN}"
+_NAME_THE_TARGET = (
+    "As data, name its target: gradserve.Table(path, target=…), --target, or over HTTP `target` beside the file. "
+    "It must be CSV or Parquet, with a header."
+)
 
 # A protobuf whose first field, ir_version, is small, and is followed by another field of ONNX's ModelProto.
 _ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -21,7 +24,7 @@ _BINARY = {
     rb"x[\x01\x5e\x9c\xda]": ("compressed with zlib, as by joblib", f"Read it with what wrote it. {SAVE_IT_AGAIN}"),
     rb"GGUF": ("a GGUF file", SAVE_IT_AGAIN),
     rb"....TFL3": ("a TensorFlow Lite model, which gradserve does not run", _SEND_THE_SOURCE),
-    rb"PAR1|ARROW1|\xff\xff\xff\xff": ("a Parquet or Arrow table", _CONVERT_THE_TABLE),
+    rb"PAR1|ARROW1|\xff\xff\xff\xff": ("a Parquet or Arrow table", _NAME_THE_TARGET),
     rb"\x00\x00[\x08-\x0e][\x01-\x04]": ("an IDX file, as MNIST comes in", SAVE_IT_AGAIN),
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\x00|MM\x00\*|RIFF....WEBP|BM....\x00{4}": (
         "an image",
@@ -43,7 +46,7 @@ _TEXT = {
         "Python source",
         "Code belongs in the model's `source`. Check that two files were not swapped.",
     ),
-    r".*[,;\t][^\r\n]*[\r\n]|[-+.\deE\s,;]+\Z": ("a table as text, such as CSV", _CONVERT_THE_TABLE),
+    r".*[,;\t][^\r\n]*[\r\n]|[-+.\deE\s,;]+\Z": ("a table as text, such as CSV", _NAME_THE_TARGET),
 }
 
 

@@ -50,6 +50,6 @@ def _only(kind: str, names: Iterable[str]) -> str:
     if len(files) == 1:
         return files[0]
     if "xl/workbook.xml" in files:
-        raise WrongFormat("an Excel workbook", "Save its input and target columns with numpy.savez, and send that.")
+        raise WrongFormat("an Excel workbook", "Save the sheet as CSV, and send that with its target.")
     found = f"a {kind} archive of {len(files)} files ({listed(files, 4)})" if files else f"an empty {kind} archive"
     raise WrongFormat(found, "Unpack it, and send each batch, or each shard of a checkpoint, as a file of its own.")

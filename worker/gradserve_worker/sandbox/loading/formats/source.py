@@ -2,20 +2,24 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.models import SourceModel
+from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.checkpoints.hyperparameters import saved_arguments
 from gradserve_worker.sandbox.loading.code.running import UserCode
 
 
-def build_model(spec: SourceModel, code: UserCode) -> nn.Module:
+def build_model(job: Job[Any], spec: SourceModel, code: UserCode) -> nn.Module:
     factory = code.find(spec.source, spec.factory, default_filename="model.py")
     if isinstance(factory, nn.Module) and not spec.args and not spec.kwargs:
         return factory
     if isinstance(factory, nn.Module) or not callable(factory):
         raise _bad_factory(spec, f"is a {type(factory).__name__} object, not a class or function that builds a model")
+    spec = spec.model_copy(update={"kwargs": saved_arguments(job, spec, factory) | spec.kwargs})
     try:
         module = factory(*spec.args, **spec.kwargs)
     except TypeError as error:

@@ -1,0 +1,1 @@
+"""Tables as batches: CSV, Parquet, and the columns of a DataFrame."""

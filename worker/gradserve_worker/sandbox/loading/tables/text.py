@@ -1,0 +1,106 @@
+"""A table as text: its header, its separator and its cells."""
+
+import csv
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
+
+import pyarrow as pa
+
+from gradserve_common.protocol.text import listed
+from gradserve_worker.sandbox.loading.tables.cells import Cells, TableFault, folded
+
+MOST_LINES_ABOVE_HEADER = 1000
+_CELLS_AT_ONCE = 2**18
+# A title is full of spaces, so they separate only where nothing else does. Commas may be decimal, so they lose ties.
+_SEPARATORS = (";\t|,", " ")
+_LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,]+([eE][-+]?\d+)?")
+
+
+class _Header(NamedTuple):
+    line: int  # from 0
+    separator: str
+    names: list[str]
+
+
+def read_text(text: TextIO, name: str | None, least_columns: int) -> Cells:
+    """The header is the first row that holds `name`, or without one the row above the first numbers."""
+    start = list(islice(text, MOST_LINES_ABOVE_HEADER + 1))
+    try:
+        header = _above_numbers(start) if name is None else _holding(start, name, least_columns)
+        numbers, chunks = array("q"), [list[pa.Array]() for _ in header.names]
+        rows = _rows(chain(start[header.line + 1 :], text), header, numbers)
+        while some := list(islice(rows, max(1, _CELLS_AT_ONCE // len(chunks)))):
+            for column, cells in zip(chunks, zip(*some, strict=True), strict=True):
+                column.append(pa.array(cells, pa.string()))
+    except csv.Error as error:
+        raise TableFault(
+            f"it cannot be read as CSV: {error}", "Look for a quotation mark that is not closed."
+        ) from None
+    return Cells(header.names, [pa.chunked_array(column, pa.string()) for column in chunks], numbers, header.separator)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+
+def _holding(lines: Sequence[str], name: str, least_columns: int) -> _Header:
+    wanted = folded(name)
+    likely = [(number, line) for number, line in enumerate(lines) if wanted in folded(line.replace('""', '"'))]
+    for separators in _SEPARATORS:
+        for number, line in likely:
+            readings = [_Header(number, separator, _split(line, separator)) for separator in separators]
+            fitting = [
+                reading
+                for reading in readings
+                if wanted in map(folded, reading.names) and sum(map(bool, reading.names)) >= least_columns
+            ]
+            if fitting and (separators != " " or _is_above_numbers(lines, fitting[0])):
+                return max(fitting, key=lambda reading: len(reading.names))
+    try:
+        found = f"Its columns seem to be {listed(_above_numbers(lines).names)}"
+    except TableFault:
+        found = f"It begins with {next((line.strip() for line in lines if line.strip()), '')[:100]!r}"
+    beside = " beside other columns" if likely and least_columns > 1 else ""
+    hint = "Name a column as the header does. A table needs a header."
+    raise TableFault(f"no row holds the column {name!r}{beside}. {found}", hint, column=name)
+
+
+def _above_numbers(lines: Sequence[str]) -> _Header:
+    for separators in _SEPARATORS:
+        for number, line in enumerate(lines):
+            readings = [_Header(number, separator, _split(line, separator)) for separator in separators]
+            named = [reading for reading in readings if any(reading.names) and not _are_numbers(reading.names)]
+            if fitting := [reading for reading in named if _is_above_numbers(lines, reading)]:
+                return max(fitting, key=lambda reading: len(reading.names))
+    hint = "Put the columns' names in the row above the numbers, and give target or columns."
+    raise TableFault("no row of names stands above a row of numbers", hint)
+
+
+def _is_above_numbers(lines: Sequence[str], header: _Header) -> bool:
+    below = (_split(line, header.separator) for line in islice(lines, header.line + 1, None))
+    return _are_numbers(next(filter(any, below), []))
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return any(cells) and all(_LIKE_A_NUMBER.fullmatch(cell) for cell in cells if cell)
+
+
+def _rows(lines: Iterator[str], header: _Header, numbers: "array[int]") -> Iterator[list[str]]:
+    """Each as long as the header. Their lines' numbers are added to `numbers`."""
+    width, reader = len(header.names), csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    named = max(place for place, name in enumerate(header.names, 1) if name)
+    for cells in reader:
+        if not "".join(cells).strip(" \t\xa0\x1a"):
+            continue
+        number = header.line + 1 + reader.line_num
+        if len(cells) > named and "".join(cells[named:]).strip():
+            hint = "Give every column a name."
+            if header.separator == ",":
+                hint += " If commas also mark decimals, the file is ambiguous: save it with semicolons, or with quotes."
+            problem = f"row {number} of the file has {len(cells)} cells, and the header has {named}"
+            raise TableFault(problem, hint, row=number)
+        numbers.append(number)
+        yield cells if len(cells) == width else (cells + [""] * width)[:width]
