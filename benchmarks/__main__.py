@@ -24,6 +24,8 @@ SUITES = (
     "large_jobs",
     "attribution",
     "attribution_quality",
+    "research",
+    "laplace",
 )
 
 

@@ -25,7 +25,7 @@ class Basis:
 
     def into(self, matrices: Tensor) -> Tensor:
         matrices = _times(matrices, self.right)
-        return matrices if self.left is None else _times(matrices.mT, self.left).mT
+        return matrices if self.left is None else self.left.mT @ matrices
 
     def out_of(self, matrices: Tensor) -> Tensor:
         return Basis(*(None if side is None else side.mT for side in (self.left, self.right))).into(matrices)
