@@ -30,7 +30,7 @@ def rows(record: JobRecord) -> list[tuple[str, str]]:
     values = record.values
     shown = {name: value for name, value in values.items() if name not in UNSHOWN and value not in ({}, [])}
     found = [(name, brief(value, "\n" if isinstance(value, dict) else ", ")) for name, value in shown.items()]
-    found += _reports(values.get("reports"), "reports") + _reports(values.get("groups"), "groups")
+    found += _reports(values.get("reports"), "reports") + _reports(_groups(values.get("groups")), "groups")
     found += _arrays({name: info for name, info in record.tensors.items() if name not in values})
     if not record.ended and record.progress.total:
         found.append(("progress", f"{record.progress.done}/{record.progress.total} {record.progress.unit}"))
@@ -97,6 +97,15 @@ def as_html(record: JobRecord) -> str:
 
 def _title(record: JobRecord) -> str:
     return plain(f"{record.kind} job {record.id}")
+
+
+def _groups(groups: Any) -> dict[str, Any]:
+    """Without their figures for each parameter."""
+    return {
+        group: {name: value for name, value in own.items() if not isinstance(value, dict)}
+        for group, own in (groups.items() if isinstance(groups, dict) else ())
+        if isinstance(own, dict)
+    }
 
 
 def _reports(reports: Any, what: str) -> list[tuple[str, str]]:

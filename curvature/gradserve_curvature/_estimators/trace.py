@@ -4,8 +4,7 @@ Epperly, Tropp and Webber (2024), "XTrace: making the most of every sample in st
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -40,8 +39,6 @@ class TraceResult:
     products: int
     method: Method
     """One of "exact", from every column; "sketch"; and "probes", where the sketch did not fit."""
-    groups: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The trace of each group's own block, and its standard error."""
 
 
 def trace(
@@ -49,7 +46,6 @@ def trace(
     *,
     max_products: int = 100,
     preconditioner: Tree = None,
-    groups: Mapping[str, Sequence[str]] | None = None,
     memory_budget: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
@@ -62,7 +58,6 @@ def trace(
         op: A `Hessian`, a `GGN` or a `Fisher`.
         max_products: How many products to spend.
         preconditioner: The diagonal of a positive P, shaped like the parameters. The matrix is then P^-½·M·P^-½.
-        groups: The names of the parameters in each, as `parameter_groups` gives. They take no more products.
         memory_budget: In bytes. By default half of the free memory. The sketch needs 1.5 vectors for each product. If
             they do not fit, plain probes give a noisier estimate.
         seed: Of the random vectors.
@@ -80,39 +75,28 @@ def trace(
         real = preconditioned(matrix, preconditioner)
         state, products = probed(real, "trace", max_products, memory_budget, seed, progress, spill, journal)
         sizes = [parameter.numel() for parameter in real.parameters.values()]
-        places = {name: place for place, name in enumerate(real.parameters)}
-        members = [[places[name] for name in names] for names in (groups or {}).values()]
         if isinstance(state, ColumnsState):
-            traces = torch.stack([part.sum() for part in state.diagonal.double().split(sizes)]).cpu()
-            parts = _with_groups(traces, members)
+            parts = torch.stack([part.sum() for part in state.diagonal.double().split(sizes)]).cpu()
             errors, std_error = torch.zeros_like(parts), 0.0
         elif isinstance(state, ProbesState):
-            samples = torch.cat(state.by_parameter)
-            parts, errors = _of_independent(_with_groups(samples, [*members, list(places.values())]), real.dtype)
-            parts, errors, std_error = parts[:-1], errors[:-1], float(errors[-1])
+            parts, errors, std_error = _of_independent(torch.cat(state.by_parameter), real.dtype)
         else:
-            parts, errors, std_error = _XTrace(state).estimates(sizes, members)
+            parts, errors, std_error = _XTrace(state).estimates(sizes)
         if half := asked_for_half(matrix):  # the forward pass's rounding is in every product, and does not average out
             rounding = torch.finfo(half).eps * parts.abs()
-            errors, std_error = errors.hypot(rounding), math.hypot(std_error, float(rounding[: len(sizes)].sum()))
-        per_parameter, of_each = (dict(zip(real.parameters, row.tolist(), strict=False)) for row in (parts, errors))
-        of_groups = zip(parts[len(sizes) :].tolist(), errors[len(sizes) :].tolist(), strict=True)
-        total, by_group = math.fsum(per_parameter.values()), dict(zip(groups or {}, of_groups, strict=True))
-        return TraceResult(total, std_error, per_parameter, of_each, products, METHODS[type(state)], by_group)
+            errors, std_error = errors.hypot(rounding), math.hypot(std_error, float(rounding.sum()))
+        per_parameter, of_each = (dict(zip(real.parameters, row.tolist(), strict=True)) for row in (parts, errors))
+        return TraceResult(math.fsum(parts.tolist()), std_error, per_parameter, of_each, products, METHODS[type(state)])
 
     return in_enough_precision(op, compute, journal=journal)
 
 
-def _with_groups(by_parameter: Tensor, members: list[list[int]]) -> Tensor:
-    """The last axis goes on with each group's sum."""
-    return torch.cat([by_parameter, *(by_parameter[..., places].sum(-1, keepdim=True) for places in members)], -1)
-
-
-def _of_independent(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """From (probes, parts): each part's mean, and its standard error."""
+def _of_independent(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """From (probes, parameters): each parameter's mean and its standard error, and that of their sum."""
     means = samples.mean(0)
     rounding = 4 * torch.finfo(dtype).eps * means.abs()
-    return means, (samples.var(0) / len(samples) + rounding**2).sqrt()
+    errors = (samples.var(0) / len(samples) + rounding**2).sqrt()
+    return means, errors, math.sqrt(float(samples.sum(1).var() / len(samples) + rounding.sum() ** 2))
 
 
 class _XTrace:
@@ -135,13 +119,13 @@ class _XTrace:
         self.dimensions = omega.shape[1] - len(self.q) + _rowwise(self.s, self.s)
         self.nu = self.dimensions / self.gg
 
-    def estimates(self, sizes: list[int], members: list[list[int]]) -> tuple[Tensor, Tensor, float]:
-        """The trace of each run of so many coordinates and of each group, its standard error, and that of the whole.
+    def estimates(self, sizes: list[int]) -> tuple[Tensor, Tensor, float]:
+        """The trace of each run of so many coordinates, its standard error, and that of the whole.
 
         The paper's estimate treats the tᵢ as independent. Their covariance is added here, and so is rounding. It is
         known only for the whole, and each part's error grows by the same factor.
         """
-        means, errors = _of_independent(_with_groups(self._by_parameter(sizes), members), self.q.dtype)
+        means, errors, _ = _of_independent(self._by_parameter(sizes), self.q.dtype)
         samples = self.nu * self.gmg - self.shs  # tᵢ, less the tr(H) that all have
         apart = float(samples.var()) / len(samples)
         variance = apart + max(0.0, self._covariance())

@@ -5,7 +5,7 @@ output is linear in each layer on its own, as in a network of ReLUs, then R is z
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,12 +35,10 @@ class ExactTrace:
     loss_weight: float | None
 
 
-def exact_trace(
-    matrix: Curvature, groups: Mapping[str, Sequence[str]], preconditioner: Tree, most: int, resources: Resources
-) -> ExactTrace | None:
+def exact_trace(matrix: Curvature, preconditioner: Tree, most: int, resources: Resources) -> ExactTrace | None:
     """Of an undamped matrix, within `most` products and backward passes. Every process of a job calls it."""
     of, division = matrix.of, resources.division
-    if type(matrix) not in (Hessian, GGN) or matrix.size <= most:
+    if type(matrix) not in (Hessian, GGN):
         return None
     layers = list(parameter_groups(of.model, of.parameters, "layer").values()) if type(matrix) is Hessian else []
     if len(layers) >= most or (passes := exact_passes(of)) is None or passes + len(layers) > most:
@@ -60,9 +58,8 @@ def exact_trace(
     if scaling is not None:
         diagonal = {name: diagonal[name] * part.cpu() ** 2 for name, part in matrix.unflatten(scaling).items()}
     parts = {name: float(part.sum(dtype=torch.float64)) for name, part in diagonal.items()}
-    by_group = {group: (math.fsum(parts[name] for name in names), 0.0) for group, names in groups.items()}
     errors, products = dict.fromkeys(parts, 0.0), found.passes + len(layers)
-    result = TraceResult(math.fsum(parts.values()), 0.0, parts, errors, products, "exact", by_group)
+    result = TraceResult(math.fsum(parts.values()), 0.0, parts, errors, products, "exact")
     return ExactTrace(result, found.loss, found.loss_weight)
 
 

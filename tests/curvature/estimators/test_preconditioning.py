@@ -22,18 +22,6 @@ def test_trace_and_density_are_of_the_scaled_matrix(case):
     assert_close(nodes[0, [0, -1]], torch.linalg.eigvalsh(scaled)[[0, -1]], 1e-8)
 
 
-@pytest.mark.cpu_only("it takes many small jobs")
-@pytest.mark.parametrize("memory_budget", [None, 0], ids=["sketch", "probes"])
-def test_a_groups_error_is_that_of_its_own_sum(case, memory_budget):
-    matrix, dense, _ = case
-    groups, exact = {"first": ["0.weight", "0.bias"]}, float(dense.diagonal()[:25].sum())
-    found = [
-        trace(matrix, max_products=20, groups=groups, seed=seed, memory_budget=memory_budget) for seed in range(30)
-    ]
-    misses = torch.tensor([(result.groups["first"][0] - exact) / result.groups["first"][1] for result in found])
-    assert 0.5 < misses.square().mean().sqrt() < 1.6
-
-
 def test_a_preconditioner_and_a_start_save_products_and_change_no_solution():
     torch.manual_seed(0)
     x = randn(60, 12) * torch.logspace(-2, 2, 12, dtype=torch.float64)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradserve_curvature import GGN, DataLoss, Hessian, Resources, ggn_diagonal, parameter_groups
+from gradserve_curvature import GGN, DataLoss, Hessian, Resources, ggn_diagonal
 from gradserve_curvature.hosting import exact_trace
 from tests.curvature.attribution_oracle import COVERED, covered, ggn
 from tests.curvature.oracle import assert_close, dense_hessian, flat, mlp, randn, split
@@ -47,13 +47,12 @@ def test_the_hessians_trace_is_exact_only_where_the_output_is_linear_in_each_lay
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), activation(), nn.Linear(5, 3)).double().eval()
     x, y, scales = randn(6, 4), torch.randint(3, (6,)), 1 + randn(53).square()
     of = DataLoss(model, split([4, 2], x, y), "cross_entropy")
-    groups = parameter_groups(model, of.parameters, "layer")
     hessian = dense_hessian(F.cross_entropy(model(x), y), list(model.parameters()))
     for kind, dense in [(Hessian, hessian), (GGN, ggn(model, x, y))]:
-        found = exact_trace(kind(of), groups, scales, 10, Resources())
+        found = exact_trace(kind(of), scales, 10, Resources())
         if kind is Hessian and activation is nn.Tanh:
             assert found is None
             continue
-        parts = [float(part.sum()) for part in (dense.diagonal() / scales).split([25, 10, 18])]
-        assert [total for total, _ in found.result.groups.values()] == pytest.approx(parts, rel=1e-10)
-    assert exact_trace(Hessian(of), groups, None, 5, Resources()) is None
+        parts = [float(part.sum()) for part in (dense.diagonal() / scales).split([20, 5, 5, 5, 15, 3])]
+        assert list(found.result.per_parameter.values()) == pytest.approx(parts, rel=1e-10)
+    assert exact_trace(Hessian(of), None, 5, Resources()) is None

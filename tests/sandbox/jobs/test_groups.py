@@ -58,6 +58,18 @@ def test_patterns_may_overlap_and_a_small_group_has_fewer_eigenvalues(client, ca
         client.trace(model, data, groups=["0.*"], params="2.*", **LOSS)
 
 
+@pytest.mark.parametrize("groups", ["layer", ["0"]])
+def test_each_group_has_the_products_to_itself_and_an_honest_error(client, case, groups):
+    model, data, hessian, _ = case
+    found = client.trace(model, data, groups=groups, max_products=20, **LOSS)
+    first = found.groups["0"]
+    assert 0 < abs(first["trace"] - float(hessian[:25, :25].trace())) < 4 * first["std_error"]
+    assert 0 < abs(found.trace - float(hessian.trace())) < 4 * found.std_error
+    assert found.trace == pytest.approx(sum(found.per_parameter.values()))
+    assert (found.method, found.products) == ("sketch", 38 if groups == "layer" else 40)
+    assert found.loss == pytest.approx(client.grad(model, data, **LOSS).loss)
+
+
 def test_an_adam_optimizer_is_a_preconditioner(client, case):
     model, data, hessian, optimizer = case
     roots = (flat(optimizer.state[p]["exp_avg_sq"] for p in model.parameters()) / (1 - 0.99**3)).sqrt() + 1e-3

@@ -63,6 +63,7 @@ def job(name):
         "jacobian params": {"wrt": "params"},
         "diagonal ggn": LOSS | {"matrix": "ggn"},
         "trace groups": LOSS | {"groups": ["*.bias"], "params": "3.*", "max_products": 8},
+        "trace layers": {"objective": with_metric, "groups": "layer", "max_products": 4},
         "density groups": {"objective": with_metric, "groups": "layer", "steps": 2, "probes": 1},
     }[name]
     if kind == "deq":
@@ -75,7 +76,7 @@ def job(name):
 IN_ONE_PASS = ["grad", "hvp", "forward", "jvp", "jacobian", "deq", "invertible"]
 SPREAD = [*IN_ONE_PASS, "factors", "self_influence", "index", "attribution", "landscape", "laplace", "laplace full"]
 ON_DEVICES = [*SPREAD, "eigen", "trace", "diagonal", "density", "solve", "influence", "attribution refined"]
-ON_DEVICES += ["landscape eigen", "jacobian params", "diagonal ggn", "trace groups", "density groups"]
+ON_DEVICES += ["landscape eigen", "jacobian params", "diagonal ggn", "trace groups", "trace layers", "density groups"]
 
 
 def answer(client, name, **more):

@@ -14,7 +14,9 @@ class TraceRequest(SpectrumRequest):
     """An estimate of the trace of `matrix`, with its standard error."""
 
     kind: Literal["trace"]
-    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = Field(100, description="The most products to spend.")
+    max_products: Annotated[int, Field(ge=4), FEW_PRODUCTS] = Field(
+        100, description="The most products to spend, on the whole or on each group."
+    )
 
 
 class TraceReturns(MatrixReturns):

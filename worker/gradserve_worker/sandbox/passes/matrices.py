@@ -68,8 +68,7 @@ def with_matrix(
         matrix = matrix_of(job, loss, damping)
         matrix.on_batch = after_batch
         if job.journal.is_resumed:  # no other product may be left to find the loss by
-            zeros = partial(torch.zeros, 1, matrix.size, dtype=matrix.dtype, device=matrix.device)
-            lead(matrix, job.division.group, lambda: matrix.apply(zeros()))
+            find_loss(job, matrix)
         with watching_workspaces(partial(_declare, job)):
             outcome = compute(matrix, reports.worst)
         outcome.values.update(loss=matrix.loss, loss_weight=matrix.loss_weight, parameters=list(matrix.parameters))
@@ -81,6 +80,12 @@ def with_matrix(
     with disk_errors():
         outcome, outcome.values["reports"] = over_data(job, loss, build_and_compute, reports=reports)
     return outcome
+
+
+def find_loss(job: Job[MatrixRequest], matrix: Curvature) -> None:
+    """A matrix knows its loss once it has made a product."""
+    zeros = partial(torch.zeros, 1, matrix.size, dtype=matrix.dtype, device=matrix.device)
+    lead(matrix, job.division.group, lambda: matrix.apply(zeros()))
 
 
 def matrix_of(job: Job[MatrixRequest], loss: DataLoss, damping: float = 0.0) -> Curvature:
