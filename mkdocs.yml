@@ -59,6 +59,9 @@ nav:
   - Tasks:
       - Gradients and Hessian-vector products: gradients.md
       - Sharpness and spectra: spectra.md
+      - Loss landscapes: landscapes.md
+      - Over checkpoints: sweeps.md
+      - Uncertainty by Laplace: laplace.md
       - Attribution: attribution.md
       - The texts behind an answer: texts-behind-an-answer.md
       - Exact influence: influence.md
@@ -77,6 +80,7 @@ nav:
       - HTTP: http.md
       - Dashboard: dashboard.md
       - Models and data: models.md
+      - Tables: tables.md
       - Jobs, losses and batches: jobs.md
       - Which derivatives are right: derivatives.md
       - GPUs and versions of torch: gpus.md
