@@ -1,7 +1,7 @@
 """For a program that runs this work as jobs: where vectors spill, what is saved, who has which batches, and how."""
 
 from gradserve_curvature._kronecker.exact_trace import exact_trace
-from gradserve_curvature._kronecker.ggn_diagonal import suits_ggn_diagonal
+from gradserve_curvature._kronecker.ggn_diagonal import ggn_diagonal_if_better
 from gradserve_curvature._loss.metrics import require_same_metrics
 from gradserve_curvature._matrices.together import lead
 from gradserve_curvature._sweep.totals import mean_over_nothing, warn_of_unreached
@@ -20,9 +20,9 @@ __all__ = [
     "SpilledRows",
     "State",
     "exact_trace",
+    "ggn_diagonal_if_better",
     "lead",
     "mean_over_nothing",
     "require_same_metrics",
-    "suits_ggn_diagonal",
     "warn_of_unreached",
 ]

@@ -68,6 +68,8 @@ JOBS = {
     "index": (images, lambda _: LOSS, lambda result: torch.tensor(result.damping)),
     "self_influence": (images, lambda _: LOSS | {"damping": 1.0}, lambda result: result.scores),
     "attribution": (images, lambda _: LOSS | queries(), lambda result: result.scores),
+    "landscape": (images, lambda _: LOSS | {"points": 3}, lambda result: result.losses),
+    "laplace": (images, lambda _: LOSS | {"inputs": torch.randn(2, 1, 3, 3)}, lambda result: result.probabilities),
     "deq": (lambda: (Cell(4, 4), labelled(4)), lambda tol: LOSS | {"tol": tol}, lambda result: result.grad),
     "invertible": (couplings, lambda tol: LOSS | {"tol": tol}, lambda result: result.grad),
     "interp1d": (curve, lambda _: {}, lambda result: (result.output, result.input_grad)),

@@ -33,7 +33,7 @@ def text(y=(1, 2), version=1, series=None, **fields):
     [
         None,
         "{",
-        text(version=2),
+        text(version=3),
         text([]),
         text([math.nan]),
         text([1] * (MAX_POINTS + 1)),

@@ -14,6 +14,7 @@ from gradserve._request.checkpoints import Named, checkpoints_in
 from gradserve._request.files import Files
 from gradserve._request.inputs import Layers, Pretrained, Source
 from gradserve._request.models import describe_checkpoint, model_at
+from gradserve._request.optimizers import is_optimizer
 from gradserve._request.request import JobRequest
 from gradserve._results.base import Result
 from gradserve._results.sweep import Sweep
@@ -49,6 +50,11 @@ class PendingSweep:
             checkpoints_in(checkpoints, "checkpoints"),
             model_at(model) if isinstance(model, str | os.PathLike) else model,
         )
+        if is_optimizer(arguments.get("preconditioner")):
+            raise RequestError(
+                "preconditioner: an optimizer's state belongs to the present weights, and not to each checkpoint. "
+                "Submit a job at each step of training, or give tensors by name to use the same for all."
+            )
         if isinstance(model, Pretrained) and key is not None:
             raise RequestError("checkpoint_key: it does not apply to a save_pretrained folder.")
         if isinstance(model, Source | Layers | Pretrained):
@@ -79,6 +85,7 @@ class _Run:
         self._sent: dict[str, tuple[int, JobRequest]] = {}  # by the job's id, the oldest first
         self._outcomes: dict[int, Result | GradserveError] = {}
         self._sent_twice: set[int] = set()
+        self._has_been_accepted = False
         self._room, self._counted_slots = 0, -float("inf")
 
     def all(self) -> Flow[Sweep]:
@@ -95,7 +102,7 @@ class _Run:
                 first.add_note(f"Every checkpoint failed. This is the error of {name}.")
                 raise first
             failed = f"{len(sweep.errors)} of the {len(sweep)} checkpoints failed: {listed(list(sweep.errors))}."
-            warn_caller(f"{failed} Of {name}: {first.message} The sweep's `errors` has each.", "left_out")
+            warn_caller(f"{failed} Of {name}: {first.message}", "left_out")
         return sweep
 
     def _until_done(self) -> Flow[None]:
@@ -125,11 +132,11 @@ class _Run:
                 self._waiting.appendleft(number)
                 self._room = len(self._sent)
                 return False
-            if refusal.status is not None and refusal.code not in (*NO_ROOM, "too_large"):  # so would any be
-                raise
+            if refusal.code not in (*NO_ROOM, "too_large") and refusal.status and not self._has_been_accepted:
+                raise  # so would any be
             self._end(number, refusal)
         else:
-            self._sent[record.id] = number, request
+            self._sent[record.id], self._has_been_accepted = (number, request), True
             self._show(record)
         return True
 

@@ -1438,7 +1438,7 @@ class SyncKinds(Kinds):
             damping: Adds so much of the identity to the matrix.
             start: A guess at the solution, or one for each vector.
             preconditioner: A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save
-                products, and does not change the answer.
+                products.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -1508,7 +1508,7 @@ class SyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
-            max_products: The most products to spend.
+            max_products: The most products to spend, on the whole or on each group.
             groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
             preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
                 becomes P^-½·M·P^-½.
@@ -2939,7 +2939,7 @@ class AsyncKinds(Kinds):
             damping: Adds so much of the identity to the matrix.
             start: A guess at the solution, or one for each vector.
             preconditioner: A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save
-                products, and does not change the answer.
+                products.
             tol: The relative residual to reach.
             max_products: The most products to spend.
             on_unconverged: What to do if `tol` is not reached.
@@ -3009,7 +3009,7 @@ class AsyncKinds(Kinds):
         Args:
             model: The model, with its weights.
             data: The batches.
-            max_products: The most products to spend.
+            max_products: The most products to spend, on the whole or on each group.
             groups: Also answer for the block of each `layer`, or for that of each of these patterns of names.
             preconditioner: A positive P shaped like the parameters, or in the SDK an Adam optimizer. The matrix M
                 becomes P^-½·M·P^-½.

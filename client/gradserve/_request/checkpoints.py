@@ -1,7 +1,8 @@
 """The checkpoints of a training run: a folder of them, or a list."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,16 @@ from gradserve.errors import RequestError
 _OTHER_FILES = (
     *(f"*.{suffix}" for suffix in ("json", "jsonl", "yaml", "yml", "toml", "ini", "cfg", "txt", "log", "out", "err")),
     *(f"*.{suffix}" for suffix in ("md", "csv", "tsv", "py", "ipynb", "sh", "png", "jpg", "svg", "pdf", "jinja")),
-    *("*tfevents*", "training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "*tokenizer*"),
+    *(
+        "*tfevents*",
+        "training_args.bin",
+        "optimizer.*",
+        "scheduler.pt",
+        "scaler.pt",
+        "rng_state*",
+        "tokenizer.*",
+        "spiece.model",
+    ),
     *("readme*", "thumbs.db"),
 )
 
@@ -30,7 +40,9 @@ def checkpoints_in(given: Any, field: str) -> list[Named]:
         raise RequestError(
             f"{field}: expected a folder, or a list of paths or state dicts, not a {type(given).__name__}."
         )
-    found = [_named(number, item, field) for number, item in enumerate(given)]
+    named = (_named(number, item, field) for number, item in enumerate(given))
+    found = [copy.deepcopy(entry) for entry in named] if isinstance(given, Iterator) else list(named)  # it may train on
+    _refuse_shared_memory(found, field)
     if not found:
         raise RequestError(f"{field}: the list is empty.")
     if len({name for name, _ in found}) < len(found):  # as in a/model.pt and b/model.pt
@@ -43,10 +55,30 @@ def _named(number: int, item: Any, field: str) -> Named:
         return Named(Path(item).name, item)
     if hasattr(item, "state_dict"):
         return Named(str(number), item.state_dict())
-    is_shards = isinstance(item, list | tuple) and all(isinstance(shard, str | os.PathLike) for shard in item)
+    is_shards = isinstance(item, list | tuple) and item and all(isinstance(shard, str | os.PathLike) for shard in item)
     if not (isinstance(item, Mapping) or is_shards):
         raise RequestError(f"{field}[{number}]: expected a path or a state dict, not a {type(item).__name__}.")
     return Named(str(number), item)
+
+
+def _refuse_shared_memory(found: list[Named], field: str) -> None:
+    """`state_dict()` copies nothing, so those of a run would all have its last weights."""
+    first: dict[tuple[int, ...], Named] = {}
+    for entry in found:
+        addresses = tuple(_addresses(entry.checkpoint))
+        if addresses and (earlier := first.setdefault(addresses, entry)).checkpoint is not entry.checkpoint:
+            raise RequestError(
+                f"{field}: items {earlier.name} and {entry.name} share their memory, so they are the same weights. "
+                "Keep copy.deepcopy(model.state_dict()) at each step."
+            )
+
+
+def _addresses(node: Any) -> Iterator[int]:
+    if isinstance(node, Mapping):
+        for item in node.values():
+            yield from _addresses(item)
+    elif hasattr(node, "data_ptr") and not node.is_sparse:
+        yield node.data_ptr()
 
 
 def _in_folder(folder: Path, field: str) -> list[Path]:

@@ -6,11 +6,14 @@ from gradserve.errors import RequestError
 
 
 def is_optimizer(value: Any) -> bool:
-    return hasattr(value, "param_groups") and hasattr(value, "state")
+    """Or its state dict."""
+    return hasattr(value, "param_groups") or (isinstance(value, dict) and "param_groups" in value)
 
 
 def adam_denominators(optimizer: Any, model: Any) -> dict[str, Any]:
     """√(v / (1 − β₂ᵗ)) + ε by name, which is what Adam divides its step by."""
+    if isinstance(optimizer, dict):
+        raise RequestError("preconditioner: a state dict does not name its parameters. Give the optimizer itself.")
     if not hasattr(model, "named_parameters"):
         raise RequestError(
             "preconditioner: an optimizer goes only with the nn.Module that it trains. Give tensors by name."

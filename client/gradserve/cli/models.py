@@ -37,5 +37,6 @@ def named_model(text: str | None, **options: Any) -> Any:
     for name in given:
         if model is None or name not in {field.name for field in fields(model)}:
             problem = "it needs --model" if model is None else f"it does not apply to {_FORMATS[type(model).__name__]}"
+            problem += ". For a job on each in a folder, use --checkpoints" if name == "checkpoint" and model else ""
             raise BadParameter(problem, param_hint=f"--{name.replace('_', '-')}")
     return model and replace(model, **given)

@@ -52,5 +52,8 @@ def save_sweep(client: Client, sweep: Sweep, out: Path | None, plot: Path | None
     except OSError as error:
         raise RequestError(f"Cannot write {error.filename}: {error.strerror}.") from None
     if sweep.errors:
-        name, first = next(iter(sweep.errors.items()))
-        raise JobError(f"{len(sweep.errors)} of {len(sweep)} checkpoints failed. {name}: {first}", code=first.code)
+        first = next(iter(sweep.errors.values()))
+        where, hint = (first.where, first.hint) if isinstance(first, JobError) else (None, None)
+        raise JobError(
+            f"{len(sweep.errors)} of {len(sweep)} checkpoints failed.", code=first.code, where=where, hint=hint
+        )

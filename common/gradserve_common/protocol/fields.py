@@ -17,7 +17,7 @@ def name_or_function(value: object) -> str:
 
 
 def name_or_list(value: object) -> str:
-    return "<list>" if isinstance(value, list) else "<name>"
+    return "<name>" if isinstance(value, str) else "<list>"
 
 
 LossName = Literal["cross_entropy", "causal_lm", "nll", "mse", "l1", "bce_with_logits", "sum", "vjp", "model"]

@@ -78,8 +78,7 @@ def solve(
         op: A `Hessian`, a `GGN` or a `Fisher`.
         vector: A mapping by name, a list in order or a flat tensor. Several are stacked on a new first axis.
         start: A guess at the solution, or one for each of a stack. It is dropped if zeros have a smaller residual.
-        preconditioner: A positive diagonal that resembles the matrix, shaped like the parameters. It saves products,
-            and does not change the answer.
+        preconditioner: A positive diagonal that resembles the matrix, shaped like the parameters. It saves products.
         tol: The largest relative residual of the solve.
         max_products: The most products to spend on a vector.
         on_unconverged: If `tol` is missed, "raise" a `ConvergenceError`, or "warn" and return the best answer.

@@ -14,7 +14,7 @@ from gradserve_curvature._autograd.graphs import differentiate
 from gradserve_curvature._estimators.preconditioning import inverse_root
 from gradserve_curvature._estimators.trace import TraceResult
 from gradserve_curvature._estimators.vectors import Draws
-from gradserve_curvature._kronecker.ggn_diagonal import exact_passes, ggn_diagonal
+from gradserve_curvature._kronecker.ggn_diagonal import exact_passes, unless_refused
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._linear.product import LinearMap
 from gradserve_curvature._loss.data_loss import DataLoss
@@ -51,8 +51,8 @@ def exact_trace(matrix: Curvature, preconditioner: Tree, most: int, resources: R
 
     if layers and not division.journal.once("is linear in each layer", is_linear_in_each):
         return None
-    found = ggn_diagonal(of, max_passes=most - len(layers), resources=resources)
-    if not found.is_exact:  # a later batch had more outputs
+    found = unless_refused(of, most - len(layers), resources)
+    if found is None or not found.is_exact:  # a later batch may have had more outputs
         return None
     diagonal = found.diagonal
     if scaling is not None:

@@ -49,8 +49,8 @@ def ggn_diagonal(of: DataLoss, *, max_passes: int = 100, resources: Resources | 
         resources: The memory to plan for, and who is told of progress.
 
     Examples:
-        >>> ggn_diagonal(DataLoss(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse")).diagonal["bias"]
-        tensor([1., 1.])
+        >>> ggn_diagonal(DataLoss(nn.Linear(3, 2), (torch.randn(8, 3), torch.randn(8, 2)), "mse")).passes
+        2
     """
     check_count("max_passes", max_passes)
     of = with_output_apart(for_samples(of), "The GGN")
@@ -61,10 +61,25 @@ def ggn_diagonal(of: DataLoss, *, max_passes: int = 100, resources: Resources | 
     return GGNDiagonal(diagonal, min(fit.columns, max_passes), fit.columns <= max_passes, fitted.loss, fit.loss_weight)
 
 
-def suits_ggn_diagonal(of: DataLoss, max_passes: int) -> bool:
-    """Probes would miss the negative curvature that a loss of the user's may have."""
-    columns = exact_passes(of)
-    return columns is not None and (columns <= max_passes or isinstance(of.batch_loss(), CriterionLoss))
+def ggn_diagonal_if_better(of: DataLoss, max_passes: int, resources: Resources) -> GGNDiagonal | None:
+    """None where products of the matrix serve better: they are exact for few parameters, and take any model."""
+    if (columns := exact_passes(of)) is None:
+        return None
+    size, is_convex = sum(map(torch.numel, of.parameters.values())), isinstance(of.batch_loss(), CriterionLoss)
+    if columns > max_passes and (size <= max_passes or not is_convex):  # probes would miss negative curvature
+        return None
+    return unless_refused(of, max_passes, resources)
+
+
+def unless_refused(of: DataLoss, max_passes: int, resources: Resources) -> GGNDiagonal | None:
+    """A later batch may take a path through the model that no formula covers."""
+    try:
+        return ggn_diagonal(of, max_passes=max_passes, resources=resources)
+    except ModelError as error:
+        if resources.division.group is None:
+            return None
+        # The other processes know nothing of it, and cannot turn back.
+        raise ModelError(error.message, "Leave devices out, or send that batch first.", **error.details) from None
 
 
 def exact_passes(of: DataLoss) -> int | None:

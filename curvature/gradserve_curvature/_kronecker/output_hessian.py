@@ -13,7 +13,6 @@ from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._matrices.ggn import hessian_in_output
 from gradserve_curvature._samples.gradients import Seed
-from gradserve_curvature._samples.proof import factors_for
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
@@ -42,9 +41,11 @@ class OutputHessian:
         return Seed(self.outputs, self._split(rows), self._count)
 
     def refuse_mixing(self, noise: Tensor) -> None:
-        c = factors_for(len(noise)).to(noise)[:, None]
-        expected = c * self(noise)
-        if (self(c * noise) - expected).norm() > 0.05 * expected.norm():
+        """Scaling a sample's row must scale only its own. A power of two rounds nothing, so even the faint coupling
+        of a root of the mean shows. In float16 it may underflow."""
+        c = noise.new_tensor([1, -1, 2, -2])[torch.arange(len(noise), device=noise.device) % 4, None]
+        expected, is_half = c * self(noise), any(y.dtype is torch.float16 for y in self.outputs)
+        if (self(c * noise) - expected).norm() > (0.05 if is_half else 1e-5) * expected.norm():
             raise ModelError(
                 "The loss compares the samples of a batch with each other, so no sample has a curvature of its own.",
                 "Give a loss that is a sum or a mean over the samples, or use method='dot'.",

@@ -13,7 +13,7 @@ from gradserve_curvature._errors import ModelError, NonFiniteError, warn
 from gradserve_curvature._estimators.products import check_count
 from gradserve_curvature._kronecker.resources import Resources
 from gradserve_curvature._landscape.losses import Point, losses_at
-from gradserve_curvature._landscape.paths import path_through
+from gradserve_curvature._landscape.paths import path_through, with_all_that_moves
 from gradserve_curvature._landscape.planes import (
     Plane,
     Weights,
@@ -84,7 +84,10 @@ def landscape(
     """
     _check_options(of, directions, path, axes, span, points)
     of, resources, eigenvalues = of.replace(loss_params=False), resources or Resources(), None
-    route = None if path is None else path_through(of, path, axes)
+    is_whole_model = of.arguments["params"] is None
+    if path is not None and is_whole_model:
+        of, path = with_all_that_moves(of, path)
+    route = None if path is None else path_through(of, path, axes, with_buffers=is_whole_model)
     if route is not None:
         plane = route.plane
     elif directions is not None and not isinstance(directions, str):

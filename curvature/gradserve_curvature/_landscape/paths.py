@@ -1,5 +1,6 @@
 """The line between two checkpoints, and the principal plane of more."""
 
+import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +24,17 @@ class Path:
     buffers: list[Weights]  # of each checkpoint
 
 
-def path_through(of: DataLoss, checkpoints: Sequence[Weights], axes: int | None) -> Path:
-    """Buffers follow the checkpoints, unless `params` has chosen a part of the model."""
+def with_all_that_moves(of: DataLoss, checkpoints: Sequence[Weights]) -> tuple[DataLoss, list[Weights]]:
+    """A parameter that is frozen now may have trained earlier. Where a checkpoint lacks one, it has the model's."""
+    frozen = {name: x.detach() for name, x in of.model.named_parameters() if name not in of.parameters}
+    filled: list[Weights] = [{**frozen, **checkpoint} for checkpoint in checkpoints]
+    moved = [name for name, x in frozen.items() if not all(torch.equal(at[name].to(x), x) for at in filled)]
+    return of.replace(params=[glob.escape(name) for name in (*of.parameters, *moved)]), filled
+
+
+def path_through(of: DataLoss, checkpoints: Sequence[Weights], axes: int | None, *, with_buffers: bool) -> Path:
     _check(of, checkpoints, axes)
-    names = [name for name, _ in of.model.named_buffers()] if of.arguments["params"] is None else []
+    names = [name for name, _ in of.model.named_buffers()] if with_buffers else []
     names = [name for name in names if all(name in checkpoint for checkpoint in checkpoints)]
     buffers: list[Weights] = [{name: checkpoint[name] for name in names} for checkpoint in checkpoints]
     gram = torch.zeros(len(checkpoints), len(checkpoints), dtype=torch.float64, device="cpu")

@@ -91,7 +91,11 @@ def given_directions(of: DataLoss, given: Tree) -> dict[str, Tensor]:
             raise DataError(f"In directions: {error.message}", error.hint, **error.details) from None
         stacks.append([part[None] if stack is None else part for part in parts])
     if (count := sum(len(parts[0]) for parts in stacks)) not in (1, 2):
-        raise DataError(f"There are {count} directions.", "Give one for a line, or two for a plane.", count=count)
+        raise DataError(
+            f"There are {count} directions.",
+            "Give one for a line, or two for a plane, as eigen does with k=2.",
+            count=count,
+        )
     directions = {name: torch.cat(column) for name, *column in zip(of.parameters, *stacks, strict=True)}
     if faulty := [name for name, part in directions.items() if not part.isfinite().all()]:
         raise NonFiniteError(f"The directions are NaN or infinite in {listed(faulty)}.", "Look at how they were made.")

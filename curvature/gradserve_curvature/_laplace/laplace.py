@@ -1,6 +1,8 @@
 """N(θ, P⁻¹) around the model's weights θ, where P is the GGN of the summed negative log-likelihood plus the prior."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -79,19 +81,18 @@ def laplace(
     if structure not in get_args(Structure):
         raise ModelError(f"structure is {structure!r}.", f"Give one of {listed(get_args(Structure))}.")
     for name, value in (("prior_precision", prior_precision), ("noise", noise)):
-        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
-            raise ModelError(f"{name} is {value!r}.", "Give a number above 0, or leave it out.", option=name)
+        if value is not None and not (isinstance(value, int | float) and 1e-30 <= value <= 1e30):
+            raise ModelError(
+                f"{name} is {value!r}.", "Give a number between 1e-30 and 1e30, or leave it out.", option=name
+            )
     likelihood, resources = Likelihood.of(of, noise), resources or Resources()
     # The mean comes with its count, which a Gaussian's normaliser needs.
     of = for_samples(of.replace(reduction=None, loss_args={**of.loss_args, "reduction": "mean"}))
     asked = None if inputs is None else outputs_on(of, inputs)
     if asked is not None:
         check_inputs(of, asked)
-    try:
+    with _advising("Leave them out of params, or use structure='full', which takes any layer, a fused RNN too."):
         fit = fitted(of, structure, resources)
-    except UnprovenError as error:
-        hint = "Leave them out of params, or use structure='full', which takes any layer."
-        raise ModelError(error.message, hint, **error.details) from None
 
     norms = (torch.linalg.vector_norm(weight.detach(), dtype=torch.float64) for weight in of.parameters.values())
     log_likelihood, scale = likelihood.logarithm(fit.loss, fit.loss_weight), likelihood.scale(fit.loss_weight)
@@ -99,7 +100,8 @@ def laplace(
     prior = evidence.best_prior() if prior_precision is None else float(prior_precision)
     mean = variance = probabilities = None
     if asked is not None:
-        mean, variance = predicted(of, asked, fit, scale, prior, resources.report)
+        with _advising("Put the samples of inputs on axis 0, as in the data, or use structure='full'."):
+            mean, variance = predicted(of, asked, fit, scale, prior, resources.report)
         probabilities = likelihood.probabilities(mean, variance)
     return LaplaceResult(
         log_marginal_likelihood=evidence.log_marginal_likelihood(prior),
@@ -115,3 +117,11 @@ def laplace(
         probabilities=probabilities,
         evidence=evidence,
     )
+
+
+@contextmanager
+def _advising(hint: str) -> Iterator[None]:
+    try:
+        yield
+    except UnprovenError as error:
+        raise ModelError(error.message, hint, **error.details) from None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._data.calling import read_by_loss
-from gradserve_curvature._data.sample_rows import sample_count
+from gradserve_curvature._data.sample_rows import rows_of_samples, sample_count
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._laplace.structures import Fitted
 from gradserve_curvature._loss.data_loss import DataLoss
@@ -73,7 +73,9 @@ def _over(inputs: DataOutput, rule: Callable[[Step], BatchOutput], keep: Callabl
 
 def _output(of: DataLoss, step: Step) -> Tensor:
     output: Tensor = read_by_loss(step.output, of.output_key)
-    if isinstance(output, Tensor) and (entries := output.numel() // max(1, sample_count(step.batch))) > MOST_OUTPUTS:
+    if not isinstance(output, Tensor) or not output.numel():  # the fit has words for the first
+        return output
+    if (entries := rows_of_samples(output, sample_count(step.batch)).shape[1]) > MOST_OUTPUTS:
         raise ModelError(
             f"Each input has {entries:,} outputs, and the limit is {MOST_OUTPUTS:,}: each takes a backward pass.",
             "Leave inputs out, or let the model return only the outputs that you need.",

@@ -88,6 +88,42 @@ def test_a_checkpoint_may_lack_frozen_weights(client, run):
     assert client.sweep("grad", frozen, batch, checkpoints=[head], **LOSS)[0].loss == pytest.approx(expected)
 
 
+def test_pefts_own_files_load_over_its_model(client, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
+    model, (x, y), losses = peft.get_peft_model(mlp(), config).double(), (randn(3, 4), torch.arange(3)), []
+    for step in (1, 2):
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            nn.init.normal_(weight)
+        model.save_pretrained(tmp_path / f"checkpoint-{step}")
+        losses.append(F.cross_entropy(model(x), y).item())
+    assert [it.loss for it in client.sweep("grad", model, (x, y), checkpoints=tmp_path, **LOSS)] == pytest.approx(
+        losses
+    )
+
+
+def test_state_dicts_that_share_the_models_memory_are_copied_in_time_or_refused(client, run):
+    _, batch, models = run
+    model = mlp()
+
+    def training():
+        for trained in models[:2]:
+            model.load_state_dict(trained.state_dict())
+            yield model.state_dict()
+
+    losses = [F.cross_entropy(trained(batch[0]), batch[1]).item() for trained in models[:2]]
+    assert [it.loss for it in client.sweep("grad", model, batch, checkpoints=training(), **LOSS)] == pytest.approx(
+        losses
+    )
+    with pytest.raises(gradserve.RequestError, match="items 0 and 1 share their memory"):
+        client.sweep("grad", model, batch, checkpoints=list(training()), **LOSS)
+    with pytest.raises(gradserve.RequestError, match="belongs to the present weights"):
+        client.sweep(
+            "eigen", model, batch, checkpoints=run[0], preconditioner=torch.optim.Adam(model.parameters()), **LOSS
+        )
+
+
 def test_summed_scores_are_tracin(client, run):
     folder, batch, models = run
     fields = LOSS | {"queries": batch, "method": "dot", "checkpoints": [folder / name for name in NAMES[:2]]}

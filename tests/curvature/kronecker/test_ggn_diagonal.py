@@ -35,10 +35,10 @@ def test_it_is_exact_for_any_loss_of_each_sample(loss):
 
 def test_with_many_outputs_probes_give_an_estimate_that_is_not_negative():
     model, x, y = mlp(outputs=20), randn(60, 4), torch.randint(20, (60,))
-    found, exact = ggn_diagonal(DataLoss(model, (x, y), "cross_entropy"), max_passes=10), ggn(model, x, y).diagonal()
+    found, exact = (ggn_diagonal(DataLoss(model, (x, y), "cross_entropy"), max_passes=most) for most in (10, 20))
     assert (found.is_exact, found.passes) == (False, 10)
     assert flat(found.diagonal).min() >= 0
-    assert 0 < (flat(found.diagonal) - exact.cpu()).norm() < 0.15 * exact.cpu().norm()
+    assert 0 < (flat(found.diagonal) - flat(exact.diagonal)).norm() < 0.15 * flat(exact.diagonal).norm()
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])

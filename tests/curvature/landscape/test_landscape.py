@@ -81,7 +81,8 @@ def trained(steps):
 
 def test_a_line_ends_at_its_checkpoints_with_their_own_buffers():
     of, path, own = trained(5)
-    found = landscape(of, path=[path[0], path[-1]], points=3)
+    of.model[0].requires_grad_(False)  # it did train
+    found = landscape(of.replace(), path=[path[0], path[-1]], points=3)
     middle = copy.deepcopy(of.model)
     middle.load_state_dict({name: (first + path[-1][name]) / 2 for name, first in path[0].items()})
     between = F.mse_loss(middle(of.batches[0][0]), of.batches[0][1]).item()

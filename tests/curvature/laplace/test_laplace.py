@@ -66,6 +66,14 @@ def test_ekfac_is_exact_for_linear_regression_however_the_loss_is_reduced():
         assert_close(found.variance, dense.variance(x, 3))
 
 
+def test_nll_of_log_probabilities_has_the_evidence_of_cross_entropy():
+    model, x, y = mlp(), randn(9, 4), torch.randint(3, (9,))
+    found = laplace(
+        DataLoss(nn.Sequential(model, nn.LogSoftmax(1)), (x, y), "nll"), structure="full", prior_precision=2
+    )
+    assert found.log_marginal_likelihood == pytest.approx(Dense(model, x, y, categorical).evidence(2))
+
+
 def test_ekfac_lies_between_the_full_matrix_and_its_diagonal_and_probes_change_little(monkeypatch):
     model, x, y = mlp(), randn(300, 4) + 1, torch.randint(3, (300,))
     of = DataLoss(model, (x, y), "cross_entropy")
@@ -95,7 +103,8 @@ def test_full_takes_a_layer_that_the_others_refuse():
         ("bce_with_logits", {"noise": 1}, ModelError, "noise applies only"),
         ("mse", {"prior_precision": 0}, ModelError, "prior_precision is 0"),
         ("mse", {"structure": "full", "resources": Resources(1000)}, ModelError, "full GGN of 43 parameters"),
-        ("mse", {"inputs": [{"input": torch.ones(2, 7, device="cpu")}]}, DataError, "In the inputs"),
+        ("mse", {"inputs": [{"other": torch.ones(2, 4, device="cpu")}]}, DataError, "In the inputs"),
+        ("mse", {"inputs": torch.ones(4, device="cpu")}, ModelError, "first axis cannot be shared out"),
     ],
 )
 def test_what_cannot_work_is_refused(loss, options, error, words):

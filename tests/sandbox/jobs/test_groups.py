@@ -105,3 +105,29 @@ def test_a_relu_networks_layers_and_any_ggn_diagonal_are_exact_in_few_passes(cli
     assert_close(flat(diagonal.diagonal), ggn(model, x, y).diagonal())
     mixing = nn.Sequential(model, nn.BatchNorm1d(3).double())
     assert client.diagonal(mixing, (x, y), matrix="ggn", max_products=8, **LOSS).method == "sketch"
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).cumsum(0) if len(x) == 2 else super().forward(x)
+
+
+def root_mean_square(output, y):
+    return F.mse_loss(output, y).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "shape", "loss"),
+    [
+        (nn.Linear(3, 1), [2000], (3,), root_mean_square),  # it couples the samples, faintly
+        (Branching(3, 2), [3, 2], (3,), F.mse_loss),  # only the second batch mixes them
+        (nn.Conv1d(1, 1, 3), [2], (1, 200), F.mse_loss),  # it has more outputs than products, and few weights
+    ],
+)
+def test_where_samples_gradients_do_not_serve_the_answer_is_still_exact(client, model, sizes, shape, loss):
+    inputs = [randn(size, *shape) for size in sizes]
+    data = [(x, 3 + randn(*model.double()(x).shape)) for x in inputs]
+    total = sum(len(x) / sum(sizes) * loss(model(x), y) for x, y in data)
+    exact = dense_hessian(total, list(model.parameters())).diagonal()  # of a linear model, so it is the GGN
+    assert_close(flat(client.diagonal(model, data, loss=loss, matrix="ggn").diagonal), exact)
+    assert client.trace(model, data, loss=loss, groups="layer").trace == pytest.approx(float(exact.sum()))

@@ -54,6 +54,13 @@ def test_a_folder_of_checkpoints_is_a_path(client, tmp_path):
         client.landscape(model, batch, path=tmp_path, **LOSS)
 
 
+def test_half_precision_does_not_round_small_steps_away(client, case):
+    model, batch = mlp().bfloat16(), (case[1].bfloat16(), case[2])
+    fields = LOSS | {"span": 1e-3, "points": 3, "axes": 1}
+    half = client.landscape(model, batch, **fields).losses
+    assert_close(half, client.landscape(model.float(), batch, **fields).losses)
+
+
 def test_laplace_and_the_jacobian_behind_it(client, case):
     model, x, y = case
     dense = Dense(model, x, y, categorical)

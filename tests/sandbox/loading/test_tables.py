@@ -89,8 +89,10 @@ def test_any_numbers_survive_any_way_of_saving(read, rows, separator, mark, end,
         (FRAME.mask(FRAME == 2).to_parquet(), r"row 1 \(counting from 0\), column 'size', is empty"),
         (FRAME.assign(age=pd.Timestamp(0).date()).to_parquet(), "column 'age', is a date32"),
         (b"\x93NUMPY\x01\x00", "neither CSV nor Parquet"),
+        (CLEAN.replace("3e-2", '"3e-2'), "cannot be read as CSV after row 2"),
+        (CLEAN.replace("1234.5", "12 3456"), "'12 3456', which is not a number"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_fault_is_named(read, content, words):
     with pytest.raises(JobFailure, match=words):
@@ -102,6 +104,8 @@ def test_options_choose_the_columns_the_batches_and_the_mark(read):
     assert_close(read(CLEAN, target=["age", "size"]), [(Y[:, None].double(), X.flip(1))])
     assert [read("x;Label\n1,234;0\n", decimal=mark)[0][0].item() for mark in ".,"] == [1234, 1.234]
     assert_close(read("Title\n" + CLEAN, kind="forward", target=None, batch_size=9)[0][:, [0, 2]], X)
+    with pytest.raises(JobFailure, match=r"row 2 .* 'NA'"):
+        read(CLEAN.replace("1234.5", "NA"), kind="forward", target=None, batch_size=9)
     assert_close(read(CLEAN, FRAME[["age", "Label", "size"]].to_csv(index=False)), [(X, Y)] * 2)
 
 
@@ -127,5 +131,7 @@ def test_inputs_need_no_target_and_are_matched_by_name(client):
     assert_close(found.mean, model(X).detach())
     with pytest.raises(gradserve.InvalidData, match=r"row 1 \(counting from 0\), column 'age', is 'old'"):
         client.grad(model, gradserve.Table(FRAME.assign(age=[1, "old", None]), target="Label"), loss="mse")
+    with pytest.raises(gradserve.InvalidData, match="The input has the columns size, age, id"):
+        client.grad(model, gradserve.Table(FRAME.assign(id=1), target="Label"), loss="mse")
     with pytest.raises(gradserve.RequestError, match=r"gradserve\.Table\(frame"):
         client.grad(model, FRAME, loss="mse")

@@ -10,7 +10,7 @@ from gradserve_common.protocol.fields import Batch
 from gradserve_common.protocol.kind import Kind
 from gradserve_common.protocol.returns import ModelReturns, SpreadReturns, Tensor
 
-Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
+Positive = Annotated[float, Field(gt=0)]
 LIKELIHOODS = ("cross_entropy", "causal_lm", "nll", "bce_with_logits", "mse")
 
 

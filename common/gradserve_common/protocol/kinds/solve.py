@@ -22,8 +22,7 @@ class SolveRequest(IterativeRequest):
     start: Shards | None = Field(None, description="A guess at the solution, or one for each vector.")
     preconditioner: Shards | None = Field(
         None,
-        description="A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save products, "
-        "and does not change the answer.",
+        description="A positive diagonal like the matrix's, or in the SDK an Adam optimizer. It can save products.",
     )
 
 

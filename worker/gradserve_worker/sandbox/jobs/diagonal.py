@@ -3,8 +3,8 @@
 import torch
 
 from gradserve_common.protocol.kinds.diagonal import DiagonalRequest
-from gradserve_curvature import Curvature, diagonal, ggn_diagonal
-from gradserve_curvature.hosting import lead, suits_ggn_diagonal
+from gradserve_curvature import Curvature, diagonal
+from gradserve_curvature.hosting import ggn_diagonal_if_better, lead
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.passes import panels
 from gradserve_worker.sandbox.passes.attribution import resources_for
@@ -26,10 +26,10 @@ def run(job: Job[DiagonalRequest]) -> Outcome:
         return _outcome(request, found.diagonal, found.products, found.method)
 
     def compute(matrix: Curvature) -> Outcome | None:
-        if request.matrix != "ggn" or not suits_ggn_diagonal(matrix.of, request.max_products):
-            return lead(matrix, job.division.group, lambda: estimated(matrix))
         resources = resources_for(job, matrix.of, matrix.on_batch)
-        found = ggn_diagonal(matrix.of, max_passes=request.max_products, resources=resources)
+        found = ggn_diagonal_if_better(matrix.of, request.max_products, resources) if request.matrix == "ggn" else None
+        if found is None:
+            return lead(matrix, job.division.group, lambda: estimated(matrix))
         matrix.loss, matrix.loss_weight = found.loss, found.loss_weight
         return _outcome(request, found.diagonal, found.passes, "exact" if found.is_exact else "probes")
 

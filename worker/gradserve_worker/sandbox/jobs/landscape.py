@@ -11,7 +11,7 @@ from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataLoss, LandscapeResult, Resources, landscape
 from gradserve_worker.sandbox.job import Job, Outcome
 from gradserve_worker.sandbox.loading.checkpoints.weights import read_weights
-from gradserve_worker.sandbox.loading.losses import load_loss
+from gradserve_worker.sandbox.loading.losses import load_loss_in_full_precision
 from gradserve_worker.sandbox.loading.vectors import read_vector
 from gradserve_worker.sandbox.passes import panels
 from gradserve_worker.sandbox.passes.attribution import over_samples
@@ -31,10 +31,10 @@ def run(job: Job[LandscapeRequest]) -> Outcome:
         if request.return_directions and isinstance(request.directions, str):
             tensors |= {"directions": found.directions, "origin": found.origin if path else None}
         finite = found.losses[found.losses.isfinite()]
-        values = {"min_loss": float(finite.min()), "max_loss": float(finite.max())}
+        values = {"min_loss": float(finite.min()), "max_loss": float(finite.max()), "parameters": list(found.origin)}
         return Outcome(values, {name: tree for name, tree in tensors.items() if tree is not None}, _panels(found))
 
-    return over_samples(job, load_loss(job), compute)
+    return over_samples(job, load_loss_in_full_precision(job), compute)
 
 
 def _directions(job: Job[LandscapeRequest], loss: DataLoss) -> Tree:

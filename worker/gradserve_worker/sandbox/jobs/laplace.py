@@ -8,7 +8,7 @@ from gradserve_common.protocol.kinds.laplace import LaplaceRequest
 from gradserve_common.protocol.plots import Panel
 from gradserve_curvature import DataLoss, LaplaceResult, Resources, laplace
 from gradserve_worker.sandbox.job import Job, Outcome
-from gradserve_worker.sandbox.loading.losses import batches_of, load_loss
+from gradserve_worker.sandbox.loading.losses import batches_of, load_loss_in_full_precision
 from gradserve_worker.sandbox.passes import panels
 from gradserve_worker.sandbox.passes.attribution import over_samples
 
@@ -39,7 +39,7 @@ def run(job: Job[LaplaceRequest]) -> Outcome:
             [*_predictions(found.mean, found.variance), *_evidence(found)],
         )
 
-    return over_samples(job, load_loss(job), compute)
+    return over_samples(job, load_loss_in_full_precision(job), compute)
 
 
 def _evidence(found: LaplaceResult) -> list[Panel]:

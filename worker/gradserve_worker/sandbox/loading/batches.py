@@ -38,7 +38,7 @@ class Batches:
     inline_inputs_are_floats: bool = False
     target_form: TargetForm = TargetForm.LABELS
     field: str = "data"  # of the request
-    _tables: Tables = dataclasses.field(default_factory=Tables)
+    tables: Tables = dataclasses.field(default_factory=Tables)
     _further: dict[int, int] = dataclasses.field(default_factory=dict)  # by file: the batches after its first
 
     def __len__(self) -> int:
@@ -115,7 +115,7 @@ class Batches:
         if self.field in KINDS[request.kind].without_targets:
             use = Use.INPUT
         if file.is_table:
-            return self._tables.batches(self.job, file, use, self.target_form)
+            return self.tables.batches(self.job, file, use, self.target_form)
         try:
             batches = self._saved(file, what, use) if file.inline is None else self._inline(file, what, use)
         except UnclearData as unclear:

@@ -1,6 +1,7 @@
 """A request's model and loss, as the curvature library takes them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal, TypedDict, cast
 
@@ -63,6 +64,16 @@ def load_loss(
         on_first_draw=partial(_warn_of_noise, request.seed) if is_curvature else None,
         **pass_options(job),
     )
+
+
+def load_loss_in_full_precision(job: Job[LossRequest]) -> DataLoss:
+    """A model in half precision is loaded again in float32, unless the request has chosen its precision."""
+    loss, request = load_loss(job), job.request
+    is_half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in loss.parameters.values())
+    if not is_half or request.dtype or request.autocast:
+        return loss
+    del loss
+    return load_loss(replace(job, request=request.model_copy(update={"dtype": "float32"})))
 
 
 def first_of_all(batches: Batches) -> Tree:

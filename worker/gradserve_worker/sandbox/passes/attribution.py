@@ -20,7 +20,7 @@ def over_samples(job: Job[Request], loss: DataLoss, compute: Callable[[DataLoss,
     def with_resources(loss: DataLoss, after_batch: Progress) -> Outcome:
         loss = loss.replace(loss_params=False)
         outcome = compute(loss, resources_for(job, loss, after_batch))
-        outcome.values["parameters"] = list(loss.parameters)
+        outcome.values.setdefault("parameters", list(loss.parameters))
         return outcome
 
     outcome, reports = over_data(job, loss, with_resources)

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradserve_common.protocol.errors import JobFailure
+from gradserve_common.protocol.text import listed
 from gradserve_common.wire.modules.origins import is_library
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature import DataError, DataLoss
@@ -41,10 +42,16 @@ def _settle_table_targets(loss: DataLoss) -> DataLoss:
     summed = loss.replace(loss="sum", loss_args=None, reduction=None, on_first_draw=None).batch_loss()
     restore = hold_state(loss.modules)
     try:
-        batch = batches.first(batches.job.request.data[0])
-        # The pass will say what is wrong, and in which batch.
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            shapes = [part.shape[1:] for part in summed(summed.read(batch)).output.values()]
+        batch = batches.first(first := batches.job.request.data[0])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                shapes = [part.shape[1:] for part in summed(summed.read(batch)).output.values()]
+        except Exception as error:  # the pass will say what is wrong, but knows nothing of columns
+            if isinstance(error, DataError) and "layer" in error.details and first.is_table:
+                error.advise(
+                    f"The input has the columns {listed(batches.tables.names or [], 30)}. Choose with `columns`."
+                )
+                raise
     finally:
         restore()
     forms = {(): TargetForm.FLAT, (1,): TargetForm.COLUMN}

@@ -4,6 +4,7 @@ Nesting and prefixes are one problem: `{"state_dict": {"net.fc.weight": …}}` i
 and the weights are under whichever prefix leaves the model's own names.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.text import listed
 from gradserve_common.wire.wrapper_names import ALL_WRAPPERS, PRIVATE_WRAPPERS, unwrapped
 from gradserve_worker.sandbox.loading.files.pickles import Stub
+
+_ADAPTERS_NAME = re.compile(r"(\.lora_\w+)\.default\b|\.modules_to_save\.default\b")  # which PEFT's files leave out
 
 
 class _Entry(NamedTuple):
@@ -109,6 +112,7 @@ def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
 
 def _matches(entries: list[_Entry], own: Mapping[str, Any], wrappers: frozenset[str]) -> list[Match]:
     names = {unwrapped(name, wrappers): name for name in own}
+    names = {_ADAPTERS_NAME.sub(r"\1", plain): name for plain, name in names.items()} | names
     matches: dict[str, Match] = {}
     for entry in entries:
         path = unwrapped(entry.name(), wrappers).split(".")

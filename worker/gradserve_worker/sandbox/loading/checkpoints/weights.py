@@ -16,7 +16,7 @@ from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import ReleasingCopies, are_equal, holds_read_only_files
 from gradserve_worker.sandbox.torch_internals import weight_loaders
 
-_CHECK_THE_MODEL = "Check that the factory and its arguments build the model that was saved."
+_CHECK_THE_MODEL = "Check that the model, or its factory and its arguments, is the one that was saved."
 
 
 def load_checkpoint(
@@ -24,14 +24,16 @@ def load_checkpoint(
 ) -> None:
     """With `keeps_frozen` the module has weights already, and the checkpoint may have only those that train."""
     own = module.state_dict(keep_vars=True)
-    match = _matched(job, own, checkpoint, key, read_only=all(map(_only_copies, module.modules())))
+    match = _matched(
+        job, own, checkpoint, key, read_only=all(map(_only_copies, module.modules())), keeps_frozen=keeps_frozen
+    )
     # Copied and never assigned, which would untie tied weights. Modules may rename older keys as they load.
     with ReleasingCopies() if holds_read_only_files() else nullcontext():
         outcome = module.load_state_dict(match.weights | match.others, strict=False)
     absent = set(outcome.missing_keys)
     missing = [tie[0] for tie in _ties(own) if absent.issuperset(tie)]
-    if keeps_frozen and match.weights:
-        missing = [name for name in missing if not _is_frozen(own[name])]
+    if keeps_frozen:
+        missing = [name for name in missing if not _is_frozen(own[name])] or ([] if match.weights else missing)
     misfits.refuse_missing(missing, outcome.unexpected_keys, among="the model's weights", hint=_CHECK_THE_MODEL)
     misfits.warn_of_unused([*outcome.unexpected_keys, *match.beside], model="the model")
 
@@ -39,7 +41,11 @@ def load_checkpoint(
 def read_weights(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None) -> dict[str, Tensor]:
     """Those of the module's that a checkpoint has, under each of their names. They must not be written to."""
     own = module.state_dict(keep_vars=True)
-    match, weights, missing = _matched(job, own, checkpoint, key, read_only=True), dict[str, Tensor](), []
+    match, weights, missing = (
+        _matched(job, own, checkpoint, key, read_only=True, keeps_frozen=True),
+        dict[str, Tensor](),
+        [],
+    )
     for tie in _ties(own):
         if saved := [match.weights[name] for name in tie if name in match.weights]:
             weights |= dict.fromkeys(tie, saved[0])
@@ -49,9 +55,12 @@ def read_weights(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str 
     return weights
 
 
-def _matched(job: Job[Any], own: Mapping[str, Any], checkpoint: Shards, key: str | None, *, read_only: bool) -> Match:
+def _matched(
+    job: Job[Any], own: Mapping[str, Any], checkpoint: Shards, key: str | None, *, read_only: bool, keeps_frozen: bool
+) -> Match:
     ties = _ties(own)
-    match = find_weights(read_checkpoint(job, checkpoint, read_only=read_only), own, ties, key)
+    needed = [tie for tie in ties if not (keeps_frozen and _is_frozen(own[tie[0]]))] or ties
+    match = find_weights(read_checkpoint(job, checkpoint, read_only=read_only), own, needed, key)
     misshapen = [(name, match.weights[name].shape, own[name].shape) for name in match.misshapen(own)]
     misfits.refuse_misshapen(misshapen, where="in the model", hint=_CHECK_THE_MODEL)
     _check_values(match, own)

@@ -14,7 +14,8 @@ _NUMBER = {
     mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
     for mark, group in _GROUPING.items()
 }
-_SPACED_THOUSANDS = "(\\d)[ \xa0\u202f'’](\\d{3})"
+_SPACE = "[ \xa0\u202f'’]"
+_SPACED_THOUSANDS = rf"^[+-]?[1-9]\d{{0,2}}({_SPACE}\d{{3}})+([.,]\d*)?$"
 _FILL_IT = "Fill it in, or remove its row."
 _USE_NUMBERS = "Every cell must be a number: give classes as 0, 1, 2, …, and leave other columns out with `columns`."
 
@@ -42,9 +43,9 @@ def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
     text = pc.replace_substring(pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null("")), "−", "-")
     if _all(pc.match_substring_regex(text, "^(true|false)$", ignore_case=True)):
         return pc.if_else(pc.equal(pc.utf8_lower(text), "true"), "1", "0")
-    while pc.any(pc.match_substring_regex(text, _SPACED_THOUSANDS)).as_py():
-        text = pc.replace_substring_regex(text, _SPACED_THOUSANDS, r"\1\2")
-    return text
+    if not pc.any(is_spaced := pc.match_substring_regex(text, _SPACED_THOUSANDS)).as_py():
+        return text
+    return pc.if_else(is_spaced, pc.replace_substring_regex(text, _SPACE, ""), text)
 
 
 def _possible_marks(cells: Cells, column: int, text: pa.ChunkedArray, decimal: str | None) -> list[str]:

@@ -52,8 +52,10 @@ def read_table(
     others = sorted(set(range(len(cells.names))) - {*of_target, *of_input})
     if not wanted:
         of_input = [column for column in others if cells.names[column]]
-    if not of_input or set(of_input) & set(of_target):
-        raise TableFault("it has no column of inputs apart from its target", "Name other columns than the target.")
+    if both := [cells.names[column] for column in sorted(set(of_input) & set(of_target))]:
+        raise TableFault(f"{listed(both)} is both its target and one of its input's columns", "Leave it out of one.")
+    if not of_input:
+        raise TableFault("it has no column of inputs beside its target", "Give each column of inputs a name.")
     if reads_target and not file.columns:
         _warn_of_ignored(cells, sorted(set(others) - set(of_input)))
     columns = numbers_in(cells, [*of_input, *(of_target if reads_target else ())], file.decimal)

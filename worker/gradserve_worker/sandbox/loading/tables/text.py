@@ -16,7 +16,7 @@ MOST_LINES_ABOVE_HEADER = 1000
 _CELLS_AT_ONCE = 2**18
 # A title is full of spaces, so they separate only where nothing else does. Commas may be decimal, so they lose ties.
 _SEPARATORS = (";\t|,", " ")
-_LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,]+([eE][-+]?\d+)?")
+_LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,][\d.,\s'’]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
 class _Header(NamedTuple):
@@ -28,17 +28,18 @@ class _Header(NamedTuple):
 def read_text(text: TextIO, name: str | None, least_columns: int) -> Cells:
     """The header is the first row that holds `name`, or without one the row above the first numbers."""
     start = list(islice(text, MOST_LINES_ABOVE_HEADER + 1))
+    numbers = array("q")
     try:
         header = _above_numbers(start) if name is None else _holding(start, name, least_columns)
-        numbers, chunks = array("q"), [list[pa.Array]() for _ in header.names]
+        chunks = [list[pa.Array]() for _ in header.names]
         rows = _rows(chain(start[header.line + 1 :], text), header, numbers)
         while some := list(islice(rows, max(1, _CELLS_AT_ONCE // len(chunks)))):
             for column, cells in zip(chunks, zip(*some, strict=True), strict=True):
                 column.append(pa.array(cells, pa.string()))
     except csv.Error as error:
-        raise TableFault(
-            f"it cannot be read as CSV: {error}", "Look for a quotation mark that is not closed."
-        ) from None
+        place = f"after row {numbers[-1]}" if numbers else "in its first rows"
+        hint = "Look for a quotation mark that is not closed."
+        raise TableFault(f"it cannot be read as CSV {place}: {error}", hint) from None
     return Cells(header.names, [pa.chunked_array(column, pa.string()) for column in chunks], numbers, header.separator)
 
 
@@ -72,7 +73,7 @@ def _above_numbers(lines: Sequence[str]) -> _Header:
     for separators in _SEPARATORS:
         for number, line in enumerate(lines):
             readings = [_Header(number, separator, _split(line, separator)) for separator in separators]
-            named = [reading for reading in readings if any(reading.names) and not _are_numbers(reading.names)]
+            named = [reading for reading in readings if any(reading.names) and not _has_number(reading.names)]
             if fitting := [reading for reading in named if _is_above_numbers(lines, reading)]:
                 return max(fitting, key=lambda reading: len(reading.names))
     hint = "Put the columns' names in the row above the numbers, and give target or columns."
@@ -81,16 +82,17 @@ def _above_numbers(lines: Sequence[str]) -> _Header:
 
 def _is_above_numbers(lines: Sequence[str], header: _Header) -> bool:
     below = (_split(line, header.separator) for line in islice(lines, header.line + 1, None))
-    return _are_numbers(next(filter(any, below), []))
+    row = next(filter(any, below), [])
+    return _has_number(row) and not any(row[len(header.names) :])
 
 
-def _are_numbers(cells: list[str]) -> bool:
-    return any(cells) and all(_LIKE_A_NUMBER.fullmatch(cell) for cell in cells if cell)
+def _has_number(cells: list[str]) -> bool:
+    return any(map(_LIKE_A_NUMBER.fullmatch, cells))
 
 
 def _rows(lines: Iterator[str], header: _Header, numbers: "array[int]") -> Iterator[list[str]]:
     """Each as long as the header. Their lines' numbers are added to `numbers`."""
-    width, reader = len(header.names), csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    width, reader = len(header.names), csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     named = max(place for place, name in enumerate(header.names, 1) if name)
     for cells in reader:
         if not "".join(cells).strip(" \t\xa0\x1a"):
