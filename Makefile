@@ -5,9 +5,12 @@ VENV ?= .venv
 ifeq ($(VENV),)
 RUN = $(PYTHON)
 READY =
+DEMO_READY =
 else
 RUN = $(VENV)/bin/python
 READY = $(VENV)/.ready
+# The demo needs none of the tools, but is content with an environment that has them.
+DEMO_READY = $(or $(wildcard $(READY)),$(VENV)/.demo-ready)
 endif
 
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
@@ -15,7 +18,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test lint kinds docs bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(RUN) examples/demo.py
 
 # One process more than two cores, since many tests wait for leases and restarts.
@@ -81,8 +84,10 @@ COMPOSE_TESTS ?= compose
 compose-check: $(READY)
 	$(RUN) -m pytest -m $(COMPOSE_TESTS) -rs tests/deploy/engine
 
-$(VENV)/.ready: pyproject.toml constraints.txt
+$(VENV)/.ready: EXTRAS = dev
+$(VENV)/.demo-ready: EXTRAS = server,demo
+$(VENV)/.ready $(VENV)/.demo-ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "gradserve needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(RUN) -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

@@ -15,6 +15,8 @@ SUITES = (
     "load",
     "team",
     "curvature",
+    "estimators",
+    "per_sample",
     "rules",
     "deq",
     "reversible",

@@ -1,22 +1,22 @@
-"""Repeated Hessian-vector products and the top eigenvalues, against PyHessian and curvlinops; memory; exactness."""
+"""Repeated products with the Hessian and the GGN, against PyHessian and curvlinops; memory; exactness."""
 
 import copy
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import curvlinops
 import pyhessian
 import torch
 import torch.nn.functional as F
-from scipy.sparse.linalg import eigsh
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradserve
 from benchmarks.measuring import Figure, medians
 from benchmarks.workloads import CURVATURE, Batch, curvature_case, images, resnet20
-from gradserve_curvature import Hessian, eigen
+from gradserve_curvature import GGN, Curvature, Hessian
 
 BUDGET_MIB = 1000
 
@@ -24,8 +24,9 @@ BUDGET_MIB = 1000
 def figures(device: str) -> Iterator[Figure]:
     warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # PyHessian's
     torch.backends.cudnn.allow_tf32 = False  # for the peers, as it is for us
-    yield from repeated_products(device)
-    yield top_eigenvalues(device)
+    torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
+    yield from hessian_products(device)
+    yield from ggn_products(device)
     yield exactness(device)
     if device == "cpu":
         yield from memory()
@@ -40,70 +41,77 @@ def finished(compute: Callable[[], object], device: str) -> Callable[[], object]
     return lambda: (compute(), torch.cuda.synchronize()) if device == "cuda" else compute()
 
 
-def by_pyhessian(model: nn.Module, batch: Batch, vector: list[Tensor]) -> Callable[[], object]:
+def pyhessian_of(model: nn.Module, batch: Batch) -> pyhessian.hessian:
     model = copy.deepcopy(model)
     model.eval = lambda: model  # it would leave train mode
     with sdpa_kernel(SDPBackend.MATH):
-        kept = pyhessian.hessian(model, nn.CrossEntropyLoss(), data=batch, cuda=batch[0].is_cuda)
-    return lambda: pyhessian.utils.hessian_vector_product(kept.gradsH, kept.params, vector)
+        return pyhessian.hessian(model, nn.CrossEntropyLoss(), data=batch, cuda=batch[0].is_cuda)
 
 
-def curvlinops_hessian(model: nn.Module, batch: Batch) -> curvlinops.HessianLinearOperator:
+def curvlinops_matrix(model: nn.Module, batch: Batch, kind: type = curvlinops.HessianLinearOperator) -> Any:
     model = copy.deepcopy(model)
     if model.training:  # it cannot update running statistics
         torch.func.replace_all_batch_norm_modules_(model)
-    parameters = list(model.parameters())
-    return curvlinops.HessianLinearOperator(
-        model, nn.CrossEntropyLoss(), parameters, [batch], check_deterministic=False
-    )
+    return kind(model, nn.CrossEntropyLoss(), list(model.parameters()), [batch], check_deterministic=False)
 
 
-def product_times(name: str, device: str) -> list[float]:
-    """Ours, PyHessian's, curvlinops', and a plain gradient's."""
+def product_times(name: str, device: str, ours: type[Curvature], theirs: type) -> dict[str, float]:
     model, batch = case(name, device)
     vector = [torch.randn_like(parameter) for parameter in model.parameters()]
-    ours, theirs, other = Hessian(model, batch, "cross_entropy"), curvlinops_hessian(model, batch), copy.deepcopy(model)
+    kept, unkept = (ours(model, batch, "cross_entropy", memory_budget=budget) for budget in (None, 0))
+    rebuilt, other = curvlinops_matrix(model, batch, theirs), copy.deepcopy(model)
 
     def by_curvlinops() -> object:
         with sdpa_kernel(SDPBackend.MATH):
-            return theirs @ vector
+            return rebuilt @ vector
 
-    def gradient() -> object:
-        return torch.autograd.grad(F.cross_entropy(other(batch[0]), batch[1]), list(other.parameters()))
+    actions = {
+        "ours": lambda: kept @ vector,
+        "unkept": lambda: unkept @ vector,
+        "curvlinops": by_curvlinops,
+        "gradient": lambda: torch.autograd.grad(F.cross_entropy(other(batch[0]), batch[1]), list(other.parameters())),
+    }
+    if ours is Hessian:
+        peer = pyhessian_of(model, batch)
+        actions["pyhessian"] = lambda: pyhessian.utils.hessian_vector_product(peer.gradsH, peer.params, vector)
+    times = medians(*(finished(action, device) for action in actions.values()), rounds=9)
+    return dict(zip(actions, times, strict=True))
 
-    actions = lambda: ours @ vector, by_pyhessian(model, batch, vector), by_curvlinops, gradient
-    return medians(*(finished(action, device) for action in actions), rounds=11)
+
+def in_brief(times: dict[str, float]) -> str:
+    return f"{times['ours'] * 1e3:.1f} ms, {times['ours'] / times['gradient']:.2f} gradients"
 
 
-def repeated_products(device: str) -> Iterator[Figure]:
-    times = {}
+def mean_ratio(cases: list[dict[str, float]], above: str, below: str) -> float:
+    return statistics.geometric_mean(times[above] / times[below] for times in cases)
+
+
+def hessian_products(device: str) -> Iterator[Figure]:
+    cases = []
     for name in CURVATURE:
-        ours, kept, rebuilt, gradient = times[name] = product_times(name, device)
-        detail = f"{ours * 1e3:.1f} ms, {ours / gradient:.2f} gradients, {rebuilt / ours:.2f} against curvlinops"
-        yield Figure(f"A repeated product on {name}: speed against PyHessian", kept / ours, detail, at_least=0.9)
-    kept, rebuilt, gradient = (statistics.geometric_mean(it[at] / it[0] for it in times.values()) for at in (1, 2, 3))
-    yield Figure("Their geometric mean: speed against PyHessian", kept, "", at_least=1.4)
-    yield Figure("Their geometric mean: speed against curvlinops", rebuilt, "", at_least=3)
-    yield Figure(
-        "Their geometric mean: cost in gradients",
-        1 / gradient,
-        "six matrix products a layer against three make about 2",
-    )
+        cases.append(times := product_times(name, device, Hessian, curvlinops.HessianLinearOperator))
+        detail = f"{in_brief(times)}, {times['curvlinops'] / times['ours']:.2f} against curvlinops"
+        speed = times["pyhessian"] / times["ours"]
+        yield Figure(f"A repeated product on {name}: speed against PyHessian", speed, detail, at_least=1)
+    speed = mean_ratio(cases, "pyhessian", "ours")
+    yield Figure("Their geometric mean: speed against PyHessian", speed, "", at_least=1.5)
+    yield from means_against_curvlinops(cases)
 
 
-def top_eigenvalues(device: str) -> Figure:
-    (model, batch), found = case("resnet20", device), {}
+def ggn_products(device: str) -> Iterator[Figure]:
+    cases = []
+    for name in CURVATURE:
+        cases.append(times := product_times(name, device, GGN, curvlinops.GGNLinearOperator))
+        speed = times["curvlinops"] / times["ours"]
+        yield Figure(f"A repeated GGN product on {name}: against curvlinops", speed, in_brief(times))
+    yield from means_against_curvlinops(cases)
 
-    def by_us() -> None:
-        found["ours"] = eigen(Hessian(model, batch, "cross_entropy"), k=5, tol=1e-4)
 
-    def by_curvlinops() -> None:
-        found["theirs"] = eigsh(curvlinops_hessian(model, batch).to_scipy(), k=5, which="LA", tol=1e-4)[0]
-
-    ours, theirs = medians(by_us, by_curvlinops, rounds=3)
-    gap = (found["ours"].eigenvalues.cpu() / torch.tensor(found["theirs"]).flip(0) - 1).abs().max()
-    detail = f"{theirs:.1f} / {ours:.1f} s, {found['ours'].products} products, values within {gap:.0e}"
-    return Figure("resnet20's top 5 eigenvalues: speed against curvlinops", theirs / ours, detail, at_least=3)
+def means_against_curvlinops(cases: list[dict[str, float]]) -> Iterator[Figure]:
+    speed = mean_ratio(cases, "curvlinops", "ours")
+    yield Figure("Their geometric mean: speed against curvlinops", speed, "which keeps no graph", at_least=3)
+    yield Figure("The same with no graph kept", mean_ratio(cases, "curvlinops", "unkept"), "")
+    yield Figure("Their geometric mean: cost in gradients", mean_ratio(cases, "ours", "gradient"), "")
 
 
 def exactness(device: str) -> Figure:

@@ -1,8 +1,10 @@
-"""What daily use costs: training through `client.remote`, and starting the command line."""
+"""What daily use costs: training through `client.remote`, and starting the command line and the service."""
 
 import copy
+import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,10 +18,18 @@ from benchmarks.service import Tiny, extra_ms, tiny_layers
 from benchmarks.workloads import images, resnet20
 
 HELP = (sys.executable, str(Path(sys.executable).with_name("gradserve")), "--help")
+FIRST_JOB = """
+import sys, torch, gradserve
+
+with gradserve.local(device=sys.argv[1]) as client:
+    client.grad(torch.nn.Linear(8, 4), torch.ones(2, 8), loss="sum")
+    print(flush=True)
+"""
 
 
 def figures(device: str) -> Iterator[Figure]:
     yield from command_line()
+    yield first_answer(device)
     with gradserve.local(device=device, threads=2) as client:
         yield remote_step(client, device)
         yield remote_own_code(client)
@@ -46,7 +56,7 @@ def remote_step(client: gradserve.Client, device: str) -> Figure:
     steps = training_step(client.remote(model), "cpu"), training_step(copy.deepcopy(model).to(device), device)
     ours, local = medians(*steps, rounds=4, repeats=3)
     name = "A remote training step of resnet20, against a local one"
-    return Figure(name, ours / local, f"{ours * 1e3:.0f} / {local * 1e3:.0f} ms", 2)
+    return Figure(name, ours / local, f"{ours * 1e3:.0f} / {local * 1e3:.0f} ms", 1.35)
 
 
 def remote_own_code(client: gradserve.Client) -> Figure:
@@ -56,6 +66,23 @@ def remote_own_code(client: gradserve.Client) -> Figure:
 
     ours, peer = medians(step(Tiny()), step(tiny_layers()), rounds=5, repeats=20)
     return extra_ms("What code adds to a remote call and its backward, in ms", ours, peer)
+
+
+def until_it_prints(program: str, *arguments: str) -> float:
+    """What it does afterwards, such as exiting, is not counted."""
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE) as process:
+        if not process.stdout.readline():
+            raise AssertionError("the program failed")
+        return time.perf_counter() - started
+
+
+def first_answer(device: str) -> Figure:
+    rounds = [
+        (until_it_prints(FIRST_JOB, device), until_it_prints("import torch; print(flush=True)")) for _ in range(5)
+    ]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    return Figure("The first answer of local(), in imports of torch", ours / peer, f"{ours:.2f} / {peer:.2f} s", 3)
 
 
 def command_line() -> Iterator[Figure]:

@@ -1,5 +1,7 @@
 """interp1d, forward and backward, against torchinterp1d's forward under plain autograd."""
 
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
@@ -10,6 +12,17 @@ from torch import Tensor
 from benchmarks.measuring import Figure, medians
 from benchmarks.workloads import interp_case
 from gradserve_layers import interp1d
+
+FIRST_CALLS = """
+import sys, time, torch
+from gradserve_layers import interp1d
+
+x = torch.arange(32.0, device=sys.argv[1])
+for _ in range(2):
+    started = time.perf_counter()
+    interp1d(x, x.expand(8, -1), x[:5] + 0.5).cpu()
+    print(time.perf_counter() - started)
+"""
 
 
 def peer(x: Tensor, y: Tensor, xnew: Tensor) -> Tensor:
@@ -25,6 +38,8 @@ def figures(device: str) -> Iterator[Figure]:
     yield speedup("The same, knots over 12 decades", crowded, y, x[:, :1] * 1e12 ** torch.rand_like(xnew))
     yield speedup("The same, one curve for 200 rows", x[0], y[0], xnew[:200])
     yield speedup("The same, 8 rows of 32", x[:8, :32], y[:8, :32], xnew[:8, :32] / 32, repeats=50)
+    first, second = map(float, subprocess.check_output([sys.executable, "-c", FIRST_CALLS, device]).split())
+    yield Figure("A process's first call, in ms", first * 1e3, f"its second takes {second * 1e3:.1f}")
 
 
 def speedup(name: str, x: Tensor, y: Tensor, xnew: Tensor, at_least: float | None = None, repeats: int = 2) -> Figure:

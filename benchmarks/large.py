@@ -88,7 +88,7 @@ def repeated_job(client: gradserve.Client, model: nn.Module, batch: Any, vector:
         rounds=2,
         repeats=3,
     )
-    yield Figure("That second job, against one's own process", ours / library, f"{ours:.2f} / {library:.2f} s", 1.3)
+    yield Figure("That second job, against one's own process", ours / library, f"{ours:.2f} / {library:.2f} s", 1.1)
     yield Figure("The same, against plain double backward", ours / plain, f"{ours:.2f} / {plain:.2f} s", 1.3)
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import gradserve
 import gradserve_curvature
-from benchmarks.load import own_cluster
+from benchmarks.load import own_cluster, two_of
 from benchmarks.measuring import Figure, medians
 from benchmarks.workloads import Batch, images, resnet20
 from tests.cluster import eventually
@@ -25,27 +25,29 @@ INTERVAL_SECONDS, COPIES = 2, 20
 
 def figures(device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
-    yield from two_devices()
-    yield work_repeated()
+    if devices := two_of(device):
+        yield from two_devices(device, devices)
+    yield work_repeated(device)
     with gradserve.local(device=device) as client:
         yield from in_few_copies(client)
         yield from all_of_distilgpt2(client)
 
 
-def plain_products(batches: list[Batch]) -> None:
+def plain_products(batches: list[Batch], device: str) -> None:
     torch.set_num_threads(1)
-    matrix = gradserve_curvature.Hessian(resnet20().eval(), batches, "cross_entropy")
-    matrix @ torch.randn(4, matrix.size)
+    matrix = gradserve_curvature.Hessian(resnet20().eval().to(device), batches, "cross_entropy")
+    matrix @ torch.randn(4, matrix.size, device=device)
 
 
-def two_devices() -> Iterator[Figure]:
+def two_devices(kind_of_device: str, devices: list[str]) -> Iterator[Figure]:
     """Two plain processes each take the same products over half of the batches, and exchange nothing."""
     model, batches = resnet20().eval(), [images(32) for _ in range(4)]
     with own_cluster() as cluster, cluster.client() as client, multiprocessing.get_context("spawn").Pool(2) as plain:
         cluster.start_service()
-        cluster.start_worker(cpu_slots=2, threads=1)
-        eventually(lambda: len(client.workers()) == 2, within=90)
-        in_plain = [partial(plain.map, plain_products, shares, 1) for shares in ([batches], [batches[:2], batches[2:]])]
+        cluster.start_worker(device=kind_of_device, cpu_slots=2 if kind_of_device == "cpu" else 0, threads=1)
+        eventually(lambda: len(client.workers()) >= 2, within=90)
+        divisions = [(batches, devices[0])], [(batches[:2], devices[0]), (batches[2:], devices[1])]
+        in_plain = [partial(plain.starmap, plain_products, shares, 1) for shares in divisions]
         for kind, fields in ESTIMATES.items():
             jobs = [partial(client.run, kind, model, batches, devices=count, **LOSS, **fields) for count in (1, 2)]
             one, two, alone, together = medians(*jobs, *in_plain, rounds=2)
@@ -69,19 +71,19 @@ def two_devices() -> Iterator[Figure]:
         )
 
 
-def work_repeated() -> Figure:
+def work_repeated(device: str) -> Figure:
     """From how far the first attempt had come, and where the second began."""
     model, batches = resnet20().eval(), [images(32)]
     with own_cluster(checkpoint_seconds=INTERVAL_SECONDS, lease_seconds=2) as cluster, cluster.client() as client:
         cluster.start_service()
-        worker = cluster.start_worker()
+        worker = cluster.start_worker(device=device)
         job = client.submit("density", model, batches, steps=64, probes=1, **LOSS)
         first, started = eventually(lambda: job.record.progress.done), time.monotonic()
         eventually(lambda: job.record.progress.done >= 0.8 * 64, within=300)
         cluster.kill(worker)
         reached = job.record.progress.done
         seconds_each = (time.monotonic() - started) / (reached - first)
-        cluster.start_worker()
+        cluster.start_worker(device=device)
         resumed_at = eventually(lambda: (record := job.record).attempts == 2 and record.progress.done) - 1
         job.result()
     repeated = max(0, reached - resumed_at) * seconds_each

@@ -15,6 +15,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import psutil
+import torch
 
 from benchmarks.measuring import Figure, medians
 from benchmarks.service import Tiny, tiny_grad
@@ -43,6 +44,13 @@ def own_cluster(**settings: object) -> Iterator[Cluster]:
         yield stack.enter_context(Cluster(Path(folder), log_level="warning", **settings))
         with redirect_stdout(io.StringIO()):  # its log is of use only after a failure
             stack.close()
+
+
+def two_of(device: str) -> list[str]:
+    """For two workers. None where there is one GPU, whose two users would only take turns."""
+    if device == "cpu":
+        return ["cpu", "cpu"]
+    return ["cuda:0", "cuda:1"] if torch.cuda.device_count() > 1 else []
 
 
 def side_by_side(action: Callable[[int], object], count: int) -> None:

@@ -29,10 +29,10 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians(*actions: Callable[[], object], rounds: int, repeats: int = 1) -> list[float]:
+def medians(*actions: Callable[[], object], rounds: int, repeats: int = 1, warm_up: bool = True) -> list[float]:
     """The median time of each action. They take turns, so that the machine's moods touch them alike."""
     times: list[list[float]] = [[] for _ in actions]
-    for action in actions:
+    for action in actions if warm_up else ():
         action()
     for _ in range(rounds):
         for action, taken in zip(actions, times, strict=True):

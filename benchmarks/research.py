@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import gradserve
 import gradserve_curvature
-from benchmarks.load import own_cluster
+from benchmarks.load import own_cluster, two_of
 from benchmarks.measuring import Figure, medians, seconds
 from benchmarks.workloads import GPT, Batch, images, resnet20
 
@@ -28,7 +28,8 @@ def figures(device: str) -> Iterator[Figure]:
         yield trace_by_layer(client, "resnet20", resnet20().eval(), images(8), at_least=5)
         text = torch.randint(1000, (2, 64)), torch.randint(1000, (2 * 64,))
         yield trace_by_layer(client, "gpt", GPT().eval(), text)
-    yield from sweep()
+    if devices := two_of(device):
+        yield from sweep(devices)
 
 
 @torch.no_grad()
@@ -92,27 +93,27 @@ def training_run() -> tuple[list[dict[str, Tensor]], Batch]:
     return checkpoints, batch
 
 
-def plain_eigen(checkpoints: list[dict[str, Tensor]], batch: Batch) -> None:
+def plain_eigen(checkpoints: list[dict[str, Tensor]], device: str, batch: Batch) -> None:
     torch.set_num_threads(1)
-    model = resnet20().eval()
+    model = resnet20().eval().to(device)
     for weights in checkpoints:
         model.load_state_dict(weights)
         gradserve_curvature.eigen(gradserve_curvature.Hessian(model, batch, "cross_entropy"))
 
 
-def sweep() -> Iterator[Figure]:
+def sweep(devices: list[str]) -> Iterator[Figure]:
     (checkpoints, batch), model = training_run(), resnet20().eval()
     with own_cluster() as small, own_cluster() as large, multiprocessing.get_context("spawn").Pool(2) as plain:
         for cluster in (small, large):
             cluster.start_service()
-        for cluster in (small, large, large):
-            cluster.start_worker(threads=1)
+        for cluster, device in ((small, devices[0]), (large, devices[0]), (large, devices[1])):
+            cluster.start_worker(device=device, threads=1)
         with small.client() as one, large.client() as two:
             jobs = [
                 partial(client.sweep, "eigen", model, batch, checkpoints=checkpoints, **LOSS) for client in (one, two)
             ]
-            shares = [checkpoints], [checkpoints[::2], checkpoints[1::2]]
-            in_plain = [partial(plain.map, partial(plain_eigen, batch=batch), share, 1) for share in shares]
+            shares = [(checkpoints, devices[0])], [(checkpoints[::2], devices[0]), (checkpoints[1::2], devices[1])]
+            in_plain = [partial(plain.starmap, partial(plain_eigen, batch=batch), share, 1) for share in shares]
             first, both, alone, together = medians(*jobs, *in_plain, rounds=1)
             detail = f"{first:.1f} / {both:.1f} s, against {alone / together:.2f} times"
             name = "A sweep on two workers: share of two processes' gain"

@@ -27,7 +27,7 @@ class Truth:
     helped: Tensor  # (halves, queries): the mean over retrainings of what a helpful sample raises
 
     def datamodeling_score(self, scores: Tensor) -> float:
-        predicted = scores.double().T[self.members].sum(1)
+        predicted = scores.cpu().double().T[self.members].sum(1)
         a, b = (torch.tensor(rankdata(values.numpy(), axis=0)) for values in (predicted, self.helped))
         return float(F.cosine_similarity(a - a.mean(0), b - b.mean(0), dim=0).mean())
 

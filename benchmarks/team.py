@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 import gradserve
-from benchmarks.load import own_cluster, side_by_side
+from benchmarks.load import own_cluster, side_by_side, two_of
 from benchmarks.measuring import Figure, medians
 from benchmarks.service import Tiny, tiny_grad
 from benchmarks.workloads import images, resnet20
@@ -21,18 +21,19 @@ REDIS_SHARE = 0.5  # of its one core, which leaves room for bursts and for rewri
 
 def figures(device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
-    yield from more_workers()
-    yield fair_turns(1000)
+    if devices := two_of(device):
+        yield from more_workers(*devices)
+    yield fair_turns(1000, device)
     yield from redis_per_job(2000)
 
 
-def more_workers() -> Iterator[Figure]:
+def more_workers(first: str, second: str) -> Iterator[Figure]:
     model, batches = resnet20().eval(), [images(32) for _ in range(16)]
     with own_cluster(api_keys=KEYS) as small, own_cluster(api_keys=KEYS) as large:
         for cluster in (small, large):
             cluster.start_service()
-        for cluster in (small, large, large):
-            cluster.start_worker(threads=1)
+        for cluster, device in ((small, first), (large, first), (large, second)):
+            cluster.start_worker(device=device, threads=1)
         with small.client("anns-key") as one, large.client("anns-key") as two:
             one.upload(batches)
             data = two.upload(batches)
@@ -54,13 +55,13 @@ def more_workers() -> Iterator[Figure]:
             yield Figure("Speed of one long job with spread=2", whole / spread, detail, at_least=1.6)
 
 
-def fair_turns(backlog: int) -> Figure:
+def fair_turns(backlog: int, device: str) -> Figure:
     model = resnet20().eval()
     with own_cluster(api_keys=KEYS) as cluster, cluster.client("anns-key") as ann, cluster.client("bobs-key") as bob:
         cluster.start_service()
         data = ann.upload(images(64))
         side_by_side(lambda _: ann.submit("grad", model, data, loss="cross_entropy"), backlog + 100)
-        cluster.start_worker()
+        cluster.start_worker(device=device)
         waits = []
         for turn in range(ROUNDS):
             time.sleep(0.3 + turn * 0.013)  # so that it arrives at another point of the running job each time

@@ -4,6 +4,7 @@ from gradserve_curvature._kronecker.exact_trace import exact_trace
 from gradserve_curvature._kronecker.ggn_diagonal import ggn_diagonal_if_better
 from gradserve_curvature._loss.metrics import require_same_metrics
 from gradserve_curvature._matrices.together import lead
+from gradserve_curvature._sweep.outputs import can_outlast_the_pass
 from gradserve_curvature._sweep.totals import mean_over_nothing, warn_of_unreached
 from gradserve_curvature._tensors.journal import NO_JOURNAL, Division, Gathering, Group, Journal, ReadOnly
 from gradserve_curvature._tensors.spilling import Spill, SpilledRows
@@ -19,6 +20,7 @@ __all__ = [
     "Spill",
     "SpilledRows",
     "State",
+    "can_outlast_the_pass",
     "exact_trace",
     "ggn_diagonal_if_better",
     "lead",

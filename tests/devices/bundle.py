@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[2]
 BUNDLE = ROOT / ".gpu-bundle"
 # What that machine is taken to have, beside pytest with xdist and timeout, hypothesis, psutil, safetensors and SciPy.
 PRESENT = {"torch", "numpy", "httpx", "rich", "tqdm", "typer", "jinja2", "matplotlib", "nvidia-ml-py"}
+# Larger than all the rest together, and only tables need it, which no step reads.
+LEFT_OUT = {"pyarrow"}
 LAYERS_PEERS = {"revlib", "torchdeq", "torchinterp1d"}
 GLIBC_MINORS = range(17, 36)  # pip matches each tag exactly
 
@@ -36,7 +38,9 @@ def main():
     shutil.rmtree(BUNDLE, ignore_errors=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = [*project["dependencies"], *project["optional-dependencies"]["server"]]
-    pip(*download, "--constraint=constraints.txt", *(line for line in needed if name_of(line) not in PRESENT))
+    pip(
+        *download, "--constraint=constraints.txt", *(line for line in needed if name_of(line) not in PRESENT | LEFT_OUT)
+    )
     # These are pure Python, and some come only as source.
     pure = ["--constraint=constraints.txt", "--requirement=benchmarks/peers.txt", *LAYERS_PEERS, "."]
     pip("wheel", "--no-deps", "--wheel-dir", BUNDLE, *pure)

@@ -32,7 +32,16 @@ LIBRARY_TESTS = [
 ]
 # By step: the tests and how many cores each process of theirs wants, or else the benchmarks.
 TESTS = {"libraries": (LIBRARY_TESTS, 1), "jobs": (SERVICE_TESTS, 3), "slot": (["tests/devices/test_slot.py"], None)}
-BENCHMARKS = {"speed": ("curvature", "rules"), "peers": ("deq", "reversible", "interp", "service")}
+BENCHMARKS = {
+    "speed": ("curvature", "rules"),
+    "peers": ("deq", "reversible", "interp", "service"),
+    "spectra": ("estimators", "per_sample"),
+    "attribution": ("attribution", "attribution_quality"),
+    "tasks": ("research", "laplace", "everyday"),
+    "team": ("team", "busy"),
+    "load": ("load",),
+    "large": ("large_jobs", "large"),
+}
 DESCRIBE = """
 import sys, torch
 if sys.argv[1] == "cuda" and not torch.cuda.is_available():

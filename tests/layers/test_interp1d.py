@@ -1,4 +1,6 @@
 import importlib.util
+import subprocess
+import sys
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
@@ -351,3 +353,15 @@ def test_the_example_learns_a_curve_that_beats_a_line():
     spec.loader.exec_module(example)
     curve, line = example.main()
     assert curve < 0.8 * line
+
+
+def test_the_first_call_imports_nothing():
+    program = """
+import sys, torch
+from gradserve_layers import interp1d
+
+x, y, before = torch.arange(4.0), torch.ones(3, 4, requires_grad=True), set(sys.modules)
+interp1d(x, y, x + 0.5).sum().backward()
+print(*(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

@@ -100,6 +100,7 @@ class Run(BaseModel):
     spill_mib: int = 0  # of scratch space, for an estimator's vectors
     saving: Saving = Field(default_factory=Saving)
     spread: Spread | None = None
+    may_keep_call: bool = False  # the graph of a remote call, for its backward job
 
 
 class Opened(BaseModel):
@@ -190,8 +191,8 @@ class Imports(BaseModel):
 
 
 # Why a job must start again in another process: this one has served other jobs, or has imported what the job would not
-# have, or the job is about to free a storage.
-Restart = Literal["used_process", "other_imports", "frees_storage"]
+# have, or the job is about to free a storage, or it has failed on the graph that its forward job kept.
+Restart = Literal["used_process", "other_imports", "frees_storage", "kept_call"]
 
 
 class Done(BaseModel):
@@ -203,6 +204,7 @@ class Done(BaseModel):
     threads: int | None = Field(default=None, ge=1)  # that the cores had room for as it ended
     restart: Restart | None = None  # in place of an answer
     awaited_stage: str | None = Field(default=None, max_length=200)  # in place of an answer: the pass to spread
+    keeps_call: bool = False  # it waits for this remote call's backward job, and is to run no other
     can_be_retraced: bool = False  # a watched run may find the error's line
     confinement: Confinement | None = None  # in answer to `Probe`, before any job could have a say in it
 

@@ -41,7 +41,7 @@ def exact_trace(matrix: Curvature, preconditioner: Tree, most: int, resources: R
     if type(matrix) not in (Hessian, GGN):
         return None
     layers = list(parameter_groups(of.model, of.parameters, "layer").values()) if type(matrix) is Hessian else []
-    if len(layers) >= most or (passes := exact_passes(of)) is None or passes + len(layers) > most:
+    if len(layers) >= most or exact_passes(of, most - len(layers)) is None:
         return None
     scaling = None if preconditioner is None else inverse_root(matrix, preconditioner)
 

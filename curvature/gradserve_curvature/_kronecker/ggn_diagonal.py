@@ -1,5 +1,6 @@
 """The GGN's diagonal as a sum of squares of samples' gradients: EKFAC with no change of basis."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -82,14 +83,17 @@ def unless_refused(of: DataLoss, max_passes: int, resources: Resources) -> GGNDi
         raise ModelError(error.message, "Leave devices out, or send that batch first.", **error.details) from None
 
 
-def exact_passes(of: DataLoss) -> int | None:
-    """What the exact diagonal takes on the data set's first batch. None if it cannot be had to float32's digits."""
+def exact_passes(of: DataLoss, most: float = math.inf) -> int | None:
+    """What the exact diagonal takes on the first batch. None if over `most`, or not to be had to float32's digits."""
     counts: list[int | None] = []
 
     def try_batch(step: Step) -> None:
         dtypes = [narrowest_behind(output) for _, output in leaves(step.output) if output.requires_grad]
-        ProvenGradients(of.model, of.parameters)(Probes(of, 0)(step), step.index)
-        counts.append(None if any(is_narrower(dtype, torch.float32) for dtype in dtypes) else column_count(step))
+        count = column_count(step)
+        is_possible = count <= most and not any(is_narrower(dtype, torch.float32) for dtype in dtypes)
+        if is_possible:
+            ProvenGradients(of.model, of.parameters)(Probes(of, 0)(step), step.index)
+        counts.append(count if is_possible else None)
 
     try:
         of = with_output_apart(for_samples(of), "The GGN")

@@ -13,7 +13,9 @@ from gradserve_curvature._data.calling import call
 from gradserve_curvature._data.inputs import track_input
 from gradserve_curvature._data.setting import Setting, placement
 from gradserve_curvature._errors import DataError, ModelError, NotDifferentiableError, listed, warn
+from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._model_state.buffers import ScratchBuffers
+from gradserve_curvature._model_state.footprint import footprint
 from gradserve_curvature._sweep.step import Around, Step
 from gradserve_curvature._sweep.sweep import batches_of, prepare_pass
 from gradserve_curvature._tensors.finite import explain, is_finite_or_masked
@@ -113,6 +115,12 @@ def forward(of: DataOutput, on_batch: OnBatch) -> Buffers:
         torch.Size([8, 2])
     """
     return OutputSweep(of, order=1).run(lambda step: BatchOutput(step.output), on_batch)
+
+
+def can_outlast_the_pass(outputs: Sequence[Tensor]) -> bool:
+    """Whether a later pass may differentiate these as its own. Ask during the pass, after their batch."""
+    inner = take_inner_derivatives()  # which only this pass could audit
+    return not inner.functions and not inner.unfollowed and footprint(outputs, ()).is_self_contained
 
 
 class OutputSweep:

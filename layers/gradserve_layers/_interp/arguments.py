@@ -33,7 +33,9 @@ def batch_shape(x: Tensor, y: Tensor, xnew: Tensor) -> torch.Size:
     if x.shape[:-1] == y.shape[:-1] == xnew.shape[:-1]:
         return x.shape[:-1]
     try:
-        return torch.Size(torch.broadcast_shapes(x.shape[:-1], y.shape[:-1], xnew.shape[:-1]))
+        # Not torch.broadcast_shapes, whose first call imports SymPy.
+        rows = (tensor.new_empty(()).expand(tensor.shape[:-1]) for tensor in (x, y, xnew))
+        return torch.Size(torch.broadcast_tensors(*rows)[0].shape)
     except RuntimeError:
         hint = "Give each of those axes one size, or size 1. For one query per row, pass xnew[..., None]."
         raise _shape_error(x, y, xnew, "the axes before the last do not broadcast", hint) from None

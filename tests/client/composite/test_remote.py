@@ -249,7 +249,7 @@ class Unrepeatable(nn.Module):
 
 
 def test_a_forward_pass_that_cannot_be_repeated_is_an_error(client):
-    output = client.remote(Unrepeatable())(torch.ones(1000, requires_grad=True))
+    output = client.remote(Unrepeatable(), isolation="fresh")(torch.ones(1000, requires_grad=True))  # keeps no graph
     with pytest.raises(gradserve.NotDifferentiable, match="another output"):
         output.square().sum().backward()
 

@@ -10,6 +10,7 @@ import torch
 from gradserve_common.protocol.fields import Request
 from gradserve_common.protocol.files import File
 from gradserve_common.protocol.plots import Panel
+from gradserve_common.wire.calls.call import ModelCall
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature.hosting import Division, Journal, Spill
 from gradserve_worker.messages import Code, Vectors
@@ -77,6 +78,8 @@ class Job(Generic[R_co]):
     spill: Spill | None = None
     share: Share | None = None  # with `devices` or `spread`
     division: Division = field(default_factory=Division)
+    may_keep_call: bool = False  # this process could wait for the backward job of a remote call
+    kept_call: ModelCall | None = None  # the job's model, as its forward job has left it
 
     @property
     def journal(self) -> Journal:
@@ -91,3 +94,4 @@ class Outcome:
     tensors: dict[str, Tree] = field(default_factory=dict)
     panels: list[Panel] = field(default_factory=list)
     awaited_stage: str | None = None  # in place of them all: the pass that the shares of a spread are to make
+    kept_call: ModelCall | None = None  # for the backward job

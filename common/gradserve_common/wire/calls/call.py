@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.wire import tensors as tensor_files
@@ -18,6 +19,20 @@ from gradserve_common.wire.torch_internals import after_running_pass, hook_table
 NO_COTANGENTS = "none"  # the one entry of a batch that asks for the output
 
 
+@dataclass
+class KeptPass:
+    """A forward job's outputs with their graph, which spare the backward job a second forward pass."""
+
+    outputs: list[Tensor] | None = None
+    """None if that graph would not serve, and once it has."""
+
+    def take(self) -> list[Tensor]:
+        outputs, self.outputs = self.outputs, None
+        if outputs is None:
+            raise RuntimeError("The model cannot run again, since its state has moved on.")
+        return outputs
+
+
 class ModelCall(nn.Module):
     """Gives the call's output; or, given cotangents c by their outputs' numbers, the scalar ⟨output, c⟩.
 
@@ -26,6 +41,7 @@ class ModelCall(nn.Module):
     """
 
     holders: Any = ()  # of the state that a pass may change: `IfSent` at home, and a list on the worker
+    kept: KeptPass | None = None  # only ever set on the worker
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -63,7 +79,7 @@ class ModelCall(nn.Module):
         self.inputs.register_buffer("state", state)  # what the backward pass changes in the model
         for index, variable in enumerate(variables):
             variable.register_hook(partial(_mark, reached, index))
-        outputs, _, _ = self._output_and_state()
+        outputs = self._output_and_state()[0] if self.kept is None else self.kept.take()
         paired = pairing((outputs[int(number)], cotangent) for number, cotangent in cotangents.items())
         if paired.requires_grad:
             note = partial(_note_state, state, StateWatch(self.holders))
@@ -93,6 +109,7 @@ class ModelCall(nn.Module):
     def _described_output(self) -> dict[str, Any]:
         parameters = dict(self.model.named_parameters())
         versions, sums = list(map(version_of, parameters.values())), checksums(parameters.values())
+        hooks_before = RemovableHandle.next_id
         tensors, layout, state = self._output_and_state()
         self._refuse_other_parameters(parameters)
         changed = {
@@ -103,6 +120,9 @@ class ModelCall(nn.Module):
         for name, before, now in zip(parameters, sums, checksums(parameters.values()), strict=True):
             if before != now:
                 changed.setdefault(name, False)
+        # Once this job is over the weights are put back, and so are the buffers, which a hook may use.
+        if self.kept is not None and not changed and RemovableHandle.next_id == hooks_before:
+            self.kept.outputs = tensors
         about = {"layout": layout, "requires_grad": [tensor.requires_grad for tensor in tensors], "changed": changed}
         outputs = tensors[: state["outputs"]]
         dense = [tensor.detach().to_dense() for tensor in (*outputs, *map(parameters.__getitem__, changed))]

@@ -47,7 +47,8 @@ def run(job: Job[TraceRequest]) -> Outcome:
 
     def on_rank(whole: Curvature) -> Outcome | None:
         groups = groups_of(job, whole)
-        if groups and (exact := _exact(job, whole)) is not None:
+        has_few_columns = not groups and whole.size <= request.max_products  # which give the exact trace of any model
+        if not has_few_columns and (exact := _exact(job, whole)) is not None:
             return with_groups(
                 (exact, {}), groups, {group: (_part(exact, names), {}) for group, names in groups.items()}
             )

@@ -66,10 +66,12 @@ class LoadedModel:
 
 
 def load_model(job: Job[ModelRequest]) -> LoadedModel:
-    forget_user_code()
     request, code = job.request, UserCode(job.host)
     placement = Placement(job.device, getattr(torch, request.dtype) if request.dtype else None)
     mover = Mover(placement)
+    if job.kept_call is not None:
+        return LoadedModel(job.kept_call, {}, code, mover)
+    forget_user_code()
     if isinstance(request.model, ModuleModel):
         module, packed = unpack_model(job, request.model, placement)
         mode = request.mode

@@ -5,6 +5,7 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
@@ -16,6 +17,7 @@ from gradserve_common.protocol.plots import write_plot
 from gradserve_common.protocol.registry import JOB_REQUEST
 from gradserve_common.protocol.saved import write_record
 from gradserve_common.wire import tensors
+from gradserve_common.wire.calls.call import ModelCall
 from gradserve_curvature import CurvatureError, CurvatureWarning
 from gradserve_curvature.hosting import Division, Spill
 from gradserve_layers import ConvergenceWarning
@@ -40,7 +42,13 @@ OUR_WARNINGS = (JobWarning, CurvatureWarning, ConvergenceWarning)
 
 
 def run_job(
-    text: str, device: torch.device, host: Host, result: BinaryIO, run: Run | None = None, gang: Gang | None = None
+    text: str,
+    device: torch.device,
+    host: Host,
+    result: BinaryIO,
+    run: Run | None = None,
+    gang: Gang | None = None,
+    kept_call: ModelCall | None = None,
 ) -> Outcome:
     request = JOB_REQUEST.validate_json(text)
     random.seed(request.seed)
@@ -49,6 +57,7 @@ def run_job(
     kind = importlib.import_module(f"{jobs.__name__}.{request.kind}")
     with variables_of(request), limited_files(run):  # the result is no scratch file
         job = Job(request, device, host) if run is None else _job(request, device, host, run, gang)
+        job = replace(job, may_keep_call=run is not None and run.may_keep_call, kept_call=kept_call)
         if run is not None and run.failed_pieces:  # before the model is built, since that may be what does not fit
             refuse_spent_pieces(job, run.failed_pieces)
         try:

@@ -1,4 +1,7 @@
-"""A sandbox's main loop. A job with code of its own is its first and its last; those with none may take turns."""
+"""A sandbox's main loop. A job with code of its own is its first and its last; those with none may take turns.
+
+The forward and backward jobs of one remote call count as one.
+"""
 
 import gc
 import os
@@ -13,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from gradserve_common.protocol.registry import JOB_REQUEST
+from gradserve_common.wire.calls.call import ModelCall
 from gradserve_curvature import CurvatureError
 from gradserve_worker.messages import Confinement, Done, Probe, Ready, Restart, Run, StartDevice, Tidy, frame, receive
 from gradserve_worker.sandbox import device
@@ -34,6 +38,7 @@ from gradserve_worker.sandbox.process.threads import Threads
 from gradserve_worker.sandbox.sharing.gang import Gang
 
 LONG_JOB_SECONDS = 0.25  # after one, collecting garbage costs little in comparison
+KEEP_CALL_FROM_SECONDS = 0.05  # a quicker one is not worth the warm sandbox that keeping it may cost
 KEEP_HEAP_SECONDS = 2  # for a job like the last, which would only fault it all in again
 
 
@@ -62,6 +67,7 @@ class Runner:
         self._memory = MemoryLimit(self._device)
         self._settings: list[object] | None = None  # as they were before its first job
         self._has_spare_heap = False
+        self._kept_call: ModelCall | None = None
 
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
@@ -112,6 +118,9 @@ class Runner:
         with os.fdopen(result, "wb") as file, self._host.serving(run.blobs, blobs):
             done = self._answer(run, file)
         self._host.finish(done)
+        if done.keeps_call:
+            self._has_spare_heap = False
+            return
         if self._host.has_own_code:
             self._supervisor.recv(1)  # until it is retired: the supervisor has still to read its peak memory
             exit_quietly(0)
@@ -128,7 +137,7 @@ class Runner:
             self._host.declare_own_code()
         elif self._settings is None:
             self._settings = global_state.settings()
-        started, can_be_retraced = time.monotonic(), False
+        started, can_be_retraced, goes_on = time.monotonic(), False, self._kept_call is not None
 
         def compute() -> Outcome:
             nonlocal can_be_retraced
@@ -145,14 +154,21 @@ class Runner:
             done = self._attempt(compute)
         done.threads = self._threads.room_for
         done.imports, done.can_be_retraced = self._imports.report(), can_be_retraced
-        return done
+        is_worth_keeping = self._host.has_own_code or time.monotonic() - started > KEEP_CALL_FROM_SECONDS
+        done.keeps_call = self._kept_call is not None and done.error is None and is_worth_keeping
+        if not done.keeps_call:
+            self._kept_call = None
+        # Finding an error's cause takes a model that can run again.
+        return Done(restart="kept_call") if goes_on and done.error is not None else done
 
     def _guarded(self, run: Run, file: BinaryIO) -> Outcome:
-        job = partial(run_job, run.request, self._device, self._host, file, run, self._gang)
+        job = partial(run_job, run.request, self._device, self._host, file, run, self._gang, self._kept_call)
         try:
-            return self._guards.run(job, checks_storage=run.checks_storage)
+            outcome = self._guards.run(job, checks_storage=run.checks_storage)
         except StartAgain:
             self._restart("frees_storage")
+        self._kept_call = outcome.kept_call
+        return outcome
 
     def _restart(self, reason: Restart) -> NoReturn:
         """With no exception, which the job's code could catch."""

@@ -28,6 +28,7 @@ from gradserve_worker.supervisor.attempt.vetting import vetted
 from gradserve_worker.supervisor.machine.allowance import allowance
 from gradserve_worker.supervisor.sandboxes.habits import Likeness, model_likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
+from gradserve_worker.supervisor.sandboxes.kept_call import call_of
 from gradserve_worker.supervisor.sandboxes.pool import Needs
 from gradserve_worker.supervisor.storage.files import JobFiles
 from gradserve_worker.supervisor.storage.states import Schedule
@@ -154,7 +155,9 @@ class Attempt:
         kind, spread = KINDS[request.kind], _spread(request, claim)
         allowed, lowered = allowance(request.limits, kind, [station.device for station in stations], self._settings)
         ending.add_warnings(dict.fromkeys(lowered, "lower_limit"))
-        order = Order(text, allowed, spread, claim.parents_state is not None)
+        likeness = self._likeness(request) if request.isolation == "warm" and len(stations) == 1 else None
+        call = call_of(request, claim.tenant) if likeness else None
+        order = Order(text, allowed, spread, claim.parents_state is not None, call)
         spent_s = claim.state.spent_s if claim.state and files.states.has_own else 0.0
         schedule = Schedule(self._settings.checkpoint_seconds, spent_s, self._is_stopping)
         self._executions = [
@@ -163,7 +166,6 @@ class Attempt:
         ]
         if self._is_abandoned:
             self._abandon()
-        likeness = self._likeness(request) if request.isolation == "warm" and len(stations) == 1 else None
 
         def is_crowded() -> bool:
             may_fill_the_gpu = any(
@@ -198,7 +200,8 @@ class Attempt:
     async def _run_once(
         self, stations: list[Station], order: Order, likeness: Likeness | None, ending: Ending, manner: Manner
     ) -> Done:
-        files, needs = self._files, Needs(manner.may_be_warm, manner.imports_ahead, manner.blocking, manner.is_alone)
+        files, call = self._files, order.call if manner == Manner() else None
+        needs = Needs(manner.may_be_warm, manner.imports_ahead, manner.blocking, manner.is_alone, call)
         with files.result:
             asked = time.monotonic()
             if len(stations) == 1:

@@ -31,6 +31,7 @@ from gradserve_worker.supervisor.attempt.reruns import Manner
 from gradserve_worker.supervisor.machine.allowance import Allowance
 from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
+from gradserve_worker.supervisor.sandboxes.kept_call import Call
 from gradserve_worker.supervisor.sandboxes.link import Garbled
 from gradserve_worker.supervisor.storage.files import JobFiles
 from gradserve_worker.supervisor.storage.states import Schedule
@@ -49,6 +50,7 @@ class Order(NamedTuple):
     allowed: Allowance
     spread: Spread | None
     has_parents_state: bool
+    call: Call | None
 
 
 class Execution:
@@ -136,6 +138,7 @@ class Execution:
                     has_parents_state=order.has_parents_state,
                 ),
                 spread=order.spread,
+                may_keep_call=order.call is not None and order.call.is_forward and manner == Manner(),
             )
             await sandbox.link.send(run, [self._result.descriptor, *descriptors])
         while True:

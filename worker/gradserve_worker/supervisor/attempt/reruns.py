@@ -37,6 +37,7 @@ class Manner(NamedTuple):
 Running = Callable[[Manner], Awaitable[Done]]
 RESTARTS: dict[Restart | None, dict[str, Any]] = {
     "used_process": {"needs_new_process": True},
+    "kept_call": {"needs_new_process": True},
     "other_imports": {"imports_ahead": False},
     "frees_storage": {"checks_storage": True},
 }

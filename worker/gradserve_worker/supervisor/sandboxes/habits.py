@@ -34,7 +34,7 @@ class Habits:
     def of(self, job: Likeness) -> Habit:
         return self._known.get(job) or self._known.get(job._replace(model=None)) or Habit()
 
-    def learn(self, job: Likeness, done: Done, *, has_own_code: bool, had_ahead: tuple[str, ...]) -> Habit:
+    def learn(self, job: Likeness, done: Done, *, has_own_code: bool, had_ahead: tuple[str, ...]) -> None:
         imports = self.of(job).imports
         if done.imports and done.imports.seconds > SLOW_IMPORT_SECONDS:
             imports = tuple(done.imports.names)
@@ -46,4 +46,3 @@ class Habits:
             self._known[key] = habit
         while len(self._known) > MAX_REMEMBERED:
             del self._known[next(iter(self._known))]
-        return habit

@@ -43,6 +43,8 @@ class Sandbox:
         self.holds_heap = False
         self.paused_s = 0.0  # of its job's time, in which it or the worker was kept from running
         self.was_hung = False
+        self.is_paused = False  # by us, between the two jobs of a remote call
+        self.has_kept_call = False  # for the job that it now has
 
     async def ready(self, within: float) -> bool:
         """Whether it came clean in time. If so, its output and its peak start again from nothing."""
@@ -125,6 +127,14 @@ class Sandbox:
         elif self.exited.result() == -signal.SIGKILL:
             # If all the worker's processes are being killed, we must not live to blame the job.
             await asyncio.sleep(GROUP_KILL_SECONDS)
+
+    def pause(self) -> None:
+        self.is_paused = True
+        self._signal(signal.SIGSTOP)
+
+    def go_on(self) -> None:
+        self.is_paused, self.has_kept_call = False, True
+        self._signal(signal.SIGCONT)
 
     def is_held_up(self) -> bool:
         """If it does not run, whether that is by no choice of its job's, which is free to sleep."""

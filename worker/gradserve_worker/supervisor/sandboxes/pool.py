@@ -13,6 +13,7 @@ from gradserve_worker.supervisor.machine.threads import StartingThreads
 from gradserve_worker.supervisor.sandboxes.contexts import Contexts
 from gradserve_worker.supervisor.sandboxes.habits import Habit, Habits, Likeness
 from gradserve_worker.supervisor.sandboxes.handle import Sandbox
+from gradserve_worker.supervisor.sandboxes.kept_call import Call, KeptCall
 from gradserve_worker.supervisor.sandboxes.nurseries import Libraries, Nurseries
 from gradserve_worker.supervisor.sandboxes.spares import SPARES, OneRank, Spares, Starting, collect, discard, once_ready
 from gradserve_worker.supervisor.sandboxes.zygote import Zygote
@@ -28,6 +29,7 @@ class Needs(NamedTuple):
     imports_ahead: bool
     blocking: bool  # waits for each of the GPU's kernels
     is_alone: bool  # on its GPU
+    call: Call | None = None  # if it may leave a graph, or use one
 
 
 class Sandboxes:
@@ -41,6 +43,7 @@ class Sandboxes:
         self._contexts = Contexts(device.gpu)
         self.threads = StartingThreads(device)
         self._warm: tuple[Likeness, Starting] | None = None
+        self._kept_call: KeptCall | None = None
         self._idling: asyncio.TimerHandle | None = None
         self._expecting: asyncio.Task[None] | None = None
         self.none_started = False  # for the last job
@@ -56,6 +59,7 @@ class Sandboxes:
     async def take_rank(self, rank: Rank, meeting_place: int, needs: Needs) -> Sandbox:
         """It is ready once its peers are. It serves one run, and is then retired."""
         self._end_rest()
+        self._drop_kept_call()
         await self._make_room()
         await self._revive_zygote()
         source = OneRank(self._zygote, rank, meeting_place)
@@ -70,6 +74,11 @@ class Sandboxes:
 
     async def _take(self, job: Likeness | None, needs: Needs) -> Sandbox | None:
         self._end_rest()
+        if self._kept_call and self._kept_call.is_awaiting(needs.call):
+            kept, self._kept_call = self._kept_call, None
+            if sandbox := await kept.take():
+                return sandbox
+        self._drop_kept_call()
         if job and self._warm and self._warm[0] == job._replace(model=None) and needs.may_be_warm:
             (_, cleaning), self._warm = self._warm, None
             if sandbox := await collect(cleaning):
@@ -90,13 +99,18 @@ class Sandboxes:
         """Keep it for the next such job if it ran no code of this one's, and finds itself clean."""
         is_unharmed = done.error is None or about(done.error.code).keeps_sandbox
         is_sound = is_unharmed and done.restart in (None, "used_process")
-        if job and is_sound and not (sandbox.has_own_code or sandbox.imports or needs.blocking):
+        had_kept_call, sandbox.has_kept_call = sandbox.has_kept_call, False
+        if done.keeps_call:
+            self._keep_call(sandbox, needs.call)
+        elif job and is_sound and not (sandbox.has_own_code or sandbox.imports or needs.blocking):
             self._drop_warm()
             self._warm = job._replace(model=None), asyncio.create_task(_cleaned(sandbox))
         else:
             sandbox.retire()
         if job and done.restart is None:
-            habit = self._habits.learn(job, done, has_own_code=sandbox.has_own_code, had_ahead=sandbox.imports)
+            if not had_kept_call:  # or it has imported nothing, since its forward job did
+                self._habits.learn(job, done, has_own_code=sandbox.has_own_code, had_ahead=sandbox.imports)
+            habit = self._habits.of(job)
             self._expecting = asyncio.create_task(self._expect(job, habit)) if habit.has_own_code else None
 
     async def start_afresh(self, *, confined: bool = True) -> Sandbox | None:
@@ -165,8 +179,20 @@ class Sandboxes:
     def _drop_all_but_spares(self) -> None:
         self._end_rest()
         self._drop_warm()
+        self._drop_kept_call()
         self._contexts.drop()
         self._nurseries.drop()
+
+    def _keep_call(self, sandbox: Sandbox, call: Call | None) -> None:
+        if call is not None and call.is_forward:
+            self._kept_call = KeptCall(call, sandbox)
+        else:  # it was not asked to
+            sandbox.retire()
+
+    def _drop_kept_call(self) -> None:
+        if self._kept_call:
+            self._kept_call.drop()
+            self._kept_call = None
 
     def _drop_warm(self) -> None:
         if self._warm:

@@ -38,7 +38,7 @@ class Watchdog:
             for sandbox, pulse in self._sandboxes.items():
                 if late_s > PAUSE_SECONDS:  # whatever suspended us may have suspended the job too
                     sandbox.paused_s += late_s
-                if not sandbox.exited.done():
+                if not sandbox.exited.done() and not sandbox.is_paused:
                     self._tend(sandbox, pulse)
         self._give_up()
 
