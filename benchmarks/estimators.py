@@ -12,9 +12,10 @@ from scipy.sparse.linalg import eigsh
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import gradserve
 from benchmarks.curvature import case, curvlinops_matrix, pyhessian_of
 from benchmarks.measuring import Figure, medians, seconds
-from gradserve_curvature import Hessian, density, eigen, trace
+from gradserve_curvature import Hessian, density, eigen
 
 TOL, TOP = 1e-4, 5
 TRACE_PRODUCTS = 100  # our default
@@ -27,7 +28,8 @@ def figures(device: str) -> Iterator[Figure]:
     torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
     for name, eigen_target, density_target in (("resnet20", 3.2, 1.5), ("gpt", None, 1.1)):
         yield from top_eigenvalues(name, device, eigen_target)
-        yield trace_at_equal_error(name, device)
+        with gradserve.local(device=device, threads=2) as client:
+            yield trace_at_equal_error(client, name, device)
         yield equal_density(name, device, density_target)
 
 
@@ -55,19 +57,20 @@ def top_eigenvalues(name: str, device: str, target: float | None) -> Iterator[Fi
     yield Figure("Speed against PyHessian", power / ours, detail)
 
 
-def trace_at_equal_error(name: str, device: str) -> Figure:
-    """A plain probe's error falls as the root of the time, which gives PyHessian's time at any error.
+def trace_at_equal_error(client: gradserve.Client, name: str, device: str) -> Figure:
+    """Ours is a whole job. A plain probe's error falls as the root of the time, which gives PyHessian's at any error.
 
-    curvlinops runs XTrace, as we do, so with as many products it has our sketch's error.
+    curvlinops runs XTrace, as our sketch does. It is taken to be as good with as many products, even if ours is exact.
     """
     (model, batch), found = case(name, device), []
-    ours = seconds(lambda: found.append(trace(Hessian(model, batch, "cross_entropy"), max_products=TRACE_PRODUCTS)))
+    ours = seconds(lambda: found.append(client.trace(model, batch, loss="cross_entropy", max_products=TRACE_PRODUCTS)))
     with sdpa_kernel(SDPBackend.MATH):
         sketch = seconds(lambda: float(curvlinops.xtrace(curvlinops_matrix(model, batch), TRACE_PRODUCTS)))
     plain = seconds(lambda: found.append(pyhessian_of(model, batch).trace(TRACE_PRODUCTS, tol=-math.inf)))
     result, samples = found
     plain_error = statistics.stdev(samples) / math.sqrt(len(samples))
-    at_our_error = plain * (plain_error / result.std_error) ** 2
+    assert abs(result.trace - statistics.mean(samples)) < 5 * math.hypot(plain_error, result.std_error)
+    at_our_error = plain * (plain_error / result.std_error) ** 2 if result.std_error else math.inf
     detail = (
         f"±{result.std_error:.2g} in {ours:.1f} s, curvlinops {sketch:.1f} s, "
         f"PyHessian ±{plain_error:.2g} in {plain:.1f} s"

@@ -22,6 +22,7 @@ CASES = {
     "attention": ("gpt",),
     "max_pool": ("vgg11",),
     "batch_norm": ("resnet20", "resnet20-train"),
+    "folding": ("resnet20", "vgg11", "depthwise"),
     "layer_norm": ("gpt",),
 }
 COPIES = {"cpu": (1,), "cuda": (1, 16)}  # of the batch: the small ones leave a GPU waiting for Python

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Self, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from gradserve_curvature._estimators.products import SymmetricOperator
 from gradserve_curvature._tensors.dtypes import TooCoarse, dtype_name, is_narrower
 from gradserve_curvature._tensors.journal import NO_JOURNAL, Journal
+from gradserve_curvature._tensors.tf32 import use_full_precision
 
 ROUNDING_IN_EPS = 8  # what a product cannot resolve, as a multiple of ε·‖M‖
 
@@ -35,6 +36,12 @@ class Widenable(ABC):
 
 def in_enough_precision(op: _Op, compute: Callable[[_Op], _T], tol: float = 1e-4, journal: Journal = NO_JOURNAL) -> _T:
     """`compute` is given the matrix in that dtype. If it raises `TooCoarse`, it starts again in the dtype named."""
+    with ExitStack() as undo:
+        use_full_precision(undo, on_cpu=op.device.type == "cpu")  # for the estimator's own arithmetic
+        return _in_wide_enough(op, compute, tol, journal)
+
+
+def _in_wide_enough(op: _Op, compute: Callable[[_Op], _T], tol: float, journal: Journal) -> _T:
     if not isinstance(op, Widenable) or asked_for_half(op):
         return compute(op)
     dtype = op.dtype.to_real()

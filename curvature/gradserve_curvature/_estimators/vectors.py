@@ -13,6 +13,8 @@ from gradserve_curvature._estimators.products import SymmetricOperator
 from gradserve_curvature._tensors.spilling import Rows, Spill
 
 _STREAM = 0x9E3779B97F4A7C15
+_LATEST, _FEW = 2, 8  # rows
+_RUN = 2048  # of entries, whose sum rounds little more than one of them does
 
 
 class Draws:
@@ -90,10 +92,19 @@ def norm(vector: Tensor) -> float:
 
 def project_out(rows: Rows, vector: Tensor) -> Tensor:
     """Take from `vector`, in place, its components along orthonormal rows, and return them."""
-    components = inner(rows, vector[None])[:, 0]
+    is_many_in_memory = len(rows) > _FEW and isinstance(rows, Tensor) and rows.is_cpu
+    components = _along(rows[:, :], vector) if is_many_in_memory else inner(rows, vector[None])[:, 0]
     if len(rows):
         add_combination(vector, rows, -components)
     return components
+
+
+def _along(rows: Tensor, vector: Tensor) -> Tensor:
+    """rows·vector. Only the sums of short runs are widened, which takes a quarter of the time of widening the rows."""
+    whole = len(vector) - len(vector) % _RUN
+    runs = torch.unflatten(rows[:, :whole], 1, (whole // _RUN, _RUN)).permute(1, 2, 0)
+    total = (vector[:whole].reshape(whole // _RUN, 1, _RUN) @ runs).sum((0, 1), dtype=torch.float64)
+    return total + inner(rows[:, whole:], vector[None, whole:])[:, 0]
 
 
 def orthonormalise(rows: Rows, vector: Tensor) -> tuple[Tensor, float]:
@@ -104,6 +115,10 @@ def orthonormalise(rows: Rows, vector: Tensor) -> tuple[Tensor, float]:
     components = torch.zeros(len(rows), dtype=torch.float64)
     length = norm(vector)
     rounding = torch.finfo(vector.dtype).eps * length
+    if len(rows) > _FEW and length:
+        # A Lanczos product lies mostly along these. With that gone first, one pass over all the rows is enough.
+        components[-_LATEST:] = project_out(rows[len(rows) - _LATEST :], vector)
+        length = norm(vector)
     while length > rounding:
         components += project_out(rows, vector)
         before, length = length, norm(vector)

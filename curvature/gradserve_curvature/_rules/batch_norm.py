@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._rules.bilinear import Bilinear
+from gradserve_curvature._rules.folding import Folding, with_folded_way
 from gradserve_curvature._rules.layout import channels_last, entered, marked
 from gradserve_curvature._rules.rule import Rule, Tensors, Wanted
 
@@ -20,6 +21,8 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    folding: Folding | None = None,
 ) -> Tensor | None:
     statistics = [statistic for statistic in (running_mean, running_var) if statistic is not None]
     if any(statistic.requires_grad for statistic in statistics) or any(
@@ -32,7 +35,9 @@ def batch_norm(
     if training:
         return marked(_BatchStatistics(eps).attach(y, x, gamma, bias))
     mean, variance = statistics
-    return marked(_ScaleAndShift().attach(y, x - _spread(mean, x), gamma * (variance + eps).rsqrt(), bias))
+    scale = gamma * (variance + eps).rsqrt()
+    y = marked(_ScaleAndShift().attach(y, x - _spread(mean, x), scale, bias))
+    return y if folding is None else with_folded_way(folding, y, input, mean, scale, bias)
 
 
 class _ScaleAndShift(Bilinear):

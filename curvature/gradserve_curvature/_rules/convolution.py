@@ -5,6 +5,7 @@ As a bilinear layer it needs only the two kernels that training uses.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,13 @@ def small_convolution(
     with torch.no_grad():
         y = F.conv2d(input, weight, bias, padding=1)
     return marked(winograd.attach(y, entered(input), weight, bias))
+
+
+def convolution_behind(image: Tensor) -> tuple[Bilinear, Tensors] | None:
+    """The rule and its inputs, if `convolution` made this image."""
+    node: Any = image.grad_fn
+    rule = getattr(node, "rule", None)
+    return (rule, node.saved_tensors) if isinstance(rule, _Convolution | _Pointwise) else None
 
 
 def _per_axis(sizes: Sizes, axes: int) -> list[int]:

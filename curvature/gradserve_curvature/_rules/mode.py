@@ -1,6 +1,7 @@
 """Sends each call that a rule covers to that rule, and every other to torch."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -15,6 +16,7 @@ from gradserve_curvature._rules.activation import activation, activation_by_outp
 from gradserve_curvature._rules.attention import attention
 from gradserve_curvature._rules.batch_norm import batch_norm
 from gradserve_curvature._rules.convolution import convolution, small_convolution
+from gradserve_curvature._rules.folding import Folding
 from gradserve_curvature._rules.group_norm import group_norm, layer_norm
 from gradserve_curvature._rules.layout import restore_gradient_layout
 from gradserve_curvature._rules.linear import linear
@@ -60,6 +62,11 @@ _RULES_OF = {
     for handlers in _HANDLERS.values()
     for function in handlers
 }
+# The ways to a gradient inside the model.
+_TOUCH_THE_GRAPH = {
+    *(Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.grad, torch.autograd.backward),
+    inspect.getattr_static(Tensor, "grad_fn").__get__,
+}
 
 
 def second_order_rules() -> AbstractContextManager[object]:
@@ -71,15 +78,24 @@ class _Rules(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._outer_hooks = saved_tensor_hooks()
+        self._folding = Folding()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if func in _TOUCH_THE_GRAPH:
+            self._folding.has_touched_the_graph = True
+        result = self._call(func, types, args, kwargs or {})
+        if func is not Tensor.dim:  # which BatchNorm asks first
+            self._folding.latest = weakref.ref(result) if func in _HANDLERS["convolution"] else None
+        return result
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if rules := _RULES_OF.get(func):
             device_type = self._covered_device([*args, *kwargs.values()])
             for rule in rules:
                 handler = _HANDLERS[rule][func]
                 if device_type and is_on(rule, device_type) and _fits(handler, len(args), tuple(kwargs)):
-                    result = handler(*args, **kwargs)
+                    folds = handler is batch_norm and is_on("folding", device_type)
+                    result = handler(*args, **kwargs, folding=self._folding) if folds else handler(*args, **kwargs)
                     if result is not None:
                         return result
         elif func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):

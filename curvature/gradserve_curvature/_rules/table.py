@@ -5,6 +5,7 @@ FOR_SPEED: dict[str, tuple[str, ...]] = {
     "convolution": ("cpu",),
     "winograd": ("cpu",),
     "batch_norm": ("cpu", "cuda"),
+    "folding": ("cpu",),
     "layer_norm": ("cpu", "cuda"),
     "group_norm": ("cpu", "cuda"),
     "linear": ("cpu",),

@@ -8,6 +8,7 @@ with the same graph needs only the first pass.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -135,10 +136,10 @@ def find_gradients(
         scaled = scaled_seed.pull_back(every_use, [*parameters, *inputs] if truth is None else (), whole_model)
         if truth is None:
             truth = {variable: scaled[variable] for variable in (*parameters, *inputs) if variable in scaled}
-        after = {use.place: _row_sizes(use, scaled[use.site.node]) for use in every_use if use.site.node in scaled}
+        after = _row_sizes(every_use, scaled)
         del scaled
         deltas = seed.pull_back(every_use, inputs, whole_model)
-        before = {use.place: _row_sizes(use, deltas[use.site.node]) for use in every_use if use.place in after}
+        before = _row_sizes([use for use in every_use if use.place in after], deltas)
         plan = _fitting_layouts(before, after, c, tolerance)
         if all(plan.values()):
             break
@@ -168,10 +169,14 @@ def _tolerance(seed: Seed) -> float:
     return Tolerance.of(map(narrowest_behind, seed.outputs)).derivative
 
 
-def _row_sizes(use: Use, delta: Tensor) -> Tensor:
-    rows = in_rows(widened(delta), use.formula.row_axes(use.site))
-    sizes: Tensor = torch.linalg.vector_norm(rows.reshape(len(rows), -1), 1, dim=1)
-    return sizes
+def _row_sizes(uses: Sequence[Use], deltas: Mapping[Any, Tensor]) -> dict[Place, Tensor]:
+    @cache  # a layer's weight and bias have the same rows
+    def sizes(node: Any, axes: tuple[int, ...]) -> Tensor:
+        rows = in_rows(widened(deltas[node]).abs(), axes)  # several times as fast as torch's 1-norm
+        return rows.reshape(len(rows), -1).sum(1)
+
+    reached = (use for use in uses if use.site.node in deltas)
+    return {use.place: sizes(use.site.node, tuple(use.formula.row_axes(use.site))) for use in reached}
 
 
 def _fitting_layouts(before: dict[Place, Tensor], after: dict[Place, Tensor], c: Tensor, tolerance: float) -> Plan:

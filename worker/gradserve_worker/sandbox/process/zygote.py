@@ -45,7 +45,6 @@ IMPORTED_LATE = (
 
 
 def preload(device: str) -> Kit:
-    gc.disable()  # nearly all that importing makes is kept
     make_apply_replaceable()
     for name in IMPORTED_LATE:
         importlib.import_module(name)
