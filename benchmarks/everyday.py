@@ -31,7 +31,7 @@ def figures(device: str) -> Iterator[Figure]:
     yield from command_line()
     yield first_answer(device)
     with gradserve.local(device=device, threads=2) as client:
-        yield remote_step(client, device)
+        yield from remote_step(client, device)
         yield remote_own_code(client)
 
 
@@ -49,14 +49,19 @@ def training_step(model: nn.Module, device: str) -> Callable[[], float]:
     return step
 
 
-def remote_step(client: gradserve.Client, device: str) -> Figure:
+def remote_step(client: gradserve.Client, device: str) -> Iterator[Figure]:
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # as in a job
     model = resnet20()
-    steps = training_step(client.remote(model), "cpu"), training_step(copy.deepcopy(model).to(device), device)
-    ours, local = medians(*steps, rounds=4, repeats=3)
+    remotes = client.remote(model), client.remote(model, isolation="fresh")  # which keeps no graph
+    steps = (
+        *(training_step(remote, "cpu") for remote in remotes),
+        training_step(copy.deepcopy(model).to(device), device),
+    )
+    ours, unkept, local = medians(*steps, rounds=4, repeats=3)
     name = "A remote training step of resnet20, against a local one"
-    return Figure(name, ours / local, f"{ours * 1e3:.0f} / {local * 1e3:.0f} ms", 1.35)
+    yield Figure(name, ours / local, f"{ours * 1e3:.0f} / {local * 1e3:.0f} ms", 1.35)
+    yield Figure("The same with no graph kept", unkept / local, f"{unkept * 1e3:.0f} ms")
 
 
 def remote_own_code(client: gradserve.Client) -> Figure:
