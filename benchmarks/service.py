@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -73,6 +74,8 @@ def own_code(client: gradserve.Client) -> Figure:
 def heavy_imports(client: gradserve.Client) -> Iterator[Figure]:
     layers, batch = tiny_layers(), (torch.randn(8, 8), torch.randint(4, (8,)))
     for library in ("lightning", "sklearn.linear_model", "transformers.modeling_utils"):
+        if find_spec(library.partition(".")[0]) is None:  # as on a GPU machine with no network
+            continue
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "net.py")).write_text(f"import {library}\nfrom torch.nn import Linear\n")
             model = gradserve.Source(path, "Linear", args=[8, 4], checkpoint=nn.Linear(8, 4).state_dict())

@@ -36,7 +36,7 @@ RESULTS_START = f'''{FIRST_LINE}
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal  # noqa: F401
+from typing import TYPE_CHECKING, Any, Literal
 
 from gradserve._results.base import Result
 

@@ -164,7 +164,7 @@ def test_a_mean_over_nothing_is_an_error():
         {"loss": "hinge"},
         {"loss": nn.MSELoss},
         {"loss": nn.MSELoss(reduction="none")},
-        {"loss": F.mse_loss, "reduction": "sum"},
+        {"loss": nn.MSELoss(), "reduction": "sum"},
         {"loss": "mse", "loss_args": {"ignore_index": 0}},
         {"loss": lambda output, target: output - target},
         {"loss": lambda output, target: output.sum().item()},
@@ -174,3 +174,9 @@ def test_a_mean_over_nothing_is_an_error():
 def test_options_that_do_not_fit(options):
     with pytest.raises(ModelError):
         gradient(DataLoss(mlp(), (randn(2, 4), randn(2, 3)), **options))
+
+
+def test_one_of_torchs_functions_takes_the_reduction():
+    model, (x, y) = nn.Linear(3, 2), (torch.randn(5, 3), torch.randn(5, 2))
+    found = gradient(DataLoss(model, (x, y), F.mse_loss, reduction="sum"))
+    assert found.loss == pytest.approx((model(x) - y).square().sum().item(), rel=1e-5)
