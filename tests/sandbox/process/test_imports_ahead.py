@@ -1,5 +1,7 @@
 """A job whose libraries a nursery has imported must get what a `fresh` job gets, and be as confined."""
 
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +11,9 @@ import pytest
 import torch
 
 import gradserve
+from gradserve_common.settings import Settings
+from gradserve_worker.supervisor.machine.devices import plan_devices
+from gradserve_worker.supervisor.machine.environment import zygote_environment
 from tests.cluster import Cluster, eventually
 
 SLOW = "import os, time\ntime.sleep(0.03)\nIMPORTER = os.getpid()\n"
@@ -130,3 +135,10 @@ def test_its_litter_is_removed_and_its_death_costs_no_job(run):
     psutil.Process(int(nursery)).kill()
     eventually(lambda: not psutil.pid_exists(int(nursery)))
     assert run(code)[0] == "True"
+
+
+def test_pyarrow_leaves_a_process_fit_to_be_forked(tmp_path):
+    device = plan_devices(Settings(device="cpu"))[0]
+    program = "import pyarrow; from gradserve_worker.sandbox.linux import can_fork; print(can_fork())"
+    said = subprocess.check_output([sys.executable, "-c", program], env=zygote_environment(device, tmp_path), text=True)
+    assert said.strip() == "True"

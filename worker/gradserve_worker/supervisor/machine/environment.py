@@ -37,6 +37,8 @@ def zygote_environment(device: Device, scratch: Path) -> dict[str, str]:
         "TMPDIR": str(scratch),
         "USER": "sandbox",  # `getpass` would look in /etc/passwd
         "JOBLIB_MULTIPROCESSING": "0",  # or importing scikit-learn warns that it cannot have processes
+        # pandas and scikit-learn import pyarrow, whose allocator's thread would keep a nursery from forking.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "PYTHONUSERBASE": site.getuserbase(),
