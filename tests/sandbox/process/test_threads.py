@@ -62,7 +62,8 @@ PROGRAM = """
 import os, time, torch
 from gradserve_worker.sandbox.process.threads import Threads
 
-threads, x, start = Threads(), torch.randn(2**16), time.monotonic()
+torch.manual_seed(0)
+threads, x, start = Threads(), torch.randn(2**16, dtype=torch.float64), time.monotonic()  # threads change the rounding
 expected = x.tanh().sum()
 for thread in os.listdir("/proc/self/task"):  # each is the other's busy neighbour
     os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
