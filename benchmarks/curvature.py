@@ -22,14 +22,18 @@ BUDGET_MIB = 1000
 
 
 def figures(device: str) -> Iterator[Figure]:
-    warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # PyHessian's
-    torch.backends.cudnn.allow_tf32 = False  # for the peers, as it is for us
-    torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
+    prepare_for_peers()
     yield from hessian_products(device)
     yield from ggn_products(device)
     yield exactness(device)
     if device == "cpu":
         yield from memory()
+
+
+def prepare_for_peers() -> None:
+    warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # PyHessian's
+    torch.backends.cudnn.allow_tf32 = False  # for the peers, as it is for us
+    torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
 
 
 def case(name: str, device: str) -> tuple[nn.Module, Batch]:

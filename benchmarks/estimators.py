@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import warnings
 from collections.abc import Iterator
 from unittest import mock
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradserve
-from benchmarks.curvature import case, curvlinops_matrix, pyhessian_of
+from benchmarks.curvature import case, curvlinops_matrix, prepare_for_peers, pyhessian_of
 from benchmarks.measuring import Figure, medians, seconds
 from gradserve_curvature import Hessian, density, eigen
 
@@ -23,9 +22,7 @@ DENSITY_STEPS, DENSITY_PROBES = 64, 1
 
 
 def figures(device: str) -> Iterator[Figure]:
-    warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # PyHessian's
-    torch.backends.cudnn.allow_tf32 = False  # for the peers, as it is for us
-    torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
+    prepare_for_peers()
     for name, eigen_target, density_target in (("resnet20", 3.2, 1.5), ("gpt", None, 1.1)):
         yield from top_eigenvalues(name, device, eigen_target)
         with gradserve.local(device=device, threads=2) as client:

@@ -200,8 +200,10 @@ class Attempt:
     async def _run_once(
         self, stations: list[Station], order: Order, likeness: Likeness | None, ending: Ending, manner: Manner
     ) -> Done:
-        files, call = self._files, order.call if manner == Manner() else None
-        needs = Needs(manner.may_be_warm, manner.imports_ahead, manner.blocking, manner.is_alone, call)
+        if manner != Manner():  # a job that runs again neither keeps a graph nor uses one
+            order = order._replace(call=None)
+        files = self._files
+        needs = Needs(manner.may_be_warm, manner.imports_ahead, manner.blocking, manner.is_alone, order.call)
         with files.result:
             asked = time.monotonic()
             if len(stations) == 1:

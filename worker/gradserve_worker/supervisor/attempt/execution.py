@@ -138,7 +138,7 @@ class Execution:
                     has_parents_state=order.has_parents_state,
                 ),
                 spread=order.spread,
-                may_keep_call=order.call is not None and order.call.is_forward and manner == Manner(),
+                may_keep_call=order.call is not None and order.call.is_forward,
             )
             await sandbox.link.send(run, [self._result.descriptor, *descriptors])
         while True:
