@@ -195,6 +195,7 @@ def test_a_damaged_result_is_refused_by_every_way_to_it(parts, sdk, width, tmp_p
     assert job.wait(60).has_plot
     path, stored = f"/v1/jobs/{job.id}", result_of(parts, job.id)
     assert parts.http.get(f"{path}/plot.json").is_success
+    time.sleep(0.05)  # a file's times come from a clock that ticks as seldom as every 10 ms
     flip(stored)
     for rest in ("result", "result?format=json", "plot.json", "plot.svg"):
         reply = parts.http.get(f"{path}/{rest}")

@@ -45,6 +45,19 @@ class CountsInHook(nn.Module):
         return y
 
 
+class DiesAfterWaiting(nn.Module):
+    """As if it had been killed at the last moment of its wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self):
+        y, since = self.weight * 2, time.monotonic()
+        y.register_hook(lambda _: os.abort() if time.monotonic() - since > 1 else None)
+        return y
+
+
 class Root(nn.Module):
     def forward(self, x):
         return x.sqrt()
@@ -97,6 +110,14 @@ def test_a_sandbox_that_is_killed_while_it_waits_is_not_missed(client):
     within(2, stopped)[0].kill()
     y.sum().backward()
     assert_close(model.weight.grad, y.detach())
+
+
+def test_a_death_on_the_kept_graph_is_not_blamed_on_the_backward_job(client):
+    model = DiesAfterWaiting()
+    y = client.remote(model)()
+    time.sleep(1)
+    y.backward()
+    assert model.weight.grad == 2
 
 
 def test_a_hook_finds_the_buffers_as_the_forward_pass_left_them(client):

@@ -93,6 +93,8 @@ class Execution:
             await sandbox.last_words()
             if time.monotonic() - started > allowed.run_s:  # the zygote's doing, while this worker was frozen
                 return Done(error=post_mortem.stopped(sandbox, allowed, Stop.TIMEOUT))
+            if sandbox.has_kept_call:  # it may have been killed as it waited, before we had word of that
+                return Done(restart="kept_call")
             return Done(error=post_mortem.died(sandbox, allowed))
         except TimeoutError:
             await sandbox.stop()
