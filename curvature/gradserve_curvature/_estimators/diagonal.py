@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._estimators.precision import in_enough_precision
-from gradserve_curvature._estimators.probing import METHODS, ColumnsState, Method, ProbesState, probed
+from gradserve_curvature._estimators.probing import METHODS, ColumnsState, Method, ProbesState, probed, with_least_noise
 from gradserve_curvature._estimators.products import Progress, SymmetricOperator
 from gradserve_curvature._estimators.real_form import real_form
 from gradserve_curvature._estimators.sketch import SketchState
@@ -73,7 +73,8 @@ def diagonal(
             flat = state.diagonal if isinstance(state, ColumnsState) else _xdiag(state)
         return DiagonalResult(real.unflatten(flat), products, METHODS[type(state)])
 
-    return in_enough_precision(op, compute, journal=journal)
+    with with_least_noise(op):
+        return in_enough_precision(op, compute, journal=journal)
 
 
 def _xdiag(state: SketchState) -> Tensor:

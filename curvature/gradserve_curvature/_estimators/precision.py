@@ -33,6 +33,9 @@ class Widenable(ABC):
     @abstractmethod
     def refusing_rounding(self, eps: float) -> AbstractContextManager[None]: ...
 
+    @abstractmethod
+    def for_its_diagonal(self) -> AbstractContextManager[None]: ...
+
 
 def in_enough_precision(op: _Op, compute: Callable[[_Op], _T], tol: float = 1e-4, journal: Journal = NO_JOURNAL) -> _T:
     """`compute` is given the matrix in that dtype. If it raises `TooCoarse`, it starts again in the dtype named."""

@@ -1,11 +1,13 @@
 """The three ways to a trace or a diagonal, and which of them fits: every column, a sketch, or plain probes."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from gradserve_curvature._estimators.precision import Widenable
 from gradserve_curvature._estimators.products import (
     Products,
     Progress,
@@ -76,6 +78,11 @@ class ProbesState(State):
 
 Probing = ColumnsState | SketchState | ProbesState
 METHODS: dict[type, Method] = {ColumnsState: "exact", SketchState: "sketch", ProbesState: "probes"}
+
+
+def with_least_noise(op: SymmetricOperator) -> AbstractContextManager[None]:
+    """What a matrix can leave out off its diagonal changes only an estimate's error."""
+    return op.for_its_diagonal() if isinstance(op, Widenable) else nullcontext()
 
 
 def probed(

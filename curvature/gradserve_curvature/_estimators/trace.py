@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradserve_curvature._estimators.precision import asked_for_half, in_enough_precision
 from gradserve_curvature._estimators.preconditioning import preconditioned
-from gradserve_curvature._estimators.probing import METHODS, ColumnsState, Method, ProbesState, probed
+from gradserve_curvature._estimators.probing import METHODS, ColumnsState, Method, ProbesState, probed, with_least_noise
 from gradserve_curvature._estimators.products import Progress, SymmetricOperator
 from gradserve_curvature._estimators.sketch import SketchState
 from gradserve_curvature._estimators.vectors import column_blocks, inner, norm
@@ -88,7 +88,8 @@ def trace(
         per_parameter, of_each = (dict(zip(real.parameters, row.tolist(), strict=True)) for row in (parts, errors))
         return TraceResult(math.fsum(parts.tolist()), std_error, per_parameter, of_each, products, METHODS[type(state)])
 
-    return in_enough_precision(op, compute, journal=journal)
+    with with_least_noise(op):
+        return in_enough_precision(op, compute, journal=journal)
 
 
 def _of_independent(samples: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:

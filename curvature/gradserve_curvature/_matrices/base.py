@@ -5,6 +5,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -20,11 +21,11 @@ from gradserve_curvature._loss.own import LossFunction
 from gradserve_curvature._matrices.kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._matrices.scipy_form import as_linear_operator
 from gradserve_curvature._matrices.snapshot import weights_of
-from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._rules import Crossings, second_order_rules
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.pieces import ProvenCuts, sweep
 from gradserve_curvature._sweep.resuming import Bookmark
-from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.step import Around, Step
 from gradserve_curvature._sweep.widening import Widening
 from gradserve_curvature._tensors.dtypes import dtype_name, is_narrower
 from gradserve_curvature._tensors.finite import have_a_finite_sum
@@ -83,6 +84,7 @@ class Curvature(Widenable):
         self._proven: ProvenCuts = {}
         self.damping, self.tuned, self._memory_budget = damping, tuned, memory_budget
         self.audit = FunctionAudit()
+        self.crossings = Crossings()
         self.products = 0
         """How many vectors have been multiplied."""
         self.loss: float | None = None
@@ -180,6 +182,10 @@ class Curvature(Widenable):
         if precision.dtype is None:
             return self
         return self.widened(getattr(torch, precision.dtype), always=True, keeps_graphs=precision.keeps_graphs)
+
+    def for_its_diagonal(self) -> AbstractContextManager[None]:
+        """Within it, products may be those of another symmetric matrix that has the same block for each parameter."""
+        return self.crossings.left_out()
 
     def refusing_rounding(self, eps: float) -> AbstractContextManager[None]:
         """Within it, a product that met a narrower dtype than the vectors' raises `TooCoarse`, if that can be mended,
@@ -340,7 +346,9 @@ class Curvature(Widenable):
         if any(present[name] is not parameter for name, parameter in self.parameters.items()):
             self.of = self.of.variant(parameters=present)
             self._kept = self._kept and KeptGraphs(self.of, self._memory_budget, self.device)
-        of, kept, rules = self.of, self._kept, second_order_rules if self.tuned else None
+        of, kept = self.of, self._kept
+        also = ("linear",) if self.crossings.are_left_out else ()  # only a rule can leave them out
+        rules: Around | None = partial(second_order_rules, also) if self.tuned else None
         if self._widening is not None:
             rules = self._widening.within(rules)
         self._wide = None

@@ -35,7 +35,9 @@ class Hessian(Curvature):
     title = "The Hessian-vector product"
 
     def linearise(self, step: Step) -> LinearMap:
-        return hessian_by(step.variables, step, self.audit, retain_graph=step.retain_graph)
+        hessian = hessian_by(step.variables, step, self.audit, retain_graph=step.retain_graph)
+        may_be_asked_for_diagonal = step.retain_graph or self.crossings.are_left_out
+        return self.crossings.switching(hessian, step.loss) if may_be_asked_for_diagonal else hessian
 
 
 def hessian_by(variables: Sequence[Tensor], step: Step, audit: FunctionAudit, *, retain_graph: bool) -> LinearMap:

@@ -1,6 +1,7 @@
 """One matrix over the batches of several processes. Only the leader runs an estimator, so none can disagree with it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar, cast
 
 import torch
@@ -26,7 +27,7 @@ def lead(matrix: Curvature, group: Group | None, compute: Callable[[], T]) -> T 
         result = compute()
     finally:
         matrix.multiply_together = None
-    group.broadcast(_order(0, matrix.precision))
+    group.broadcast(_order(0, matrix))
     return result
 
 
@@ -36,14 +37,15 @@ def lead_and_tell(matrix: Curvature, group: Group | None, compute: Callable[[], 
     return value if group is None else group.agreed(lambda: value)
 
 
-def _order(count: int, precision: Precision) -> Tensor:
-    return torch.tensor([count, _DTYPES.index(precision.dtype), precision.keeps_graphs], device="cpu")
+def _order(count: int, matrix: Curvature) -> Tensor:
+    dtype, keeps_graphs = matrix.precision
+    return torch.tensor([count, _DTYPES.index(dtype), keeps_graphs, matrix.crossings.are_left_out], device="cpu")
 
 
 def _ask(matrix: Curvature, rows: Tensor, group: Group) -> Tensor:
     """Σ weight·product / Σ weight. Of the products, only the leader's has the damping."""
     rows = rows.detach().to(matrix.dtype).contiguous()
-    group.broadcast(_order(rows.numel() // matrix.size, matrix.precision))
+    group.broadcast(_order(rows.numel() // matrix.size, matrix))
     group.broadcast(rows)
     product, own_weight, (loss, weight, sums) = _add_up(matrix, rows, group)
     if not weight:
@@ -54,16 +56,17 @@ def _ask(matrix: Curvature, rows: Tensor, group: Group) -> Tensor:
 
 
 def _serve(matrix: Curvature, group: Group) -> None:
-    matrix.damping, order = 0.0, _order(0, matrix.precision)
+    matrix.damping, order = 0.0, _order(0, matrix)
     while True:
         group.broadcast(order)
-        count, dtype, keeps_graphs = order.tolist()
+        count, dtype, keeps_graphs, is_for_diagonal = order.tolist()
         if not count:
             return
         form = matrix.in_precision(Precision(_DTYPES[dtype], bool(keeps_graphs)))
         rows = torch.empty(count, form.size, dtype=form.dtype, device=form.device)
         group.broadcast(rows)
-        _add_up(form, rows, group)
+        with form.for_its_diagonal() if is_for_diagonal else nullcontext():
+            _add_up(form, rows, group)
 
 
 def _add_up(matrix: Curvature, rows: Tensor, group: Group) -> tuple[Tensor, float, list[float]]:

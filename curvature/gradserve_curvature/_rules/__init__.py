@@ -6,6 +6,7 @@ Functions, the layer and its gradient, and the gradient's backward is the tangen
 gradient at a layer's output, and a dot marks a tangent.
 """
 
+from gradserve_curvature._rules.crossings import Crossings
 from gradserve_curvature._rules.mode import second_order_rules
 
-__all__ = ["second_order_rules"]
+__all__ = ["Crossings", "second_order_rules"]

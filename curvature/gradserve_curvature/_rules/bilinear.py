@@ -11,6 +11,8 @@ from gradserve_curvature._rules.rule import Rule, Tensors, Wanted
 class Bilinear(Rule):
     """The inputs are x, w and b, and `gradient` reads the values of x only for w, and of w only for x."""
 
+    crosses = True  # whether a product has the second derivatives by x and w
+
     def added(self, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
         """y += B(x, w)"""
         return y.add_(self.formula(x, w, None))
@@ -25,7 +27,7 @@ class Bilinear(Rule):
             if len(pairs) == 2:
                 dy = self.added(dy, x, dw)
         crossed = wanted[1] and dw is not None, wanted[2] and dx is not None, False
-        if not any(crossed):
+        if not (self.crosses and any(crossed)):
             return dy, None, None, None
         by_x, by_w, _ = self.gradient(g, (x if dx is None else dx, w if dw is None else dw, None), (), crossed)
         return dy, by_x if crossed[0] else None, by_w if crossed[1] else None, None

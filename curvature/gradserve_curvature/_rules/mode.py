@@ -69,14 +69,18 @@ _TOUCH_THE_GRAPH = {
 }
 
 
-def second_order_rules() -> AbstractContextManager[object]:
-    """Run a forward pass under this, and its graph gives the same derivatives, with faster repeated products."""
-    return _Rules()
+def second_order_rules(also: tuple[str, ...] = ()) -> AbstractContextManager[object]:
+    """Run a forward pass under this, and its graph gives the same derivatives, with faster repeated products.
+
+    `also` names rules that are on whatever the device.
+    """
+    return _Rules(also)
 
 
 class _Rules(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, also: tuple[str, ...]) -> None:
         super().__init__()
+        self._also = also
         self._outer_hooks = saved_tensor_hooks()
         self._folding = Folding()
 
@@ -93,7 +97,7 @@ class _Rules(TorchFunctionMode):
             device_type = self._covered_device([*args, *kwargs.values()])
             for rule in rules:
                 handler = _HANDLERS[rule][func]
-                if device_type and is_on(rule, device_type) and _fits(handler, len(args), tuple(kwargs)):
+                if device_type and self._is_on(rule, device_type) and _fits(handler, len(args), tuple(kwargs)):
                     folds = handler is batch_norm and is_on("folding", device_type)
                     result = handler(*args, **kwargs, folding=self._folding) if folds else handler(*args, **kwargs)
                     if result is not None:
@@ -109,6 +113,9 @@ class _Rules(TorchFunctionMode):
                 if isinstance(variable, Tensor):
                     restore_gradient_layout(variable)
         return func(*args, **kwargs)
+
+    def _is_on(self, rule: str, device_type: str) -> bool:
+        return rule in self._also or is_on(rule, device_type)
 
     def _covered_device(self, arguments: list[Any]) -> str | None:
         """The type of the call's device, or None for a call that no rule may take."""

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradserve_curvature._exact import unwatched_grad
 from gradserve_curvature._tensors.sums import with_memory
-from gradserve_curvature._torch_internals import is_one_of_many, will_run
+from gradserve_curvature._torch_internals import function_of, is_one_of_many, will_run
 
 Tensors = Sequence[Any]  # each a tensor, or None for one that is absent or zero
 Wanted = Sequence[bool]
@@ -102,6 +103,10 @@ class _Gradient(torch.autograd.Function):
         if torch.is_grad_enabled() or any(map(is_one_of_many, present)):
             return None, None, None, *_differentiable_product(ctx.rule, tangents, g, inputs, wanted)
         return None, None, None, *_only(wanted, ctx.rule.product(tangents, g, inputs, constants, wanted))
+
+
+def is_rules_gradient(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) and function_of(node) is _Gradient
 
 
 def _plain_gradient(rule: Rule, g: Tensor, inputs: Tensors, wanted: Wanted) -> Tensors:
