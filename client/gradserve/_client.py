@@ -18,6 +18,7 @@ from gradserve._results.base import Result
 from gradserve._results.sweep import Sweep
 from gradserve._transport import flows, transfers
 from gradserve._transport.api import CONNECTIONS, Api, Exchange, Flow, Step
+from gradserve._transport.long_reads import long_reads
 from gradserve_common.protocol.records import JobRecord, Status, WorkerInfo
 
 if TYPE_CHECKING:
@@ -250,8 +251,9 @@ class Client(SyncKinds):
             response = self._http.handle_request(exchange.request(exchange.body))
             try:
                 if exchange.sink and response.is_success:
-                    for piece in response.iter_bytes():
-                        exchange.sink(piece)
+                    with long_reads(response):
+                        for piece in response.iter_bytes():
+                            exchange.sink(piece)
                 else:
                     response.read()
             finally:

@@ -6,33 +6,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-import weakref
-from typing import Any, TextIO
+from functools import partial
+from typing import TYPE_CHECKING, Any, TextIO
 
-from gradserve._client import Client
-from gradserve._request.inputs import FilePath
 from gradserve.admin import CannotStart, require_server
 from gradserve.admin.ending import await_end
+
+if TYPE_CHECKING:
+    from gradserve._request.inputs import FilePath
+    from gradserve.admin.local_client import LocalClient
 
 START_SECONDS = 600  # the service gives up sooner, and says why
 STOP_SECONDS = 150  # more than all its parts may take
 
 
-class LocalClient(Client):
-    """A client that owns its service."""
-
-    def __init__(self, url: str, api_key: str | None, process: "subprocess.Popen[bytes]") -> None:
-        super().__init__(url, api_key)
-        self.pid = process.pid
-        self._stop = weakref.finalize(self, _stop, process, os.getpid())
-
-    def close(self) -> None:
-        super().close()
-        self._api.retry_for = 0  # this service will not come back
-        self._stop()
-
-
-def local(*, workers: int | None = None, data_dir: FilePath | None = None, **settings: Any) -> LocalClient:
+def local(*, workers: int | None = None, data_dir: "FilePath | None" = None, **settings: Any) -> "LocalClient":
     """Start Redis, the service and a worker on this machine, and return a client of theirs.
 
     They stop when the client is closed, or when this program ends, however it ends.
@@ -67,6 +55,8 @@ def local(*, workers: int | None = None, data_dir: FilePath | None = None, **set
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs], start_new_session=True
             )
         try:
+            from gradserve.admin.local_client import LocalClient  # while the service starts
+
             line = _first_line(report, process)
             if not line.startswith("http://"):
                 raise CannotStart(line or "The service could not start. It has printed why.")
@@ -74,7 +64,7 @@ def local(*, workers: int | None = None, data_dir: FilePath | None = None, **set
             _stop(process, os.getpid())
             raise
     url, _, key = line.partition(" ")
-    return LocalClient(url, key or None, process)
+    return LocalClient(url, key or None, process.pid, partial(_stop, process, os.getpid()))
 
 
 def _first_line(report: TextIO, process: "subprocess.Popen[bytes]") -> str:
