@@ -34,6 +34,8 @@ def site(request, tmp_path_factory):
     (project / "sitecustomize.py").write_text(FIRST_ABI if request.param == "first ABI" else "")
     (project / "library").mkdir()
     (project / "library/__init__.py").write_text("ANSWER = 42\n")
+    (project / "my_library-1.2.dist-info").mkdir()
+    (project / "my_library-1.2.dist-info/METADATA").write_text("Name: my-library\nVersion: 1.2\n")
     (project / "private.txt").write_text("private")
     with Cluster(project) as cluster, cluster.client() as client, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
@@ -341,3 +343,7 @@ except OSError as error:
     print(violation(error, "").hint)
 """
     assert confined(tmp_path, "cuda", after=after)[1][0].startswith("Triton compiles its kernels")
+
+
+def test_a_library_on_the_path_has_its_version(site):
+    assert printed(site, "import importlib.metadata as m; print(m.version('My-Library'))") == ["1.2"]

@@ -1,14 +1,17 @@
 """Finds the installed libraries, leaving out the projects and homes that they may lie in."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, DistributionFinder
 from importlib.util import spec_from_file_location
 from inspect import getmodulename
 from pathlib import Path
@@ -23,6 +26,7 @@ def installed() -> list[str]:
     paths = {*_library_folders(), *(Path(entry) for entry in sys.path if os.path.isfile(entry))}  # noqa: PTH113
     for modules in _shared_folders().values():
         paths.update(path.parent if path.name == "__init__.py" else path for path in modules.values())
+    paths.update(_metadata_folders())
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable__"):  # setuptools' finders, which put nothing on sys.path
             for target in getattr(module, "MAPPING", {}).values():
@@ -50,6 +54,8 @@ def import_without_listing() -> None:
     """Python finds a module by listing its folder, and the right to list one would reach all that is beneath it."""
     for entry, modules in _shared_folders().items():
         sys.path_importer_cache[entry] = _KnownModules(modules)
+    if not any(isinstance(finder, _KnownDistributions) for finder in sys.meta_path):  # a nursery's child has it
+        sys.meta_path.append(_KnownDistributions())
 
 
 class _KnownModules:
@@ -58,6 +64,31 @@ class _KnownModules:
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> ModuleSpec | None:
         return spec_from_file_location(name, self._modules[name]) if name in self._modules else None
+
+
+class _KnownDistributions(DistributionFinder):
+    """Libraries ask for each other's versions, which `importlib.metadata` also finds by listing."""
+
+    def find_spec(self, *_: object) -> None:
+        return None
+
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterator[Distribution]:
+        wanted = context and context.name
+        for folder in _metadata_folders():
+            if not wanted or _canonical(wanted) == _canonical(folder.name.partition("-")[0]):
+                yield Distribution.at(folder)
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "_", name).lower()
+
+
+@cache
+def _metadata_folders() -> list[Path]:
+    """Those that `pip install --target` leaves beside its packages."""
+    return [
+        path for entry in _shared_folders() for path in _children(Path(entry).resolve()) if path.suffix == ".dist-info"
+    ]
 
 
 @cache
