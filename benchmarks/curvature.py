@@ -4,6 +4,7 @@ import copy
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import curvlinops
@@ -22,18 +23,21 @@ BUDGET_MIB = 1000
 
 
 def figures(device: str) -> Iterator[Figure]:
-    prepare_for_peers()
-    yield from hessian_products(device)
-    yield from ggn_products(device)
-    yield exactness(device)
+    with prepared_for_peers():
+        yield from hessian_products(device)
+        yield from ggn_products(device)
+        yield exactness(device)
     if device == "cpu":
         yield from memory()
 
 
-def prepare_for_peers() -> None:
+@contextmanager
+def prepared_for_peers() -> Iterator[None]:
     warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # PyHessian's
     torch.backends.cudnn.allow_tf32 = False  # for the peers, as it is for us
     torch.backends.mha.set_fastpath_enabled(False)  # curvlinops' forward mode cannot go through it
+    yield
+    torch.backends.mha.set_fastpath_enabled(True)
 
 
 def case(name: str, device: str) -> tuple[nn.Module, Batch]:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Iterator
 from unittest import mock
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradserve
-from benchmarks.curvature import case, curvlinops_matrix, prepare_for_peers, pyhessian_of
+from benchmarks.curvature import case, curvlinops_matrix, prepared_for_peers, pyhessian_of
 from benchmarks.measuring import Figure, medians, seconds
-from gradserve_curvature import Hessian, density, eigen
+from gradserve_curvature import Hessian, density, eigen, trace
 
 TOL, TOP = 1e-4, 5
 TRACE_PRODUCTS = 100  # our default
@@ -22,12 +23,12 @@ DENSITY_STEPS, DENSITY_PROBES = 64, 1
 
 
 def figures(device: str) -> Iterator[Figure]:
-    prepare_for_peers()
-    for name, eigen_target, density_target in (("resnet20", 3.2, 1.5), ("gpt", None, 1.1)):
-        yield from top_eigenvalues(name, device, eigen_target)
-        with gradserve.local(device=device, threads=2) as client:
-            yield trace_at_equal_error(client, name, device)
-        yield equal_density(name, device, density_target)
+    with prepared_for_peers():
+        for name, eigen_target, density_target in (("resnet20", 3.2, 1.5), ("gpt", None, 1.1)):
+            yield from top_eigenvalues(name, device, eigen_target)
+            with gradserve.local(device=device, threads=2) as client:
+                yield trace_at_equal_error(client, name, device)
+            yield equal_density(name, device, density_target)
 
 
 def top_eigenvalues(name: str, device: str, target: float | None) -> Iterator[Figure]:
@@ -55,25 +56,30 @@ def top_eigenvalues(name: str, device: str, target: float | None) -> Iterator[Fi
 
 
 def trace_at_equal_error(client: gradserve.Client, name: str, device: str) -> Figure:
-    """Ours is a whole job. A plain probe's error falls as the root of the time, which gives PyHessian's at any error.
-
-    curvlinops runs XTrace, as our sketch does. It is taken to be as good with as many products, even if ours is exact.
-    """
-    (model, batch), found = case(name, device), []
-    ours = seconds(lambda: found.append(client.trace(model, batch, loss="cross_entropy", max_products=TRACE_PRODUCTS)))
+    """The peers take 100 products. Ours is the first whole job, of ever more products, that is as sure as both."""
+    (model, batch), samples = case(name, device), []
     with sdpa_kernel(SDPBackend.MATH):
         sketch = seconds(lambda: float(curvlinops.xtrace(curvlinops_matrix(model, batch), TRACE_PRODUCTS)))
-    plain = seconds(lambda: found.append(pyhessian_of(model, batch).trace(TRACE_PRODUCTS, tol=-math.inf)))
-    result, samples = found
+    # curvlinops reports no error. This is the same XTrace, on the same matrix with its cross terms.
+    sketch_error = trace(Hessian(model, batch, "cross_entropy", tuned=False), max_products=TRACE_PRODUCTS).std_error
+    plain = seconds(lambda: samples.extend(pyhessian_of(model, batch).trace(TRACE_PRODUCTS, tol=-math.inf)))
     plain_error = statistics.stdev(samples) / math.sqrt(len(samples))
+
+    for products in (TRACE_PRODUCTS // 4, TRACE_PRODUCTS // 2, TRACE_PRODUCTS, 2 * TRACE_PRODUCTS, 4 * TRACE_PRODUCTS):
+        start = time.perf_counter()
+        result = client.trace(model, batch, loss="cross_entropy", max_products=products)
+        ours = time.perf_counter() - start
+        if result.std_error <= min(sketch_error, plain_error):
+            break
+    else:
+        raise AssertionError(f"The trace of {name} does not reach the peers' error.")
     assert abs(result.trace - statistics.mean(samples)) < 5 * math.hypot(plain_error, result.std_error)
-    at_our_error = plain * (plain_error / result.std_error) ** 2 if result.std_error else math.inf
     detail = (
-        f"±{result.std_error:.2g} in {ours:.1f} s, curvlinops {sketch:.1f} s, "
-        f"PyHessian ±{plain_error:.2g} in {plain:.1f} s"
+        f"±{result.std_error:.2g} in {ours:.1f} s and {result.products} products, "
+        f"curvlinops ±{sketch_error:.2g} in {sketch:.1f} s, PyHessian ±{plain_error:.2g} in {plain:.1f} s"
     )
     title = f"{name}'s trace at equal error: speed against the faster peer"
-    return Figure(title, min(sketch, at_our_error) / ours, detail, at_least=2)
+    return Figure(title, min(sketch, plain) / ours, detail, at_least=2)
 
 
 def equal_density(name: str, device: str, target: float) -> Figure:

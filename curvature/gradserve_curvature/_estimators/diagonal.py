@@ -45,7 +45,8 @@ def diagonal(
     spill: Spill | None = None,
     journal: Journal = NO_JOURNAL,
 ) -> DiagonalResult:
-    """The diagonal: an unbiased estimate, exact when `max_products` reaches the size or well exceeds twice the rank.
+    """The diagonal: an unbiased estimate, exact when `max_products` reaches the size, or is well over twice
+    the rank of a GGN or a Fisher.
 
     Args:
         op: A `Hessian`, a `GGN` or a `Fisher`.

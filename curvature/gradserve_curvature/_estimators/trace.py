@@ -52,7 +52,7 @@ def trace(
     spill: Spill | None = None,
     journal: Journal = NO_JOURNAL,
 ) -> TraceResult:
-    """The trace: an unbiased estimate, exact when `max_products` reaches the size or exceeds twice the rank.
+    """The trace: an unbiased estimate, exact when `max_products` reaches the size, or twice a GGN's or a Fisher's rank.
 
     Args:
         op: A `Hessian`, a `GGN` or a `Fisher`.
