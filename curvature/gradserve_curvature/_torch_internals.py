@@ -102,3 +102,9 @@ def packed_fields(node: Any) -> list[str]:
     if type(node) not in _PACKED_FIELDS:
         _PACKED_FIELDS[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
     return _PACKED_FIELDS[type(node)]
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x·weightᵀ. A caller must be ready for a torch that lacks it."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return product

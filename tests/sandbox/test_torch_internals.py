@@ -64,7 +64,8 @@ def test_every_name_has_a_trial():
     names = {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.target.id for node in statements if isinstance(node, ast.AnnAssign)}
     names |= {node.targets[0].id for node in statements if isinstance(node, ast.Assign)}
-    with_a_fallback = {"saved_by", "uncompiled"}  # the slow way, or a refusal of the one object that needs it
+    # The slow way, or a refusal of the one object that needs it.
+    with_a_fallback = {"saved_by", "onednn_linear", "uncompiled"}
     assert {name for name in names if not is_private(name)} == TRIALS.keys() | with_a_fallback
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradserve_curvature._rules.bilinear import Bilinear
+from gradserve_curvature._rules.matrix_products import add_product, affine, times
 from gradserve_curvature._rules.rule import Tensors, Wanted
 
 
@@ -19,20 +20,20 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor 
 
 class Linear(Bilinear):
     def formula(self, *inputs: Tensor) -> Tensor:
-        return F.linear(*inputs)
+        return affine(*inputs)
 
     def prepared(self, g: Tensor) -> Tensor:
         return g.contiguous()
 
     def added(self, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
-        _rows(y).addmm_(_rows(x), w.T)
+        add_product(_rows(y), _rows(x), w.T)
         return y
 
     def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         x, w, _ = inputs
         return (
-            g @ w if wanted[0] else None,
-            _rows(g).T @ _rows(x) if wanted[1] else None,
+            times(g, w) if wanted[0] else None,
+            times(_rows(g).T, _rows(x)) if wanted[1] else None,
             _rows(g).sum(0) if wanted[2] else None,
         )
 

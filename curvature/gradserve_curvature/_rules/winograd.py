@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._rules.bilinear import Bilinear
+from gradserve_curvature._rules.matrix_products import add_product, times
 from gradserve_curvature._rules.rule import Tensors, Wanted
 
 # Bᵀ, G and Aᵀ of F(2, 3), which gives two outputs from four inputs.
@@ -65,14 +66,14 @@ class _AtEachPoint(Bilinear):
 
     def formula(self, *inputs: Tensor) -> Tensor:
         v, u, _ = inputs
-        return v @ u.mT
+        return times(v, u.mT)
 
     def added(self, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
-        return y.baddbmm_(x, w.mT)
+        return add_product(y, x, w.mT)
 
     def gradient(self, g: Tensor, inputs: Tensors, constants: Tensors, wanted: Wanted) -> Tensors:
         v, u, _ = inputs
-        return g @ u if wanted[0] else None, g.mT @ v if wanted[1] else None, None
+        return times(g, u) if wanted[0] else None, times(g.mT, v) if wanted[1] else None, None
 
 
 class _WithValue(torch.autograd.Function):
