@@ -60,7 +60,7 @@ def _parameter(name: str) -> Parameter:
     elif form.role is Role.VARIABLES or any(kind.forms[name].is_list for kind in kinds):
         annotation = list[str] | None
         sentences.append("Repeat it for more.")
-        if name.endswith("s") and name[:-1] not in forms_of(""):
+        if name.endswith("s") and not name.endswith("ies") and name[:-1] not in forms_of(""):
             spellings.append(option[:-1])  # as in --tag
     default = Option(None, *spellings, help=" ".join(sentences), metavar=metavar or None)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
