@@ -38,7 +38,7 @@ kinds: $(READY)
 	$(RUN) -m gradserve._kinds.generate
 
 docs: $(READY)
-	$(RUN) -m mkdocs build --strict
+	$(RUN) -m zensical build --clean --strict
 
 # The peers stay out of the environment: kronfluence installs packages named `tests` and `examples`, which would hide ours.
 bench: $(READY)

@@ -1,4 +1,4 @@
-# Redis, the service and a CPU worker: `docker compose up`. docs/deploy.md describes the other files.
+# Redis, the service and a CPU worker: `docker compose up`. docs/how-to/deploy.md is the guide.
 name: gradserve
 
 x-confined: &confined

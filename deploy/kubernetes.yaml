@@ -1,4 +1,4 @@
-# GPU workers that join a running gradserve, and whose number follows its queue. docs/large-jobs.md says how to use it.
+# GPU workers that join a running gradserve, and whose number follows its queue. See docs/how-to/several-machines.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 def table(page, heading):
     """For each row of the section's table: the codes in its first cell, and its other cells."""
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/reference" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")][2:]
     return [(re.findall(r"`(\w+)`", first), rest) for first, *rest in rows]
 

@@ -1,4 +1,4 @@
-"""docs/settings.md, against the settings themselves."""
+"""docs/reference/settings.md, against the settings themselves."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from gradserve_common.settings import GIB, MIB, Settings
 from tests.deploy.compose import ROOT
 
 UNITS = {"": 1, "MiB": MIB, "GiB": GIB, "days": 24 * 3600}
-SETTINGS, _, COMPOSE = (ROOT / "docs/settings.md").read_text().partition("## Compose")
+SETTINGS, _, COMPOSE = (ROOT / "docs/reference/settings.md").read_text().partition("## Compose")
 
 
 def rows(section):

@@ -17,7 +17,7 @@ def test_the_deep_network_learns_the_digits():
 
 
 def test_the_manuals_first_example_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/reversible.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/how-to/reversible.md").read_text(), re.DOTALL)[1]
     names = {}
     exec(code, names)
     assert names["net"].report.reconstruction_error < 1e-5

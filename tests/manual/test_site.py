@@ -1,6 +1,7 @@
-"""The site that MkDocs builds."""
+"""The site that Zensical builds."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,16 +11,20 @@ import gradserve
 import gradserve_curvature
 import gradserve_layers
 from gradserve_common.protocol.registry import JOB_REQUEST
-from tests.manual.pages import ROOT
+from tests.manual.pages import PAGES, ROOT
 
 LOADED = re.compile(r"""(?:\bsrc=|\bsrcset=|<link\b[^>]*\bhref=|\burl\(|@import\s+)["']?([^"'\s)>]+)""")
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder], cwd=ROOT, check=True)
-    return folder
+    """Zensical builds only into its project's own folder, so this is a copy of that."""
+    folder = tmp_path_factory.mktemp("project")
+    for name in ("docs", "examples", "client", "common", "curvature", "layers"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "zensical.toml", folder)
+    subprocess.run([sys.executable, "-m", "zensical", "build", "--strict"], cwd=folder, check=True)
+    return folder / "site"
 
 
 def test_it_loads_nothing_from_other_hosts(site):
@@ -55,10 +60,25 @@ def test_the_reference_has_nested_commands_with_their_options(site):
 
 
 def test_a_link_to_an_example_leads_to_its_code(site):
-    assert 'href="examples.html#sharpness"' in (site / "spectra.html").read_text()
-    assert "load_digits" in (site / "examples.html").read_text().split('id="sharpness"')[1].partition("<h2")[0]
+    assert 'href="../reference/examples.html#flipped_labels"' in (site / "how-to/influence.html").read_text()
+    html = (site / "reference/examples.html").read_text()
+    assert "load_digits" in html.split('id="flipped_labels"')[1].partition("<h2")[0]
+
+
+def test_every_page_is_in_the_navigation():
+    navigation = (ROOT / "zensical.toml").read_text()
+    assert [page for page in PAGES if f'"{page.relative_to(ROOT / "docs")}"' not in navigation] == []
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_into_the_manual_lead_somewhere(site, name):
+    links = re.findall(r"\]\(docs/([^)#]+)\.md(?:#([^)]+))?\)", (ROOT / name).read_text())
+    assert links
+    for page, anchor in links:
+        html = (site / f"{page}.html").read_text()
+        assert not anchor or f'id="{anchor}"' in html, f"{page}#{anchor}"
 
 
 def test_the_errors_page_has_every_error_of_a_job():
-    page = (ROOT / "docs/errors.md").read_text()
+    page = (ROOT / "docs/reference/errors.md").read_text()
     assert [error for error in gradserve.JobError.__subclasses__() if f"`{error.__name__}`" not in page] == []

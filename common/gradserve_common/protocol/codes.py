@@ -1,4 +1,4 @@
-"""Every code of an error or a warning, and what follows from it. docs/errors.md and docs/http.md explain them."""
+"""Every code of an error or a warning, and what follows from it. docs/reference/ has errors.md and http.md on them."""
 
 from typing import Literal, NamedTuple, get_args
 

@@ -67,5 +67,5 @@ def deployment(new_machine):
     """Started by the manual's first commands. Shared by the tests that leave it as they found it."""
     with new_machine() as machine:
         machine.build()
-        machine.first_output = machine.shell(machine.commands_in("docs/deploy.md", "docker/smoke.py"))
+        machine.first_output = machine.shell(machine.commands_in("docs/how-to/deploy.md", "docker/smoke.py"))
         yield machine

@@ -99,7 +99,7 @@ def test_an_upgrade_from_the_release(new_machine, base_images):
 
 def test_a_backup_is_restored_on_another_machine(machine, new_machine):
     belongings = Belongings(machine)
-    machine.shell(machine.commands_in("docs/deploy.md", "> gradserve.tar"))
+    machine.shell(machine.commands_in("docs/how-to/deploy.md", "> gradserve.tar"))
     with machine.client() as client:
         KnownJob(client).right_record(client)  # the backup does not have this one
     archive = machine.folder / "gradserve.tar"
@@ -107,5 +107,5 @@ def test_a_backup_is_restored_on_another_machine(machine, new_machine):
 
     with new_machine() as other:
         shutil.copy(archive, other.folder)
-        other.shell(other.commands_in("docs/deploy.md", "< gradserve.tar"))
+        other.shell(other.commands_in("docs/how-to/deploy.md", "< gradserve.tar"))
         belongings.assert_kept_by(other)

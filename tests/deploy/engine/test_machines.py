@@ -81,7 +81,7 @@ def machines(new_machine, base_images, tmp_path_factory):
             KnownJob(client).right_record(client)
         hub.compose("rm", "--stop", "--force", "--volumes", "worker")
 
-        name, _, url = hub.shell(hub.commands_in("docs/deploy.md", "worker.env")).partition("=")
+        name, _, url = hub.shell(hub.commands_in("docs/how-to/several-machines.md", "worker.env")).partition("=")
         shared |= {"COMPOSE_FILE": "docker-compose.worker.yml", name: url}
         workers = [stack.enter_context(new_machine(**shared)) for _ in range(2)]
         with ThreadPoolExecutor() as pool:

@@ -179,7 +179,8 @@ def test_the_example(client):
 
 def test_the_manual_lists_every_code():
     sources = "".join(it.read_text() for it in Path(kind.__file__).parents[1].glob("checking/*.py"))
-    codes = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/check.md").read_text(), re.MULTILINE))
+    section = (ROOT / "docs/reference/errors.md").read_text().split("\n## Findings\n")[1].split("\n## ")[0]
+    codes = set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE))
     assert codes == {*CODES, "not_repeatable", "unchecked"}
     assert all(f'"{code}"' in sources for code in codes)
 
