@@ -24,7 +24,7 @@ from gradserve_curvature._rules.max_pool import max_pool2d
 from gradserve_curvature._rules.relu import relu, relu_
 from gradserve_curvature._rules.softmax import cross_entropy, log_softmax, softmax
 from gradserve_curvature._rules.table import is_on
-from gradserve_curvature._torch_internals import in_forward_mode, in_func_transform, saved_tensor_hooks
+from gradserve_curvature._torch_internals import in_forward_mode, in_func_transform, running_node, saved_tensor_hooks
 
 # A handler has the signature of the function that it stands for, and returns None to leave the call to the next.
 Handler = Callable[..., Tensor | None]
@@ -82,6 +82,7 @@ class _Rules(TorchFunctionMode):
         super().__init__()
         self._also = also
         self._outer_hooks = saved_tensor_hooks()
+        self._outer_node = running_node()
         self._folding = Folding()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,6 +131,8 @@ class _Rules(TorchFunctionMode):
             and not _is_autocast(tensors[0].device.type)
             and not in_func_transform()
             and not in_forward_mode()
+            # The mode may stay on in a backward pass that the model starts, where the calls are the rules' own.
+            and running_node() is self._outer_node
             # A checkpoint runs its layers again outside this mode, and both runs must save the same tensors.
             and saved_tensor_hooks() == self._outer_hooks
         )

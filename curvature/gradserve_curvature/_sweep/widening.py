@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,25 @@ from torch.overrides import TorchFunctionMode
 
 from gradserve_curvature._autograd.graphs import nodes_behind
 from gradserve_curvature._model_state.reachable import MISSING
+from gradserve_curvature._rules.layout import restore_gradient_layout
 from gradserve_curvature._sweep.step import Around
 from gradserve_curvature._tensors.dtypes import REAL_PARTS, is_narrower
 from gradserve_curvature._torch_internals import buffer_table, in_func_transform, incoming_gradients, parameter_table
 
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "float": torch.float32, "cfloat": torch.complex64}
 _WRITERS = frozenset({"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+_WIDENED = "_gradserve_widened"
+
+
+class Widened(NamedTuple):
+    dtype: torch.dtype
+    own: torch.dtype | None  # of the coarsest weight. None if only casts and autocast were widened
+
+
+def widening_of(error: BaseException) -> Widened | None:
+    """How the model was widened when this was raised, if it was."""
+    widened: Widened | None = vars(error).get(_WIDENED)
+    return widened
 
 
 def narrowest_behind(loss: Tensor) -> torch.dtype:
@@ -60,7 +73,13 @@ class Widening(TorchFunctionMode):
             if "torch._dynamo" in sys.modules:  # compiled code would be compiled again, and this mode with it
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(self._own_attributes([vars(module) for module in modules]))
-            yield
+            try:
+                yield
+            except Exception as error:
+                dtypes = (REAL_PARTS[tensor.dtype] for tensor in narrow.values())
+                own = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+                vars(error).setdefault(_WIDENED, Widened(self.dtype, own))
+                raise
 
     @contextmanager
     def _own_attributes(self, tables: list[dict[str, Any]]) -> Iterator[None]:
@@ -105,6 +124,8 @@ class Widening(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is torch.autograd.grad and _can_take_edges(*args[:2], **kwargs):
             # A checkpoint runs its layers again in the backward pass. Given no tensors, the call leaves the mode on.
+            for variable in args[1]:  # nor do the rules see it then
+                restore_gradient_layout(variable)
             outputs, inputs = ([get_gradient_edge(self.copy_of(tensor)) for tensor in part] for part in args[:2])
             with self:
                 return func(outputs, inputs, *args[2:], **kwargs)
