@@ -89,6 +89,8 @@ def _rejected_by_first_layer(model: nn.Module, inputs: Tree, error: Exception) -
     sent = next((tensor for _, tensor in leaves(inputs) if tensor.numel() == given.numel()), None)
     if sent is None:
         return None
+    if sent.is_floating_point() and given.is_floating_point() and given.dtype != sent.dtype:  # the model cast it
+        return None
     found = describe(sent)
     if isinstance(error, IndexError) and not sent.is_floating_point() and sent.numel():
         found += f" with values from {sent.min().item()} to {sent.max().item()}"

@@ -1,9 +1,9 @@
 """What a job kind is given, and what it gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, Protocol, TypeVar
+from typing import Any, BinaryIO, Generic, Literal, Protocol, Self, TypeVar
 
 import torch
 
@@ -80,6 +80,10 @@ class Job(Generic[R_co]):
     division: Division = field(default_factory=Division)
     may_keep_call: bool = False  # this process could wait for the backward job of a remote call
     kept_call: ModelCall | None = None  # the job's model, as its forward job has left it
+    has_chosen_dtype: bool = False  # the request's `dtype` is ours, and not the user's
+
+    def in_dtype(self, dtype: Literal["float32", "float64"]) -> Self:
+        return replace(self, request=self.request.model_copy(update={"dtype": dtype}), has_chosen_dtype=True)
 
     @property
     def journal(self) -> Journal:

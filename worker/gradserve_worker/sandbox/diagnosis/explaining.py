@@ -4,26 +4,33 @@ import errno
 import re
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
 from gradserve_common.protocol.errors import ErrorInfo, JobFailure
 from gradserve_common.wire.modules.lookups import NAME_IT
 from gradserve_common.wire.modules.missing import missing_library
-from gradserve_curvature import CurvatureError
+from gradserve_curvature import CurvatureError, DataError
 from gradserve_layers import LayerError
 from gradserve_worker.locating import OUR_CODE, Frame, Place, locate
 from gradserve_worker.messages import Code
 from gradserve_worker.sandbox.confinement import violation
+from gradserve_worker.sandbox.diagnosis.changed_dtype import DtypeChange, dtype_change
+from gradserve_worker.sandbox.diagnosis.failed_layer import FailedLayer, failed_layer
+from gradserve_worker.sandbox.diagnosis.misfits import Misfit, dtype_misfit_of, misfit_of
 from gradserve_worker.sandbox.diagnosis.retracing import origin_of
 from gradserve_worker.sandbox.faults.cuda import cuda_failure
 from gradserve_worker.sandbox.faults.memory_limit import MemoryLimit
 from gradserve_worker.sandbox.faults.out_of_memory import starvation
-from gradserve_worker.sandbox.faults.sendable import error_info, text_of
+from gradserve_worker.sandbox.faults.sendable import error_info, printable, text_of
 from gradserve_worker.sandbox.guards.misuse import Misuse
+from gradserve_worker.sandbox.loading.as_loaded import as_loaded
 from gradserve_worker.sandbox.loading.formats.module import other_versions
 
 MAX_LINKS = 100
+MAX_TEXT_BEFORE_LAYER = 1000  # so that the layer is not cut off the message
 # How torch says that it has no such device, in a build without it and in one that sees none.
 NO_SUCH_DEVICE = re.compile(
     r"Torch not compiled with (CUDA|XPU) enabled|No CUDA GPUs are available|Found no NVIDIA driver"
@@ -57,6 +64,15 @@ TRACK_THE_INPUT = (
 RUNS_THE_MODEL = re.compile(r"/(_data/calling|_loss/own|_autograd/graphs|_torch_internals)\.py$|/_(rules|exact)/")
 
 
+class Scene(NamedTuple):
+    """What is known of the model at the moment when it raised."""
+
+    layer: FailedLayer | None = None
+    about_layer: str = ""
+    misfit: Misfit | None = None
+    change: DtypeChange | None = None
+
+
 def explain(error: BaseException, code: Mapping[str, Code], memory: MemoryLimit, device: torch.device) -> ErrorInfo:
     place = Place(None, "")
     try:
@@ -86,7 +102,7 @@ def _diagnose(
             failure = cuda_failure(link, began.phrase)
         if failure is not None:
             return failure, began
-    return violation(error, place.phrase) or _name(error, place.phrase, device), place
+    return violation(error, place.phrase) or _name(error, place.phrase, code, device), place
 
 
 def _place(error: BaseException, code: Mapping[str, Code]) -> Place:
@@ -106,10 +122,12 @@ def _traceback(error: BaseException, code: Mapping[str, Code], *, with_ours: boo
     return text
 
 
-def _name(error: BaseException, place: str, device: torch.device) -> JobFailure:
+def _name(error: BaseException, place: str, code: Mapping[str, Code], device: torch.device) -> JobFailure:
     kind = type(error).__name__
     if isinstance(error, JobFailure):
         return error
+    if isinstance(error, DataError) and "layer" in error.details:
+        return _refused_input(error, _scene(error, code))
     if isinstance(error, CurvatureError | LayerError):
         return JobFailure(error.code, error.message, error.hint, **error.details)
     if isinstance(error, SystemExit):
@@ -125,11 +143,42 @@ def _name(error: BaseException, place: str, device: torch.device) -> JobFailure:
     if not place and _is_ours(error):
         hint = "The fault is ours. Please report it, with the traceback."
         return JobFailure("internal", f"gradserve raised {kind}: {text_of(error)}", hint, exception=kind)
-    message = f"The model raised {kind}{place}: {text_of(error)}"
-    return JobFailure("model_error", message, _hint(error, on_gpu=device.type != "cpu"), exception=kind)
+    scene, text = _scene(error, code), text_of(error)
+    if scene.about_layer:
+        text = f"{printable(text, MAX_TEXT_BEFORE_LAYER).rstrip('. ') or '(no message)'}. {scene.about_layer}"
+    hint = _hint(error, scene, on_gpu=device.type != "cpu")
+    return JobFailure("model_error", f"The model raised {kind}{place}: {text}", hint, exception=kind, **_details(scene))
 
 
-def _hint(error: BaseException, *, on_gpu: bool) -> str:
+def _scene(error: BaseException, code: Mapping[str, Code]) -> Scene:
+    if (loaded := as_loaded()) is None:
+        return Scene()
+    chain = _chain(error, with_handled=False)
+    scene = Scene(change=dtype_change(chain, loaded))
+    with suppress(Exception):  # a layer's attributes may be the job's code, and a tensor under vmap has no values
+        if (layer := failed_layer(chain, loaded.model, code)) is not None:
+            scene = scene._replace(layer=layer, about_layer=layer.sentence())
+            # Where the job has changed the dtype, that and not the layer's input is what to mend.
+            scene = scene._replace(misfit=misfit_of(layer) or (None if scene.change else dtype_misfit_of(layer)))
+    return scene
+
+
+def _details(scene: Scene) -> dict[str, object]:
+    of_layer = {} if scene.layer is None else scene.layer.details()
+    return of_layer | ({} if scene.change is None else {"dtype": scene.change.dtype})
+
+
+def _refused_input(error: DataError, scene: Scene) -> JobFailure:
+    """The first layer has refused the batch itself."""
+    hint = error.hint
+    if scene.layer is not None and scene.misfit is not None:
+        hint = f"{scene.layer.subject} {scene.misfit.fact}. {hint}"
+    elif scene.change is not None:
+        hint = f"{hint} {scene.change.hint}"
+    return JobFailure(error.code, error.message, hint, **_details(scene) | error.details)
+
+
+def _hint(error: BaseException, scene: Scene, *, on_gpu: bool) -> str:
     if NO_SUCH_DEVICE.search(text_of(error)):
         return FOLLOW_THE_INPUT
     if on_gpu and STAYED_ON_THE_CPU.search(text_of(error)):
@@ -142,13 +191,24 @@ def _hint(error: BaseException, *, on_gpu: bool) -> str:
         return (
             "A job has none of your machine's files. Read it at home, and keep its content in the model or the batch."
         )
-    if OTHER_DTYPE.search(text_of(error)):
-        return FOLLOW_THE_DTYPE
     if NOT_TRACKED.search(text_of(error)):
         return TRACK_THE_INPUT
+    layer = scene.layer
+    if layer is not None and scene.misfit is not None:
+        return f"{layer.subject} {scene.misfit.fact}. {scene.misfit.cure}"
+    if scene.change is not None:
+        return scene.change.hint
+    if OTHER_DTYPE.search(text_of(error)):
+        return FOLLOW_THE_DTYPE
     cures = ['send the job with device="cpu", since it ran on a GPU'] if on_gpu else []
     if versions := other_versions():
         cures.append("use the same versions on both sides")
+    if layer is not None and not layer.in_users_code:
+        hint = (
+            f"Compare what {layer.kind} was given with how it was built, and with what its documentation says it "
+            f"takes. Then change its options, or {'the batch' if layer.name == '' else 'what comes before it'}."
+        )
+        return f"{hint} If the model works in your own process, {', or '.join(cures)}. {versions}" if cures else hint
     cures.append("compare the job's mode and dtype, and how its data is cut into batches, with yours")
     hint = "Run the model and its loss on one batch in your own process"
     return f"{hint}. If they work there, {', or '.join(cures)}. {versions or ''}".rstrip()
@@ -178,8 +238,9 @@ def _frames(error: BaseException) -> list[Frame]:
 
 
 def _is_ours(error: BaseException) -> bool:
-    path = _frames(error)[0].path
+    path, _, function = _frames(error)[0]
     # torch's operators and a call with the wrong arguments raise these in our frames, for the model's faults.
     if isinstance(error, RuntimeError | TypeError | ValueError | IndexError):
-        return "/gradserve_curvature/" in path and not RUNS_THE_MODEL.search(path)
+        is_passed_on = function in ("__torch_function__", "__torch_dispatch__")  # by a mode, such as the widening
+        return "/gradserve_curvature/" in path and not (is_passed_on or RUNS_THE_MODEL.search(path))
     return OUR_CODE.search(path) is not None

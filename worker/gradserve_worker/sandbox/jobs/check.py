@@ -1,7 +1,6 @@
 """Whether the model's derivatives are right, and if not, where."""
 
 import warnings
-from dataclasses import replace
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -34,7 +33,7 @@ def run(job: Job[CheckRequest]) -> Outcome:
         found = survey(loss, batches, findings, step)
     if found.chosen:
         del loss
-        loss = _load(replace(job, request=job.request.model_copy(update={"dtype": "float64"}))).with_data(())
+        loss = _load(job.in_dtype("float64")).with_data(())
     # The survey has passed on the model's own warnings. Attention runs on the kernel that Hessians here use.
     with warnings.catch_warnings(action="ignore"), loss.exact_kernels(), sdpa_kernel(SDPBackend.MATH):
         for index, batch in found.chosen.items():

@@ -1,7 +1,6 @@
 """A request's model and loss, as the curvature library takes them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Literal, TypedDict, cast
 
@@ -73,7 +72,7 @@ def load_loss_in_full_precision(job: Job[LossRequest]) -> DataLoss:
     if not is_half or request.dtype or request.autocast:
         return loss
     del loss
-    return load_loss(replace(job, request=request.model_copy(update={"dtype": "float32"})))
+    return load_loss(job.in_dtype("float32"))
 
 
 def first_of_all(batches: Batches) -> Tree:

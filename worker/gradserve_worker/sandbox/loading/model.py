@@ -17,9 +17,9 @@ from gradserve_common.protocol.models import (
     TransformersModel,
     Whole,
 )
-from gradserve_common.wire.modules.placement import Placement
 from gradserve_common.wire.torch_internals import AnyRunningNorm
 from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.as_loaded import AsLoaded, Converting, remember
 from gradserve_worker.sandbox.loading.checkpoints.weights import load_checkpoint
 from gradserve_worker.sandbox.loading.code.forgetting import after_job, forget_user_code
 from gradserve_worker.sandbox.loading.code.running import UserCode
@@ -67,7 +67,7 @@ class LoadedModel:
 
 def load_model(job: Job[ModelRequest]) -> LoadedModel:
     request, code = job.request, UserCode(job.host)
-    placement = Placement(job.device, getattr(torch, request.dtype) if request.dtype else None)
+    placement = Converting(job.device, getattr(torch, request.dtype) if request.dtype else None)
     mover = Mover(placement)
     if job.kept_call is not None:
         return LoadedModel(job.kept_call, {}, code, mover)
@@ -100,6 +100,7 @@ def load_model(job: Job[ModelRequest]) -> LoadedModel:
         for part in module.modules():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()  # as `Module.to` does, for cuDNN
+    remember(AsLoaded(module, job, placement.converted))
     after_job.callback(id, module)  # so that the files which it holds are still there to be counted as the job answers
     return LoadedModel(module, packed, code, mover)
 
@@ -125,7 +126,7 @@ def _build(
     job: Job[Any],
     spec: SourceModel | PickleModel | LayersModel | TransformersModel,
     code: UserCode,
-    placement: Placement,
+    placement: Converting,
 ) -> nn.Module:
     match spec:
         case SourceModel():
@@ -135,7 +136,7 @@ def _build(
         case LayersModel():
             return build_stack(spec.layers)
         case TransformersModel():
-            return load_pretrained(job, spec, placement.dtype)
+            return load_pretrained(job, spec, placement)
 
 
 def _check_values_exist(module: nn.Module) -> None:

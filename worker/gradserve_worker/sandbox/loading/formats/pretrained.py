@@ -20,6 +20,7 @@ from gradserve_common.wire.modules.missing import missing_library
 from gradserve_common.wire.wrapper_names import PRIVATE_WRAPPERS, unwrapped
 from gradserve_curvature import is_out_of_memory
 from gradserve_worker.sandbox.job import Job
+from gradserve_worker.sandbox.loading.as_loaded import Converting
 from gradserve_worker.sandbox.loading.checkpoints import misfits
 from gradserve_worker.sandbox.loading.checkpoints.shards import read_checkpoint
 from gradserve_worker.sandbox.loading.files.mapped import are_equal
@@ -28,7 +29,8 @@ _SEND_THE_MODULE = "load the model yourself and give the nn.Module to the SDK, o
 _CHECK_THE_FOLDER = "Send the config and every shard of one saved model."
 
 
-def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype | None) -> nn.Module:
+def load_pretrained(job: Job[Any], spec: TransformersModel, placement: Converting) -> nn.Module:
+    dtype = placement.dtype
     settings = _read_config(job, spec)
     try:
         import transformers
@@ -64,6 +66,10 @@ def load_pretrained(job: Job[Any], spec: TransformersModel, dtype: torch.dtype |
         _warn_of_drawn(module, load(state_dict=weights)[0])
     if dtype is None:
         _warn_of_rounding(saved_dtypes, module)
+    else:
+        placement.converted.update(
+            saved for saved in saved_dtypes.values() if saved.is_floating_point and saved != dtype
+        )
     return cast(nn.Module, module)
 
 
