@@ -6,12 +6,11 @@ from playwright.sync_api import expect
 from torch import nn
 
 import gradserve
-from tests.dashboard.test_browser import browser, pytestmark  # noqa: F401
 from tests.sandbox.diagnosis.test_changed_dtype import Insists
 
 
 @pytest.fixture
-def page_of_failure(browser, client):  # noqa: F811
+def page_of_failure(browser, client):
     with browser.new_context(base_url=client.url) as context:
 
         def run(kind, model, **fields):
