@@ -10,6 +10,7 @@ from gradserve_common.protocol.errors import ErrorInfo
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Retention = Literal["keep", "cache"]  # `cache` is for a file that its sender has, and can send again
 RETENTION_HEADER = "Gradserve-Retention"
+SWEEP_HEADER = "Gradserve-Sweep"
 ENDED = frozenset({"succeeded", "failed", "canceled"})
 
 
@@ -35,6 +36,14 @@ class Stats(BaseModel):
         return self.__dict__[name]
 
 
+class SweepPart(BaseModel):
+    """A job's place in a sweep, which runs one job for each checkpoint."""
+
+    id: str = Field(description="The same for all the sweep's jobs.")
+    checkpoint: str = Field(description="The name of this job's.")
+    total: int = Field(description="How many checkpoints the sweep has.")
+
+
 class JobRecord(BaseModel):
     id: str
     kind: str
@@ -44,6 +53,7 @@ class JobRecord(BaseModel):
     seed: int | None = Field(default=None, description="Of the job's random numbers, whether given or drawn.")
     env: list[str] = Field(default_factory=list, description="The names of the environment variables that it was sent.")
     parent: str | None = Field(default=None, description="For a share of a `spread`: the job that was sent.")
+    sweep: SweepPart | None = Field(default=None, description="For a job of a sweep.")
     created_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None

@@ -4,12 +4,10 @@ local job = load(id)
 if not job or job.tenant ~= tenant then return end
 if job.status == 'queued' or job.status == 'running' then return end
 
-local head, once = unpack(call('HMGET', job.key, 'head', 'once'))
-local described = cjson.decode(head)
-for _, name in ipairs({'all', 'kind:' .. described.kind, 'status:' .. job.status}) do
-  call('ZREM', index_key(tenant, name), id)
-end
-for _, tag in ipairs(described.tags) do call('ZREM', index_key(tenant, 'tag:' .. tag), id) end
+local once = call('HGET', job.key, 'once')
+-- A worker of an earlier release, which knows no sweeps, leaves a part filed under the statuses that it had.
+for _, status in ipairs({job.status, 'queued', 'running'}) do leave_index(job, 'status:' .. status) end
+for _, name in ipairs(lasting_indexes(job.head)) do leave_index(job, name) end
 drop_result(job)
 drop_state(job)
 call('ZREM', ENDED, id)

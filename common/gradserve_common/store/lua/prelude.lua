@@ -30,6 +30,8 @@ local CHANGES = 'gs:changes'  -- the channel that names each job as it changes, 
 local function job_key(id) return 'gs:job:' .. id end
 local function once_key(tenant, key) return 'gs:once:' .. tenant .. ':' .. key end     -- an idempotency key's job
 local function index_key(tenant, name) return 'gs:index:' .. tenant .. ':' .. name end -- job -> its number
+local function folded_key(tenant, name) return 'gs:folded:' .. tenant .. ':' .. name end -- see `join_index`
+local function parts_name(whole, name) return 'parts:' .. whole .. ':' .. name end     -- of a sweep or a spread
 local function line_key(pool, tenant) return 'gs:line:' .. pool .. ':' .. tenant end   -- queued job -> its number
 local function turns_key(pool) return 'gs:turns:' .. pool end                          -- waiting tenant -> its seconds
 local function seconds_key(pool) return 'gs:seconds:' .. pool end                      -- see `charge`
@@ -187,12 +189,12 @@ end
 local function load(id)
   local f = call('HMGET', job_key(id),
     'tenant', 'number', 'status', 'attempts', 'device', 'pool', 'created_at', 'started_at', 'head',
-    'devices', 'parent', 'awaits', 'shares', 'resumes')
+    'devices', 'parent', 'awaits', 'shares', 'resumes', 'sweep')
   if not f[1] then return nil end
   return {
     id = id, key = job_key(id), tenant = f[1], number = f[2], status = f[3], attempts = f[4], device = f[5], pool = f[6],
     created_at = f[7], started_at = f[8], head = f[9], devices = tonumber(f[10] or 1), parent = f[11],
-    awaits = f[12], shares = f[13], resumes = f[14],
+    awaits = f[12], shares = f[13], resumes = f[14], sweep = f[15],
   }
 end
 
@@ -324,6 +326,40 @@ local function release_slot(job)
   call('HSET', seconds_key(job.pool), job.tenant .. ':last', now - job.started_at, job.tenant .. ':away', now)
 end
 
+-- A sweep or a spread is one entry in a list. So each index has a subset, of the jobs that are folded into another's
+-- entry: every share, and every job of a sweep but its oldest. Any other job costs nothing here.
+local function fold_sweep(job, name)
+  local oldest = call('ZRANGE', index_key(job.tenant, parts_name(job.sweep, name)), 0, 1, 'WITHSCORES')
+  if oldest[1] then call('ZREM', folded_key(job.tenant, name), oldest[1]) end
+  if oldest[3] then call('ZADD', folded_key(job.tenant, name), oldest[4], oldest[3]) end
+end
+
+local function join_index(job, name)
+  call('ZADD', index_key(job.tenant, name), job.number, job.id)
+  local whole = job.parent or job.sweep
+  if not whole then return end
+  call('ZADD', index_key(job.tenant, parts_name(whole, name)), job.number, job.id)
+  call('ZADD', folded_key(job.tenant, name), job.number, job.id)
+  if job.sweep then fold_sweep(job, name) end
+end
+
+local function leave_index(job, name)
+  call('ZREM', index_key(job.tenant, name), job.id)
+  local whole = job.parent or job.sweep
+  if not whole then return end
+  call('ZREM', index_key(job.tenant, parts_name(whole, name)), job.id)
+  call('ZREM', folded_key(job.tenant, name), job.id)
+  if job.sweep then fold_sweep(job, name) end
+end
+
+-- The indexes that a job is in for its whole life.
+local function lasting_indexes(head)
+  local described = cjson.decode(head)
+  local names = {'all', 'kind:' .. described.kind}
+  for _, tag in ipairs(described.tags) do names[#names + 1] = 'tag:' .. tag end
+  return names
+end
+
 local after_end  -- defined below, since it moves other jobs
 
 -- Every change of status goes through here. `...` are other fields to set.
@@ -331,10 +367,10 @@ local function move(job, status, ...)
   count_move(job, status)
   if job.status == 'queued' then leave_line(job) end
   if job.awaits then call('HDEL', job.key, 'awaits') elseif job.status == 'running' then release_slot(job) end
-  if job.status then call('ZREM', index_key(job.tenant, 'status:' .. job.status), job.id) end
+  if job.status then leave_index(job, 'status:' .. job.status) end
   job.status = status
   call('HSET', job.key, 'status', status, ...)
-  call('ZADD', index_key(job.tenant, 'status:' .. status), job.number, job.id)
+  join_index(job, 'status:' .. status)
   if status == 'queued' then join_line(job) end
   local ended = status ~= 'queued' and status ~= 'running'
   if ended then
@@ -356,10 +392,7 @@ local function accept(job, head, ...)
   job.number = math.max(newest + 1, math.floor(now * 1000))
   move(job, 'queued', 'tenant', job.tenant, 'number', job.number, 'head', head, 'device', job.device, 'pool', job.pool,
     'attempts', 0, 'created_at', now, ...)
-  local described = cjson.decode(head)
-  call('ZADD', index_key(job.tenant, 'all'), job.number, job.id)
-  call('ZADD', index_key(job.tenant, 'kind:' .. described.kind), job.number, job.id)
-  for _, tag in ipairs(described.tags) do call('ZADD', index_key(job.tenant, 'tag:' .. tag), job.number, job.id) end
+  for _, name in ipairs(lasting_indexes(head)) do join_index(job, name) end
 end
 
 -- A spread is `running`, with no slot and no lease, while it `awaits` so many of its shares.

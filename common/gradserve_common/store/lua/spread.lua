@@ -16,7 +16,9 @@ await_shares(job, #shares)
 local unheard = 0
 for number, share_id in ipairs(shares) do
   local head = string.gsub(job.head, id, share_id, 1):sub(1, -2) .. ', "parent": "' .. id .. '"}'
-  local share = {id = share_id, key = job_key(share_id), tenant = job.tenant, device = job.device, pool = job.pool}
+  local share = {
+    id = share_id, key = job_key(share_id), tenant = job.tenant, device = job.device, pool = job.pool, parent = id,
+  }
   -- Its request and its blobs are its parent's.
   accept(share, head, 'version', version, 'request', '', 'blobs', '', 'once', '', 'quota', quota,
     'parent', id, 'share', number - 1, 'stage', stage)

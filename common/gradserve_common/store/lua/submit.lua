@@ -1,7 +1,7 @@
 -- Accept a job. After the named arguments come its blobs: a digest, then its size if it has just been stored.
 local version, tenant, id, head, request, device, once, fingerprint, inputs, stays, max_queued, age, quota, retention,
-  devices, resumes, description = unpack(ARGV, 1, 17)
-local FIRST_BLOB = 18
+  devices, resumes, description, sweep = unpack(ARGV, 1, 18)
+local FIRST_BLOB = 19
 
 if once ~= '' then
   local earlier = call('GET', once_key(tenant, once))
@@ -69,10 +69,11 @@ if #missing > 0 then
 end
 if call('ZCARD', index_key(tenant, 'status:queued')) >= tonumber(max_queued) then return {'queue_full', 0} end
 
-local job = {id = id, key = job_key(id), tenant = tenant, device = device, pool = pool}
+local job = {id = id, key = job_key(id), tenant = tenant, device = device, pool = pool, sweep = sweep ~= '' and sweep}
 accept(job, head, 'version', version, 'request', request, 'blobs', table.concat(blobs, ' '), 'once', once,
   'fingerprint', fingerprint, 'quota', quota)
 if devices ~= '1' then call('HSET', job.key, 'devices', devices) end
+if job.sweep then call('HSET', job.key, 'sweep', sweep) end
 if resumes ~= '' then call('HSET', job.key, 'resumes', resumes) end
 if description ~= '' then call('HSET', job.key, 'description', description) end
 if cached_at then call('SADD', borrowers_key(tenant), id) end

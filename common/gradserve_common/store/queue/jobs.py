@@ -15,7 +15,7 @@ from gradserve_common.protocol.description import described
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.fields import DRAWN_SEEDS, FreshNoise, ModelRequest, OnDevices, Request, Resuming
 from gradserve_common.protocol.files import files_in
-from gradserve_common.protocol.records import JobPage, JobRecord, Retention
+from gradserve_common.protocol.records import JobPage, JobRecord, Retention, SweepPart
 from gradserve_common.protocol.registry import JOB_REQUEST, stays_on_service
 from gradserve_common.store.blobs.index import Blobs, Incoming, Verdict
 from gradserve_common.store.buckets.bucket import Bucket, blob_key, log_key, result_key
@@ -44,6 +44,7 @@ class Jobs:
         once: str = "",
         is_unattended: bool = False,
         retention: Retention = "keep",
+        sweep: SweepPart | None = None,
     ) -> JobRecord:
         """Accept a job that names only blobs, `parts` among them. `once` is its idempotency key.
 
@@ -74,7 +75,7 @@ class Jobs:
         job_id = job_id or new_job_id()
         variables = sorted(request.env or ()) if isinstance(request, ModelRequest) else []
         known = {"id": job_id, "kind": request.kind, "tags": request.tags, "seed": request.noise_seed, "env": variables}
-        head = json.dumps(known, ensure_ascii=False)
+        head = json.dumps(known | ({"sweep": sweep.model_dump()} if sweep else {}), ensure_ascii=False)
         facts = VERSION, tenant, job_id, head, text, request.device, once and _hash(once), fingerprint
         results = " ".join(inputs), int(stays_on_service(request.kind))
         devices = request.devices if isinstance(request, OnDevices) else 1
@@ -83,7 +84,8 @@ class Jobs:
             terms = self._max_queued, time.monotonic() - started, self._blobs.room.quota
             kept = "keep" if request.tags else retention
             blobs = chain.from_iterable(sizes.items())
-            return self._database.run("submit", *facts, *results, *terms, kept, devices, resumes, description, *blobs)
+            others = kept, devices, resumes, description, sweep.id if sweep else ""
+            return self._database.run("submit", *facts, *results, *terms, *others, *blobs)
 
         written = [digest for digest, size in sizes.items() if size != ""]
         verdict, answer = await self._blobs.admit(accept, tenant, written)

@@ -14,12 +14,8 @@ from gradserve_common.protocol.errors import ErrorInfo, Refusal
 from gradserve_common.protocol.records import JobRecord, Stats, TensorInfo
 
 VERSION = "1"
-HEADLINES = (
-    "eigenvalues",
-    "trace",
-    "log_marginal_likelihood",
-    "loss",
-)  # the first that a job has stands for it in a list
+# The first that a job has stands for it in a list.
+HEADLINES = ("eigenvalues", "trace", "log_marginal_likelihood", "min_loss", "loss", "samples")
 BRIEF_CHARACTERS = 300
 
 
