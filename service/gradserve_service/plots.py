@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
 from gradserve_common.plots.drawing import draw
+from gradserve_common.plots.layouts import LayoutName
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.plots import PLOT_KEY, PlotData, read_plot
 from gradserve_common.protocol.records import JobRecord
@@ -33,5 +34,5 @@ async def plot_in(result: AsyncGenerator[bytes], record: JobRecord) -> PlotData:
     )
 
 
-async def as_svg(plot: PlotData) -> bytes:
-    return await asyncio.get_running_loop().run_in_executor(_DRAWER, draw, plot, "svg")
+async def as_svg(plot: PlotData, layout: LayoutName) -> bytes:
+    return await asyncio.get_running_loop().run_in_executor(_DRAWER, draw, plot, "svg", layout)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from gradserve_common.plots.layouts import LAYOUTS, LayoutName
 from gradserve_common.protocol.plots import PlotData
 
 # Without the date and matplotlib's address, a plot is always the same bytes, and links to nothing.
@@ -38,7 +39,7 @@ STYLE: dict[Any, Any] = {
 _LOCK = threading.Lock()  # matplotlib's settings and fonts belong to the process
 
 
-def draw(plot: PlotData, format: str) -> bytes:
+def draw(plot: PlotData, format: str, layout: LayoutName = "wide") -> bytes:
     with _LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         _make_room_for_font_list()
@@ -47,7 +48,7 @@ def draw(plot: PlotData, format: str) -> bytes:
         from gradserve_common.plots.figure import figure_of
 
         with style.context(["default", STYLE]), io.BytesIO() as picture:
-            figure_of(plot).savefig(picture, format=format, metadata=METADATA[format])
+            figure_of(plot, LAYOUTS[layout]).savefig(picture, format=format, metadata=METADATA[format])
             return picture.getvalue()
 
 

@@ -8,45 +8,45 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from gradserve_common.plots import surfaces, texts
+from gradserve_common.plots.layouts import LAYOUTS, Layout
 from gradserve_common.plots.scales import bounded, set_y_scale
 from gradserve_common.protocol.plots import Panel, PlotData, Series, label
 
-WIDTH, HEIGHT = 8.0, 3.5  # of a panel, in inches
-MOST_NAMES, MOST_MARKERS, NAME_CHARACTERS = 36, 80, 36
-CHARACTERS_ACROSS, CHARACTER_INCHES = 85, 0.052
+MOST_MARKERS, NAME_CHARACTERS = 80, 36
 # Okabe and Ito's, which the colour-blind can tell apart.
 COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999"
 ZERO_COLOUR = "#d55e00"
 
 
-def figure_of(plot: PlotData) -> Figure:
-    heights = [_inches_of(panel) for panel in plot.panels]
-    figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
+def figure_of(plot: PlotData, layout: Layout = LAYOUTS["wide"]) -> Figure:
+    heights = [_inches_of(panel, layout) for panel in plot.panels]
+    figure = Figure(figsize=(layout.width, sum(heights)), layout="constrained")
     ratios = [
-        height if panel.texts or panel.surface else HEIGHT for panel, height in zip(plot.panels, heights, strict=True)
+        height if panel.texts or panel.surface else layout.height
+        for panel, height in zip(plot.panels, heights, strict=True)
     ]
     for axes, panel in zip(
         figure.subplots(len(ratios), squeeze=False, height_ratios=ratios)[:, 0], plot.panels, strict=True
     ):
         if panel.texts:
-            texts.draw_texts(axes, panel)
+            texts.draw_texts(axes, panel, layout)
         elif panel.surface:
-            surfaces.draw_surface(axes, panel, panel.surface)
+            surfaces.draw_surface(axes, panel, panel.surface, layout)
         else:
-            _draw_panel(axes, panel, _named_ticks(panel.names or []))
+            _draw_panel(axes, panel, layout)
     return figure
 
 
-def _inches_of(panel: Panel) -> float:
+def _inches_of(panel: Panel, layout: Layout) -> float:
     if panel.texts:
-        return texts.inches_of(panel)
+        return texts.inches_of(panel, layout)
     if panel.surface:
-        return surfaces.INCHES
-    names = _named_ticks(panel.names or [])
-    return HEIGHT + (max(map(len, names.values())) * CHARACTER_INCHES if _is_crowded(names) else 0)
+        return layout.surface_height
+    names = _named_ticks(panel.names or [], layout)
+    return layout.height + (max(map(len, names.values())) * layout.slanted_inches if _is_crowded(names, layout) else 0)
 
 
-def _draw_panel(axes: Axes, panel: Panel, names: dict[int, str]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, layout: Layout) -> None:
     set_y_scale(axes, panel)
     for series, colour in zip(panel.series, COLOURS, strict=False):
         _draw_series(axes, series, colour)
@@ -55,18 +55,26 @@ def _draw_panel(axes: Axes, panel: Panel, names: dict[int, str]) -> None:
             float(bounded(panel.level.y)), color="#666666", linestyle="--", lw=1, label=label(panel.level.label)
         )
     if panel.names:
-        slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor", "size": 8} if _is_crowded(names) else {}
+        names = _named_ticks(panel.names, layout)
+        slanted = {"rotation": layout.slant, "ha": "right", "rotation_mode": "anchor", "size": layout.slanted_size}
+        slant = slanted if _is_crowded(names, layout) else {}
         axes.set_xticks(list(names), list(names.values()), **slant)  # type: ignore[arg-type]
     elif all(x % 1 == 0 for series in panel.series for x in series.x or ()):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(min(10, layout.tick_characters // 6), integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
+        )
     if all(series.x is None for series in panel.series):
         count = max(len(series.y) for series in panel.series)
         axes.set_xlim(0.5 - count / 100, count + 0.5 + count / 100)
-    axes.set(title=label(panel.title), xlabel=label(panel.x_label), ylabel=label(panel.y_label))
+    axes.set(
+        title=layout.wrapped(panel.title), xlabel=layout.wrapped(panel.x_label), ylabel=layout.wrapped(panel.y_label)
+    )
     axes.grid(axis="y")
     entries = {str(line.get_label()): line for line in axes.lines if not str(line.get_label()).startswith("_child")}
     if entries := {name: line for name, line in entries.items() if name}:
-        axes.legend(entries.values(), [label(name, 2 * NAME_CHARACTERS) for name in entries], loc="best")
+        axes.legend(
+            entries.values(), [layout.wrapped(label(name, 2 * NAME_CHARACTERS)) for name in entries], loc="best"
+        )
 
 
 def _draw_series(axes: Axes, series: Series, colour: str) -> None:
@@ -91,12 +99,12 @@ def _draw_series(axes: Axes, series: Series, colour: str) -> None:
         axes.axhline(0, color="#666666", lw=0.8)
 
 
-def _named_ticks(names: list[str]) -> dict[int, str]:
+def _named_ticks(names: list[str], layout: Layout) -> dict[int, str]:
     """Evenly spaced, from the first to the last."""
-    step = math.ceil(len(names) / MOST_NAMES) or 1
+    step = math.ceil(len(names) / layout.most_names) or 1
     places = np.linspace(1, len(names), math.ceil(len(names) / step)).round()
     return {at: label(names[at - 1], NAME_CHARACTERS) for at in map(int, places)}
 
 
-def _is_crowded(names: dict[int, str]) -> bool:
-    return any((len(name) + 2) * len(names) > CHARACTERS_ACROSS for name in names.values())
+def _is_crowded(names: dict[int, str], layout: Layout) -> bool:
+    return any((len(name) + 2) * len(names) > layout.tick_characters for name in names.values())

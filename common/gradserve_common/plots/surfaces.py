@@ -5,28 +5,33 @@ from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm
 from matplotlib.ticker import FuncFormatter
 
+from gradserve_common.plots.layouts import Layout
 from gradserve_common.plots.scales import bounded
-from gradserve_common.protocol.plots import Panel, Surface, label
+from gradserve_common.protocol.plots import Panel, Surface
 
-INCHES, LEVELS = 6.2, 20
+LEVELS = 20
 WIDE_RANGE = 20  # past this ratio, even steps would show the basin as one colour
 MARK_COLOUR = "#d55e00"
 
 
-def draw_surface(axes: Axes, panel: Panel, surface: Surface) -> None:
+def draw_surface(axes: Axes, panel: Panel, surface: Surface, layout: Layout) -> None:
     at, heights = bounded(surface.at), np.ma.masked_invalid(bounded(np.array(surface.heights, dtype=float)).T)
     if heights.count() and (np.diff(at) > 0).all():
         levels = _levels(float(heights.min()), float(heights.max()))
         filled = axes.contourf(at, at, heights, levels=levels, cmap="viridis", norm=BoundaryNorm(levels, 256))
-        bar = axes.figure.colorbar(filled, ax=axes, label=label(surface.label), ticks=levels[::4])
-        bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+        is_below = layout.surface_height > layout.width
+        side, ticks = ("bottom", levels[::10]) if is_below else ("right", levels[::4])
+        bar = axes.figure.colorbar(filled, ax=axes, location=side, label=layout.wrapped(surface.label), ticks=ticks)
+        bar.long_axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
         bar.minorticks_off()
     for series in panel.series:
         y = bounded(series.y)
         x = np.arange(1.0, len(y) + 1) if series.x is None else bounded(series.x)
         axes.plot(x, y, "o-", color=MARK_COLOUR, mec="white", ms=5, lw=1.4)
         axes.plot(x[-1], y[-1], "*", color=MARK_COLOUR, mec="white", ms=14)
-    axes.set(title=label(panel.title), xlabel=label(panel.x_label), ylabel=label(panel.y_label))
+    axes.set(
+        title=layout.wrapped(panel.title), xlabel=layout.wrapped(panel.x_label), ylabel=layout.wrapped(panel.y_label)
+    )
     axes.set_box_aspect(1)
 
 

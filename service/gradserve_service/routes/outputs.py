@@ -9,6 +9,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
+from gradserve_common.plots.layouts import LayoutName
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.plots import WHICH_HAVE_PLOTS, PlotData
 from gradserve_common.protocol.records import JobRecord
@@ -61,9 +62,9 @@ async def release_result(request: Request, id: str) -> None:
 
 
 @router.get("/{id}/plot.svg", response_class=Response, responses={200: {"content": {SVG: {}}}})
-async def read_plot(request: Request, id: str) -> Response:
-    """The job's plot, if its record says `has_plot`."""
-    return Response(await as_svg(await read_plot_data(request, id)), headers=SVG_HEADERS, media_type=SVG)
+async def read_plot(request: Request, id: str, layout: LayoutName = "wide") -> Response:
+    """The job's plot, if its record says `has_plot`. The `narrow` one is for a phone."""
+    return Response(await as_svg(await read_plot_data(request, id), layout), headers=SVG_HEADERS, media_type=SVG)
 
 
 @router.get("/{id}/plot.json")
