@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
+from urllib.parse import urlencode
 
 from gradserve._composite.pending import PendingJob
 from gradserve._request.arguments import by_name
@@ -23,6 +24,7 @@ from gradserve._transport.api import Api, Flow
 from gradserve._transport.transfers import upload
 from gradserve._transport.warnings import warn_caller
 from gradserve.errors import GradserveError, JobError, RequestError, Unreachable
+from gradserve_common.protocol.plots import label
 from gradserve_common.protocol.records import JobReply
 from gradserve_common.protocol.registry import KINDS, stays_on_service
 from gradserve_common.protocol.text import listed
@@ -85,7 +87,7 @@ class _Run:
         self._sent: dict[str, tuple[int, JobRequest]] = {}  # by the job's id, the oldest first
         self._outcomes: dict[int, Result | GradserveError] = {}
         self._sent_twice: set[int] = set()
-        self._has_been_accepted = False
+        self._has_been_accepted, self._key = False, os.urandom(16).hex()
         self._room, self._counted_slots = 0, -float("inf")
 
     def all(self) -> Flow[Sweep]:
@@ -141,8 +143,11 @@ class _Run:
         return True
 
     def _make_request(self, number: int, made: Future[JobRequest]) -> None:
+        checkpoints = self._sweep.checkpoints
+        name = label(checkpoints[number].name) or number
+        header = urlencode({"key": self._key, "checkpoint": name, "total": len(checkpoints)})
         try:
-            made.set_result(self._sweep.request_for(self._common, number))
+            made.set_result(replace(self._sweep.request_for(self._common, number), sweep=header))
         except RequestError as error:
             made.set_exception(error)
 

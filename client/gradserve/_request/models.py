@@ -4,6 +4,7 @@ import glob
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gradserve._request.model_files import WEIGHTS, code_file, is_folder, read_j
 from gradserve._request.payloads import from_bytes, from_path
 from gradserve._request.plain import as_json
 from gradserve.errors import RequestError
+from gradserve_common.protocol.plots import label
 
 
 def describe_model(files: Files, model: Any, functions: dict[str, object], sources: list[Source]) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def _module(files: Files, model: Any, functions: dict[str, object]) -> dict[str,
     return {
         "format": "module",
         "version": packed.version,
-        "structure": files.add(from_bytes(packed.structure)),
+        "structure": replace(files.add(from_bytes(packed.structure)), name=label(type(model).__name__)),
         "source": files.add(from_bytes(packed.source)),
         "checkpoint": files.shards(packed.tensors, "model"),
     }

@@ -25,6 +25,7 @@ class JobRequest:
     model_tensors: Sequence[Any] = ()  # all that travel with a module, wherever it or its code holds them
     already_sent: frozenset[str] = field(default_factory=frozenset)
     retention: Retention = "cache"  # its caller waits, and can send any file again
+    sweep: str | None = None  # the header that says which sweep it belongs to
 
     def joined(self, other: "JobRequest") -> Self:
         """A job of the other's kind, with the fields of both."""

@@ -22,7 +22,15 @@ from gradserve._transport.transfers import download, memory_for, send, upload
 from gradserve.errors import Canceled, GradserveError, RequestError, Unreachable, job_error
 from gradserve_common.plots.drawing import draw
 from gradserve_common.protocol.plots import read_plot
-from gradserve_common.protocol.records import RETENTION_HEADER, JobPage, JobRecord, JobReply, WorkerInfo, WorkerList
+from gradserve_common.protocol.records import (
+    RETENTION_HEADER,
+    SWEEP_HEADER,
+    JobPage,
+    JobRecord,
+    JobReply,
+    WorkerInfo,
+    WorkerList,
+)
 from gradserve_common.protocol.registry import stays_on_service
 
 T = TypeVar("T")
@@ -40,6 +48,8 @@ def submit(api: Api, request: JobRequest, wait: float = 0) -> Flow[JobReply]:
     content_type, body = request.body(api.recently_sent)
     headers = {"Content-Type": content_type, "Idempotency-Key": os.urandom(16).hex()}
     headers[RETENTION_HEADER] = request.retention
+    if request.sweep is not None:
+        headers[SWEEP_HEADER] = request.sweep
     wishes = {"Prefer": f"wait={wait}, result"} if wait else {}
     rounds = 0
     while True:

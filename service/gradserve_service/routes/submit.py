@@ -5,7 +5,7 @@ from contextlib import suppress
 import structlog
 from fastapi import APIRouter, Request, Response
 
-from gradserve_common.protocol.records import JobReply
+from gradserve_common.protocol.records import SWEEP_HEADER, JobReply
 from gradserve_common.protocol.registry import stays_on_service
 from gradserve_common.store.errors import DatabaseDown
 from gradserve_common.store.queue.jobs import new_job_id
@@ -14,11 +14,13 @@ from gradserve_service.context import caller
 from gradserve_service.openapi import JOB_BODY, PREFER, RETENTION, header
 from gradserve_service.retention import retention
 from gradserve_service.submission import Submission
+from gradserve_service.sweeps import SWEEP_EXAMPLE, sweep_part
 from gradserve_service.waiting import preferences, reply, wait_for_end
 
 log = structlog.get_logger()
 router = APIRouter(tags=["jobs"])
 ONCE = header("Idempotency-Key", "With the same key, the same job gives the first one's record, and another is 422.")
+SWEEP = header(SWEEP_HEADER, f"As in `{SWEEP_EXAMPLE}`. The dashboard shows jobs with one key as one entry.")
 
 
 @router.post(
@@ -26,7 +28,7 @@ ONCE = header("Idempotency-Key", "With the same key, the same job gives the firs
     status_code=202,
     response_model=JobReply,
     responses={200: {"model": JobReply, "description": "The job ended in time, failed or not."}},
-    openapi_extra={"requestBody": JOB_BODY, "parameters": [PREFER, ONCE, RETENTION]},
+    openapi_extra={"requestBody": JOB_BODY, "parameters": [PREFER, ONCE, RETENTION, SWEEP]},
 )
 async def submit_job(request: Request) -> Response:
     """Queue a job, given as JSON, or as the part `job` beside the files that it names."""
@@ -44,6 +46,7 @@ async def submit_job(request: Request) -> Response:
                 once=once,
                 is_unattended=not (wishes.wait or wishes.volatile),
                 retention=retention(request),
+                sweep=sweep_part(request.headers.get(SWEEP_HEADER), job),
             )
         # The job is accepted. Whatever happens to Redis now, its sender must learn the id.
         with suppress(DatabaseDown):
