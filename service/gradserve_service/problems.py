@@ -17,8 +17,8 @@ from gradserve_common.protocol.errors import Problem, Refusal
 from gradserve_common.protocol.faults import invalid_request
 from gradserve_common.store.buckets.s3_access import S3Refuses
 from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown, DatabaseUntrusted
-from gradserve_service.dashboard.addresses import is_page, page_with
-from gradserve_service.dashboard.credentials import is_browser_opening
+from gradserve_service.dashboard.addresses import is_nowhere, is_page, page_with
+from gradserve_service.dashboard.credentials import is_browser_opening, wants_page
 from gradserve_service.dashboard.rendering import refusal_page
 from gradserve_service.methods import Methods
 
@@ -37,6 +37,8 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
         page = refusal_page(request, refusal)
         page.headers.update(headers)
         return page
+    if refusal.code in ("unauthorized", "not_found") and is_nowhere(request.scope["path"]) and wants_page(request):
+        return refusal_page(request, Refusal("not_found", "There is no page at this address."))  # no key would open it
     if refusal.code == "unauthorized" and (address := page_with(request.scope["path"])) and is_browser_opening(request):
         return RedirectResponse(address, 303)
     status = refusal.status

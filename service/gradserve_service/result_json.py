@@ -18,12 +18,12 @@ def to_json(content: bytes) -> str:
     except (safetensors.SafetensorError, TensorFileError):  # an old result has no digest to show the damage
         raise Refusal("not_found", "The job's result is damaged in the blob storage. Run it again.") from None
     lists = {
-        name: _lists(name, DTYPES[array["dtype"]], array["shape"], array["data"]) for name, array in arrays.items()
+        name: as_lists(name, DTYPES[array["dtype"]], array["shape"], array["data"]) for name, array in arrays.items()
     }
     return json.dumps(lists, separators=(",", ":"))
 
 
-def _lists(name: str, dtype: str, shape: list[int], data: bytearray) -> Any:
+def as_lists(name: str, dtype: str, shape: list[int], data: bytes | bytearray) -> Any:
     if dtype.startswith(("float8", "float4")):
         raise Refusal("invalid_request", f"format: {name} is {dtype}, which JSON cannot carry. Use safetensors.")
     if dtype == "bfloat16":  # the upper half of a float32

@@ -1,78 +1,22 @@
 """The dashboard in Chromium, over a real worker."""
 
 import http.server
-import json
-import shutil
 import threading
-from contextlib import contextmanager
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from gradserve_common.store.access.keys import Keys
-from tests.cluster import Cluster
+from tests.dashboard.chromium import enter, submit, visit
 from tests.dashboard.visitor import HOSTILE, ended_job, with_store
-from tests.service.line_job import BATCH, SOURCE, job, send
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs `chromium` on PATH")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("browser"), api_keys="ann:a-key") as cluster:
-        cluster.start_service()
-        cluster.start_worker()
-        cluster.http.headers["Authorization"] = "Bearer a-key"
-        yield cluster
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """With the back/forward cache, which Playwright would turn off."""
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=CHROMIUM, args=QUIET.split(), ignore_default_args=["--disable-back-forward-cache"]
-        )
-
-
-def enter(page, key):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
+from tests.service.line_job import BATCH, send
 
 
 def expect_cleared(page, *secrets):
     expect(page.get_by_label("API key")).to_be_visible()
     assert [secret for secret in ("Sign out", *secrets) if secret in page.content()] == []
-
-
-@contextmanager
-def visit(browser, service, path="/", key="a-key", **options):
-    """Signed in. Every request must go to the service, without the key in its address, and nothing may be blocked."""
-    asked, complaints = [], []
-    with browser.new_context(base_url=service.url, **options) as context:
-        page = context.new_page()
-        context.on("request", lambda request: asked.append(request.url))
-        page.on("pageerror", complaints.append)
-        page.on("console", lambda message: "Content Security" in message.text and complaints.append(message.text))
-        page.goto(path)
-        enter(page, key)
-        page.get_by_role("button", name="Sign out").wait_for()
-        yield page
-    assert asked
-    assert [url for url in asked if not url.startswith(f"{service.url}/") or key in url] == []
-    assert complaints == []
-
-
-def submit(service, line='print("forward ran")', wait=60, **fields):
-    """The line job, with another line in its `forward`."""
-    source = SOURCE.replace(b'print("forward ran")', line.encode())
-    files = {"job": (None, json.dumps(job(**fields))), "code": ("line.py", source)}
-    return service.http.post("/v1/jobs", files=files, headers={"Prefer": f"wait={wait}"}).json()["id"]
 
 
 def test_one_signs_in_filters_downloads_cancels_and_signs_out(browser, service):

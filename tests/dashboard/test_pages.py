@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from gradserve_common.protocol.registry import KINDS
 from gradserve_service.dashboard.wording import brief, duration, size
 from tests.dashboard.visitor import HOSTILE, Page, ended_job
-from tests.service.line_job import BOB, send
+from tests.service.line_job import BOB, refusal, send
 
 
 def fault(text):
@@ -43,7 +43,7 @@ def test_jobs_are_filtered_and_paged_and_the_queue_is_counted(site):
         ("/jobs/0123/cancel", 405, "does not take GET"),
         ("/?status=done", 422, "status: "),
         ("/?cursor=x", 422, "cursor: "),
-        ("/?tags=x", 422, "tags: there is no such parameter"),
+        ("/sweeps/0123", 404, "There is no sweep '0123'"),
     ],
 )
 def test_a_refusal_is_a_page(site, path, status, words):
@@ -73,6 +73,46 @@ def test_a_checks_findings_read_as_errors_and_misshapen_ones_as_values(site):
     odd = ended_job(site, {"values": {"findings": [1, {"code": 2}]}}, kind="check")
     assert "findings1, {code: 2}" in Page(site.http.get(f"/jobs/{odd}")).text
     assert "2 findings" in Page(site.http.get("/")).text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": {"format": "source", "source": {"part": "code"}, "factory": "Line", "args": ["x" * 9000]}},
+        {"model": {"format": "source", "source": {"part": "code"}, "factory": "Line", "kwargs": {"x": "x" * 9000}}},
+        {"model": {"format": "pickle", "checkpoint": {"part": "code"}, "weights": {"inline": {"w": [1.0]}}}},
+        {"model": {"format": "transformers", "config": {"part": "code"}, "checkpoint": {"shards": [{"part": "code"}]}}},
+        {"model": {"format": "layers", "layers": [{"type": "Tanh"}] * 900}, "data": [{"part": "code"}]},
+        {"data": [{"part": "code", "target": "y", "columns": [f"column {n}" for n in range(2000)]}]},
+        {"loss": {"name": "mine", "source": {"part": "code"}}, "params": [f"layer {n}" for n in range(2000)]},
+    ],
+)
+def test_a_request_is_shown_whatever_was_too_long_to_keep(site, fields):
+    sent = send(site.http, **fields)
+    assert sent.status_code == 202, sent.text
+    reply = site.http.get(f"/jobs/{sent.json()['id']}")
+    assert "Every field, as JSON" in Page(reply).text
+    assert len(reply.content) < 20_000
+
+
+@pytest.mark.parametrize("header", ["", "run-7", "key=k&total=2", "key=k&checkpoint=a&total=0"])
+def test_a_misshapen_sweep_is_refused(site, header):
+    assert "Write it as in key=" in refusal(send(site.http, {"Gradserve-Sweep": header}), 422, "invalid_request")
+
+
+def test_jobs_with_other_tags_are_of_another_sweep(site):
+    header = {"Gradserve-Sweep": "key=k&checkpoint=a&total=2"}
+    first, second, other = (send(site.http, header, tags=[tag]).json()["sweep"]["id"] for tag in "xxy")
+    assert first == second != other
+
+
+def test_a_job_opens_though_its_request_or_its_kind_is_unknown(site):
+    id = ended_job(site, {"values": {"answer": 42}})
+    head = site.redis.hget(f"gs:job:{id}", "head").replace('"grad"', '"newer"')
+    site.redis.hset(f"gs:job:{id}", mapping={"head": head, "request": '{"kind": "newer"}'})
+    text = Page(site.http.get(f"/jobs/{id}")).text
+    assert "answer42" in text
+    assert "It cannot be read" in text
 
 
 def test_what_a_job_wrote_stays_text(site):

@@ -52,7 +52,8 @@ def session_for(url, key="a-key"):
 
 def with_store(cluster, step):
     async def run():
-        settings = Settings(redis_url=cluster.settings["redis_url"], blob_url=str(cluster.blobs))
+        # Nothing renews a lease that is taken here.
+        settings = Settings(redis_url=cluster.settings["redis_url"], blob_url=str(cluster.blobs), lease_seconds=3600)
         async with open_store(settings) as store:
             return await step(store)
 
@@ -60,12 +61,12 @@ def with_store(cluster, step):
         return thread.submit(asyncio.run, run()).result()
 
 
-def ended_job(cluster, ending, log=b"", **fields):
+def ended_job(cluster, ending, log=b"", headers=None, **fields):
     async def finish(store):
         claim = await store.attempts.claim("cpu", "slot")
         await store.bucket.put(log_key(claim.tenant, claim.job_id, claim.attempt), log)
         await store.attempts.finish(claim, Progress(), Ending(**ending))
         return claim.job_id
 
-    send(cluster.http, device="cpu", **fields).raise_for_status()
+    send(cluster.http, headers, device="cpu", **fields).raise_for_status()
     return with_store(cluster, finish)

@@ -60,7 +60,9 @@ class Code(File):
 class Tensors(File):
     """A file of tensors, the tensors themselves as nested JSON arrays, or those in an earlier job's result."""
 
-    inline: dict[str, Any] | list[Any] | None = None
+    inline: dict[str, Any] | list[Any] | None = Field(
+        None, description="Nested lists of numbers, by name: a batch's `input` and `target`, or a vector's parameters."
+    )
     job: JobId | None = Field(None, description="The id of a job of yours that has succeeded.")
     key: Annotated[str, Field(max_length=200)] | None = Field(
         None, description="With `job`: which of the tensors that it returns, such as `input_grad`."

@@ -6,17 +6,22 @@ from urllib.parse import urlencode
 
 LIST_PARAMETERS = ("status", "kind", "tag", "cursor")
 ASSETS = ("style.css", "icon.svg", "live.js", "patch.js", "proof.js")
-OPEN_PAGES = frozenset({"/docs", "/sign-in", "/sign-out", *(f"/static/{name}" for name in ASSETS)})
+OPEN_PAGES = frozenset({"/docs", "/jobs", "/jobs/", "/sign-in", "/sign-out", *(f"/static/{name}" for name in ASSETS)})
+API = re.compile(r"/(v1(/.*)?|healthz|readyz|metrics|openapi\.json)", re.DOTALL)
 JOB_OUTPUT = re.compile(r"/v1/jobs/([0-9a-z]+)/(plot\.svg|logs|result)")
 
 
 def is_page(path: str) -> bool:
-    return path in ("/", "/signed-in") or path in OPEN_PAGES or path.startswith("/jobs/")
+    return path in ("/", "/signed-in") or path in OPEN_PAGES or path.startswith(("/jobs/", "/sweeps/"))
 
 
-def list_address(parameters: Mapping[str, str | None]) -> str:
+def is_nowhere(path: str) -> bool:
+    return not is_page(path) and not API.fullmatch(path)
+
+
+def list_address(parameters: Mapping[str, str | None], path: str = "/") -> str:
     query = urlencode({name: parameters[name] for name in LIST_PARAMETERS if parameters.get(name)})
-    return f"/?{query}" if query else "/"
+    return f"{path}?{query}" if query else path
 
 
 def page_with(path: str) -> str | None:

@@ -33,11 +33,16 @@ async def session_of(request: Request, sessions: Sessions) -> Session | None:
     return None
 
 
-def signed_link(session: Session | None, path: str) -> str:
-    return f"{path}?{SIGNATURE}={session.signature_of(path)}" if session else path
+def signed_link(session: Session | None, path: str, **query: str) -> str:
+    if session:
+        query[SIGNATURE] = session.signature_of(path)
+    return f"{path}?{urlencode(query)}" if query else path
+
+
+def wants_page(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
 
 
 def is_browser_opening(request: Request) -> bool:
     """Whether a browser that has signed in is opening this address by itself, as from a bookmark."""
-    headers = request.headers
-    return COOKIE in request.cookies and "text/html" in headers.get("accept", "") and "authorization" not in headers
+    return COOKIE in request.cookies and wants_page(request) and "authorization" not in request.headers

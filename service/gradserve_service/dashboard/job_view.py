@@ -1,27 +1,23 @@
-"""What the pages make of a job's record and log. The job's own code may have written any of it."""
+"""What the pages make of a job's record. The job's own code may have written any of it."""
 
-import re
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from gradserve_common.protocol.errors import ErrorInfo
 from gradserve_common.protocol.records import JobRecord
-from gradserve_common.store.buckets.bucket import Bucket, log_key
-from gradserve_common.store.errors import BucketDown
+from gradserve_common.protocol.registry import KINDS, stays_on_service
 from gradserve_common.store.queue.views import HEADLINES
-from gradserve_service.dashboard.wording import brief, clip
+from gradserve_service.dashboard.wording import brief, clip, shape_of
 
 MAX_ROWS = 200
 MAX_DEPTH = 3
-LOG_BYTES = 32 * 1024
-WHOLE_LOG_BYTES = 4 * 1024 * 1024
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 FINDINGS = TypeAdapter(list[ErrorInfo])
 
 
@@ -53,7 +49,31 @@ class JobView:
             return f"{record.error.code}: {record.error.message}"
         if (findings := self.findings) is not None:
             return f"{len(findings) or 'no'} finding{'' if len(findings) == 1 else 's'}"
-        return next((f"{name} {brief(record.values[name], 3)}" for name in HEADLINES if name in record.values), "")
+        numbers = (f"{name} {brief(record.values[name], 3)}" for name in HEADLINES if name in record.values)
+        shapes = (f"{clip(name, 60)} of shape {shape_of(array.shape)}" for name, array in record.tensors.items())
+        return next(chain(numbers, shapes), "")
+
+    @property
+    def purpose(self) -> str:
+        """What its kind computes. A record may be of a kind that this gradserve does not know."""
+        kind = KINDS.get(self.record.kind)
+        return (inspect.getdoc(kind.request) or "").partition("\n\n")[0] if kind else ""
+
+    @property
+    def stays_on_service(self) -> bool:
+        return stays_on_service(self.record.kind)
+
+    def meanings(self, names: Iterable[str]) -> dict[str, str]:
+        """Of these values or arrays. Of those under one name, such as `grad/…`, the first has it."""
+        kind = KINDS.get(self.record.kind)
+        untold = {name: field.description or "" for name, field in kind.returns.model_fields.items()} if kind else {}
+        return {name: untold.pop(name.partition("/")[0].partition(".")[0], "") for name in names}
+
+    @property
+    def warnings(self) -> list[str]:
+        """That it has no worker is told as the reason for its wait."""
+        told = zip(self.record.warnings, self.record.warning_codes, strict=False)
+        return [text for text, code in told if code != "no_worker"]
 
     @property
     def values(self) -> "Rows":
@@ -85,23 +105,3 @@ def _flatten(values: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tup
             yield from _flatten(value, f"{name}.", depth - 1)
         else:
             yield name, brief(value)
-
-
-@dataclass(frozen=True)
-class Log:
-    text: str
-    is_cut: bool
-
-
-async def read_log(bucket: Bucket, tenant: str, record: JobRecord, most: int = LOG_BYTES) -> Log | None:
-    """Its end, as a terminal would have left it. None while the blob storage is away."""
-    kept, total = b"", 0
-    try:
-        async for piece in await bucket.stream(log_key(tenant, record.id, record.attempts), None):
-            kept, total = (kept + piece)[-most:], total + len(piece)
-    except FileNotFoundError:
-        pass
-    except BucketDown:
-        return None
-    lines = COLOUR.sub("", kept.decode(errors="replace")).split("\n")
-    return Log("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines), total > most)

@@ -1,58 +1,97 @@
-"""The list of jobs with the queue and the workers, and one job's page."""
+"""The list of jobs with the queue and the workers, one job's page, and a sweep's."""
 
-from typing import Annotated, Literal, get_args
+import asyncio
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gradserve_common.protocol.records import Status
+from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.registry import KINDS
+from gradserve_common.store.queue.listing import listing
 from gradserve_service.context import caller
-from gradserve_service.dashboard.addresses import LIST_PARAMETERS
-from gradserve_service.dashboard.job_view import WHOLE_LOG_BYTES, JobView, read_log, rows
+from gradserve_service.dashboard.addresses import list_address
+from gradserve_service.dashboard.job_view import JobView, rows
+from gradserve_service.dashboard.list_view import STATUSES, SweepView, filters_of, misspelt, status_filter
+from gradserve_service.dashboard.log_view import WHOLE_LOG_BYTES, read_log
+from gradserve_service.dashboard.previews import read_previews
 from gradserve_service.dashboard.rendering import render
-from gradserve_service.dashboard.signing_in import is_behind_tls
-from gradserve_service.queries import allow_only
+from gradserve_service.dashboard.request_view import read_request
+from gradserve_service.dashboard.signing_in import own_address
+from gradserve_service.dashboard.why_queued import WhyQueued
 
 PAGE_JOBS = 25
+Word = Annotated[str, Query(max_length=200)]
+Cursor = Annotated[str, Query(pattern=r"^[0-9]{0,15}$")]
 
 router = APIRouter()
 
 
 @router.get("/")
 async def show_jobs(
-    request: Request,
-    status: Literal[Status, ""] = "",
-    kind: Annotated[str, Query(max_length=200)] = "",
-    tag: Annotated[str, Query(max_length=200)] = "",
-    cursor: Annotated[str, Query(pattern=r"^[0-9]{0,15}$")] = "",
+    request: Request, status: Word = "", kind: Word = "", tag: Word = "", cursor: Cursor = ""
 ) -> Response:
-    allow_only(request, *LIST_PARAMETERS)
     context, tenant = caller(request)
     store = context.store
-    filters = {name: value for name, value in {"status": status, "kind": kind, "tag": tag}.items() if value}
-    page = await store.jobs.page(tenant, filters, PAGE_JOBS, cursor, brief=True)
+    filters = await filters_of(store.database, tenant, status, kind, tag)
+    page = await listing(store.database, tenant, filters, PAGE_JOBS, cursor)
     return render(
         request,
         "jobs.html",
-        jobs=[JobView(record) for record in page.items],
+        page=page,
+        why=await WhyQueued.read(store.database, tenant, (entry.record for entry in page.entries)),
         filters=filters,
-        choices={"status": get_args(Status), "kind": sorted(KINDS)},
-        cursor=cursor,
-        next_cursor=page.next_cursor,
+        misspelt=misspelt(request.query_params),
+        choices={"status": STATUSES, "kind": sorted({*KINDS, filters.get("kind", "")} - {""})},
         queue=await store.metrics.queue(tenant),
         slots=await store.workers.live(tenant),
         keyless=context.keyring.keyless,
-        url=f"{'https' if is_behind_tls(request) else 'http'}://{request.headers.get('host', 'localhost')}",
+        url=own_address(request),
     )
 
 
+@router.get("/jobs")
+@router.get("/jobs/")
+async def lead_to_jobs(request: Request) -> Response:
+    return RedirectResponse(list_address(request.query_params), 303)
+
+
 @router.get("/jobs/{id}")
-async def show_job(request: Request, id: str) -> Response:
+async def show_job(request: Request, id: str, status: Word = "", cursor: Cursor = "") -> Response:
+    """`status` and `cursor` are for the list of its shares."""
     context, tenant = caller(request)
-    record = await context.store.jobs.read(tenant, id)
-    log = await read_log(context.store.bucket, tenant, record)
-    return render(request, "job.html", view=JobView(record), job=record, log=log, rows=rows)
+    store, filters = context.store, status_filter(status)
+    record = await store.jobs.read(tenant, id)
+    shares = await listing(store.database, tenant, filters, PAGE_JOBS, cursor, parts_of=record.id)
+    why = await WhyQueued.read(store.database, tenant, [record, *(entry.record for entry in shares.entries)])
+    log, asked, previews = await asyncio.gather(  # together, since each may wait for storage that is away
+        read_log(store.bucket, tenant, record),
+        read_request(store.jobs, tenant, record),
+        read_previews(store.results, tenant, record),
+    )
+    shown = {"log": log, "asked": asked, "previews": previews, "shares": shares, "filters": filters, "why": why}
+    return render(request, "job.html", view=JobView(record), job=record, rows=rows, **shown)
+
+
+@router.get("/sweeps/{id}")
+async def show_sweep(request: Request, id: str, status: Word = "", cursor: Cursor = "") -> Response:
+    context, tenant = caller(request)
+    store, filters = context.store, status_filter(status)
+    oldest = await listing(store.database, tenant, {}, 1, parts_of=id) if id.isalnum() else None
+    first = oldest.entries[0].record if oldest and oldest.entries else None
+    if first is None or first.sweep is None or first.sweep.id != id:
+        raise Refusal("not_found", f"There is no sweep {id!r}. Its jobs may have been deleted.")
+    page = await listing(store.database, tenant, filters, PAGE_JOBS, cursor, parts_of=id)
+    return render(
+        request,
+        "sweep.html",
+        first=first,
+        sweep=SweepView(page.parts or {}, first.sweep.total),
+        page=page,
+        filters=filters,
+        why=await WhyQueued.read(store.database, tenant, (entry.record for entry in page.entries)),
+        asked=await read_request(store.jobs, tenant, first),
+    )
 
 
 @router.get("/jobs/{id}/log")

@@ -1,12 +1,16 @@
 """`/docs`: the OpenAPI document as a page."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from gradserve_service.context import caller
+from gradserve_service.dashboard import kind_guide
 from gradserve_service.dashboard.rendering import render
+from gradserve_service.dashboard.signing_in import own_address
 
 Schema = dict[str, Any]
 
@@ -47,7 +51,9 @@ async def show_reference(request: Request) -> Response:
     schemas = dict(document["components"]["schemas"])
     references = schemas.pop("JobRequest")["discriminator"]["mapping"]
     kinds = {kind: schemas.pop(_name(reference)) for kind, reference in sorted(references.items())}
-    first, *others = (fields(schema) for schema in kinds.values())
+    own = {kind: fields(schema, kind_guide.required(kind)) for kind, schema in kinds.items()}
+    first, *others = own.values()
+    url, with_key = own_address(request), not caller(request)[0].keyring.keyless
     return render(
         request,
         "reference.html",
@@ -58,7 +64,11 @@ async def show_reference(request: Request) -> Response:
             for method, operation in route.items()
         ],
         kinds=kinds,
-        shared=[field for field in first if all(field in other for other in others)],
+        own=own,
+        shared=[field for field in first if not field.required and all(field in other for other in others)],
+        curl_line=partial(kind_guide.curl_line, url=url, with_key=with_key),
+        curl=partial(kind_guide.curl, url, with_key=with_key),
+        returned=kind_guide.returned,
         schemas=dict(sorted(schemas.items())),
         fields=fields,
         parameters=parameters,
@@ -66,9 +76,9 @@ async def show_reference(request: Request) -> Response:
     )
 
 
-def fields(schema: Schema) -> list[Field]:
+def fields(schema: Schema, also_required: Iterable[str] = ()) -> list[Field]:
     """The required come first."""
-    required = schema.get("required", ())
+    required = {*schema.get("required", ()), *also_required}
     found = [_field(name, member, name in required) for name, member in schema.get("properties", {}).items()]
     return sorted(found, key=lambda field: not field.required)
 

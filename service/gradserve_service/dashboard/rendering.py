@@ -8,10 +8,13 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 
 from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.plots import label
 from gradserve_common.protocol.text import plain
 from gradserve_service.dashboard import wording
 from gradserve_service.dashboard.addresses import list_address
 from gradserve_service.dashboard.credentials import signed_link
+from gradserve_service.dashboard.job_view import JobView
+from gradserve_service.dashboard.list_view import SweepView
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -62,7 +65,8 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = wording.ago, wording.brief, wording.clip, wording.duration, wording.ending, wording.size
+    filters = wording.ago, wording.brief, wording.clip, wording.counted, wording.duration, wording.ending, wording.size
     environment.filters |= {function.__name__: function for function in filters}
-    environment.globals["list_address"] = list_address
+    environment.filters |= {"label": label, "shape": wording.shape_of}
+    environment.globals |= {"list_address": list_address, "JobView": JobView, "SweepView": SweepView}
     return environment

@@ -56,6 +56,11 @@ def is_behind_tls(request: Request) -> bool:
     return any(headers.get(name, "").lower().startswith("https") for name in ("origin", "x-forwarded-proto"))
 
 
+def own_address(request: Request) -> str:
+    """The service's, as the browser has it."""
+    return f"{'https' if is_behind_tls(request) else 'http'}://{request.headers.get('host', 'localhost')[:300]}"
+
+
 async def _end_session(request: Request) -> None:
     sessions = caller(request)[0].store.sessions
     if session := await session_of(request, sessions):

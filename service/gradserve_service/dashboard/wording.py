@@ -15,10 +15,16 @@ def ending(text: str, length: int) -> str:
     return text if len(text) <= length else f"…{text[-length:]}"
 
 
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}{'es' if noun.endswith('ch') else 's'}"
+
+
 def brief(value: Any, items: int = LIST_ITEMS) -> str:
     """Any JSON value, on one line."""
     match value:
-        case None:
+        case None | []:
             return "none"
         case bool():
             return "yes" if value else "no"
@@ -36,6 +42,10 @@ def brief(value: Any, items: int = LIST_ITEMS) -> str:
             inner = [f"{clip(name, 60)}: {brief(value[name], items // 4)}" for name in list(value)[:items]]
             return "{" + clip(", ".join(inner), 240) + (", …}" if len(value) > items else "}")
     return clip(str(value), 300)
+
+
+def shape_of(sizes: list[int]) -> str:
+    return clip(" × ".join(map(str, sizes[:65])), 80) or "scalar"
 
 
 def duration(seconds: float) -> str:

@@ -9,9 +9,11 @@ const NO_ANSWER = "The service is not answering. Try again shortly.";
 
 const byId = (id) => document.getElementById(id);
 const isSignedIn = () => byId("sign-out") !== null;
-const isLive = () => document.body.hasAttribute("data-live");
+const isLive = () => document.querySelector("[data-live], [data-behind]") !== null;
 const parse = (text) => new DOMParser().parseFromString(text, "text/html");
+const reasonIn = (page) => page?.querySelector("#refusal p")?.textContent;
 const sayStale = () => (byId("stale").hidden = false);
+const tell = (text) => Object.assign(byId("notice"), { textContent: text, hidden: !text });
 
 let isEmpty = false;
 let clearings = 0; // an answer to a request from before the last one must not be shown
@@ -29,12 +31,12 @@ function askForKey() {
   byId("key").focus();
 }
 
-// The answer, or null if the page has been cleared since it was asked for.
+// The answer. It has no page if this one has been cleared since it was asked for.
 async function ask(address, options) {
   const [proof, asked] = [storedProof(), clearings];
   const reply = await send(address, proof, options);
   const text = await reply.text();
-  if (asked !== clearings) return null;
+  if (asked !== clearings) return { status: reply.status };
   if (reply.status === 401) {
     dropProof(proof); // which tells the other tabs
     clear();
@@ -42,9 +44,8 @@ async function ask(address, options) {
   return { status: reply.status, page: parse(text) };
 }
 
-function show(answer) {
-  if (!answer) return;
-  const { status, page } = answer;
+function show({ status, page }) {
+  if (!page) return;
   const isOurs = page.getElementById("stale") !== null; // and not a proxy's
   if (!isOurs || (status >= 500 && !isEmpty)) return sayStale();
   page.querySelector("noscript")?.remove();
@@ -73,7 +74,7 @@ async function signIn(form) {
   const reply = await send("/sign-in", storedProof(), { method: "POST", body }).catch(() => null);
   if (!reply) return NO_ANSWER;
   if (reply.status === 401) return WRONG_KEY;
-  if (!reply.ok) return parse(await reply.text()).querySelector("#refusal p")?.textContent ?? NO_ANSWER;
+  if (!reply.ok) return reasonIn(parse(await reply.text())) ?? NO_ANSWER;
   try {
     if (reply.headers.has(HEADER)) keepProof(reply.headers.get(HEADER));
   } catch {
@@ -88,17 +89,32 @@ async function signOut() {
   const proof = storedProof();
   dropProof(proof);
   clear();
+  tell("");
   history.replaceState(null, "", "/");
   await send("/sign-out", proof, { method: "POST", keepalive: true }).catch(sayStale);
   await refresh();
 }
 
+// What the user must be told, unless the job is now canceled.
+async function cancel(form) {
+  const answer = await ask(form.action, { method: "POST" }).catch(() => null);
+  if (!answer || answer.status >= 500) return "The service did not answer, so the job may not be canceled. Try again.";
+  if (answer.status === 401) {
+    show(answer);
+    return "The job was not canceled, because your sign-in had ended.";
+  }
+  if (answer.status >= 400) return `The job was not canceled. ${reasonIn(answer.page) ?? ""}`;
+  show(answer);
+  const status = answer.page?.querySelector("h1 .status")?.textContent;
+  return status && status !== "canceled" ? `The job was not canceled, because it had already ${status}.` : "";
+}
+
 addEventListener("submit", async (event) => {
   const form = event.target;
-  if (form.method !== "post" || !(isSignedIn() || byId("sign-in"))) return;
+  if (form.method !== "post") return;
   event.preventDefault();
   if (form.id === "sign-out") return signOut();
-  if (isSignedIn()) return ask(form.action, { method: "POST" }).then(show).catch(sayStale);
+  if (form.id === "cancel") return tell(await cancel(form));
   const fault = await signIn(form);
   if (fault && byId("refused")) Object.assign(byId("refused"), { textContent: fault, hidden: false });
 });
@@ -109,6 +125,9 @@ addEventListener("storage", () => (isSignedIn() || byId("sign-in") || isEmpty) &
 // The back button may bring a page back from memory, whatever has happened since, so it is put away empty.
 addEventListener("pagehide", () => isSignedIn() && clear());
 addEventListener("pageshow", (event) => event.persisted && (isEmpty || byId("sign-in")) && startOver());
+
+// Such a page would have the filters that were last chosen in it, and not those of its list.
+addEventListener("pageshow", (event) => event.persisted && byId("filters")?.reset());
 
 // The browser would restore the place before the page has its content.
 addEventListener("scrollend", () => isSignedIn() && history.replaceState({ scrollY }, ""));

@@ -3,10 +3,11 @@
 export function patch(node, fresh) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
     if (fresh.data.startsWith(node.data)) node.appendData(fresh.data.slice(node.length));
-    else if (!isSelected(node)) node.data = fresh.data;
+    else if (isBeingCopied(node)) node.parentElement.toggleAttribute("data-behind", true);
+    else node.data = fresh.data;
     return;
   }
-  if (node.matches("input, select") || node.isEqualNode(fresh)) return;
+  if (node.matches("input, select, #notice") || node.isEqualNode(fresh)) return;
   for (const name of node.getAttributeNames()) {
     if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
   }
@@ -40,4 +41,6 @@ function removeBetween(node, end) {
 }
 
 const isSame = (node, other) => node.nodeName === other.nodeName && node.id === other.id;
-const isSelected = (node) => !getSelection().isCollapsed && getSelection().containsNode(node);
+// Only a log waits for its reader. A status or a count must be true even while it is selected.
+const isBeingCopied = (node) =>
+  node.parentElement.matches("pre") && !getSelection().isCollapsed && getSelection().containsNode(node, true);
