@@ -40,8 +40,9 @@ def test_bars_of_rich_leave_their_last_state():
         ("a\x1b[K\nb\x1b[99A\rc", "c\nb"),
         (f"\x1b[{'9' * 5000}mtext", "text"),
         ("old\r" + "line\n" * 3 * SCREEN_LINES, "line\n" * 3 * SCREEN_LINES),
+        ("\x1b\x07]x\x1b\\", "\x1b]x"),  # what is removed joins nothing into a new code
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_codes_act_or_vanish(written, left):
     assert as_displayed(written) == left

@@ -5,9 +5,11 @@ import re
 from rich.ansi import re_ansi
 
 # What rich's pattern leaves half removed: titles and links, choices of characters, and a code that is cut short.
-UNKNOWN_TO_RICH = re.compile(r"\x1b\][^\x07\x1b\n]*(?:\x1b\\)?|\x1b[()].|\x1b(?:\[[0-?]*+)?\Z|\x07")
+UNKNOWN_TO_RICH = r"\x1b\][^\x07\x1b\n]*(?:\x1b\\)?|\x1b[()].|\x1b(?:\[[0-?]*+)?\Z|\x07"
 # How progress bars redraw: back to the line's start, back a character, up or down some lines, and erasing a line.
-MOVES = re.compile(r"([\r\n\x08]|\x1b\[[0-9]{0,4}[ABEFGK])")
+MOVES = r"[\r\n\x08]|\x1b\[[0-9]{0,4}[ABEFGK]"
+# Text is split at both, and never joined again: rich's pattern takes quadratic time on titles that have no end.
+BREAKS = re.compile(f"({MOVES})|{UNKNOWN_TO_RICH}")
 SCREEN_LINES = 200  # the cursor cannot reach those above
 
 
@@ -55,9 +57,9 @@ def as_displayed(output: str) -> str:
     if not any(control in output for control in "\r\x07\x08\x1b"):
         return output
     screen = _Screen()
-    for place, piece in enumerate(MOVES.split(UNKNOWN_TO_RICH.sub("", output))):
-        if place % 2:
+    for place, piece in enumerate(BREAKS.split(output)):
+        if piece and place % 2:
             screen.move(piece)
-        elif text := piece and re_ansi.sub("", piece):
+        elif piece and (text := re_ansi.sub("", piece)):
             screen.write(text)
     return screen.text()
