@@ -16,7 +16,7 @@ endif
 # Where .ci/run puts the programs that some tests need. Without them those tests are skipped.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint kinds docs bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
+.PHONY: demo test lint kinds docs figures bench sweep chaos gpu-bundle gpu-check versions-check pretrained-check python-check compose-check
 
 demo: $(DEMO_READY)
 	$(RUN) examples/demo.py
@@ -39,6 +39,10 @@ kinds: $(READY)
 
 docs: $(READY)
 	$(RUN) -m zensical build --clean --strict
+
+# Draws the tutorials' figures again: all of them, or those of TUTORIALS.
+figures: $(READY)
+	$(RUN) -m tests.manual.figures $(TUTORIALS)
 
 # The peers stay out of the environment: kronfluence installs packages named `tests` and `examples`, which would hide ours.
 bench: $(READY)
@@ -67,7 +71,7 @@ versions-check: $(READY)
 	$(RUN) -m tests.versions $(VERSIONS)
 
 pretrained-check: $(READY)
-	$(RUN) -m pytest -m pretrained
+	$(RUN) -m pytest -m pretrained -rs $(PRETRAINED)
 
 # The second Python, with another torch, is OTHER_PYTHON. Without it, micromamba builds one from conda-forge.
 OTHER_ENV ?= $(or $(VENV),.venv)/other-python

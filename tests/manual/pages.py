@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
+TUTORIALS = ROOT / "docs/tutorials"
 FENCE = re.compile(
     r"^(?: *<!-- not run: (?P<reason>[^\n]+) -->\n+)?"
     r"(?P<indent> *)```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^(?P=indent)```$",
@@ -47,3 +48,7 @@ def script(text):
             program += "\n" * (block.line - 1 - program.count("\n"))
             program += block.code if block.language == "python" else f"run_in_shell({block.code!r})\n"
     return program
+
+
+def figures_of(page):
+    return re.findall(r"\]\(\.\./images/([^)]+)\)", page.read_text())
