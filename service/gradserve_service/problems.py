@@ -41,6 +41,8 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
         return refusal_page(request, Refusal("not_found", "There is no page at this address."))  # no key would open it
     if refusal.code == "unauthorized" and (address := page_with(request.scope["path"])) and is_browser_opening(request):
         return RedirectResponse(address, 303)
+    if refusal.code == "unavailable" and (address := page_with(request.scope["path"])) and wants_page(request):
+        return RedirectResponse(address, 303)  # which explains, and offers the file again once it can be had
     status = refusal.status
     body = Problem(
         title=HTTPStatus(status).phrase,

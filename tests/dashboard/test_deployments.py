@@ -193,7 +193,9 @@ def test_in_an_s3_outage_the_pages_say_what_is_missing_and_then_recover(browser,
         with visit(browser, cluster) as jobs:
             finished = second_tab(jobs, f"/jobs/{done}")
             expect_status(finished, "succeeded")
-            expect_words(finished, "blob storage is not answering")
+            expect_words(finished, "The result and its plot will appear here")
+            opened = cluster.http.get(f"/v1/jobs/{done}/result", headers={"Accept": "text/html"}, timeout=60)
+            assert (opened.status_code, opened.headers["location"]) == (303, f"/jobs/{done}")
             page = second_tab(jobs, f"/jobs/{unwanted}")
             cancel(page)
 
@@ -209,7 +211,6 @@ def test_in_an_s3_outage_the_pages_say_what_is_missing_and_then_recover(browser,
             expect_status(page, "succeeded")
             expect_words(page, "after the outage")
             expect_words(jobs, READY)
-            finished.reload()
             expect_words(finished, "forward ran")
             expect_plot(finished)
             assert downloaded_gradient(finished) == [30.0]
