@@ -29,7 +29,7 @@ def test_a_data_folder_serves_one_service_at_a_time_and_keeps_its_jobs(tmp_path)
         assert client.grad(model, data, loss="sum").grad["weight"].item() == 3
         processes = family(client.pid)
     assert not any(map(is_running, processes))
-    with pytest.raises(gradserve.Unreachable):
+    with pytest.raises(gradserve.Unreachable, match="This client was closed"):
         client.jobs()
 
     command = [sys.executable, "-m", "gradserve", "serve", "--port", "0", "--device", "cpu", "--data-dir", folder]

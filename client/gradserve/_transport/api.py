@@ -64,6 +64,7 @@ class Api:
         self.retry_for = retry_for
         self.progress = progress
         self.warnings, self.bar = Warnings(), JobsBar()
+        self.if_unreachable = "Start one with `gradserve serve`, or set GRADSERVE_URL."
         self._has_answered = False
         self._submit_url = httpx.URL(f"{self.url}/v1/jobs")
 
@@ -119,8 +120,7 @@ class Api:
                 if isinstance(reply, httpx.Response):
                     raise _refusal(reply, url)
                 raise Unreachable(
-                    f"No gradserve answers at {self.url}: {str(reply) or type(reply).__name__}. "
-                    "Start one with `gradserve serve`, or set GRADSERVE_URL."
+                    f"No gradserve answers at {self.url}: {str(reply) or type(reply).__name__}. {self.if_unreachable}"
                 ) from reply
             yield min(pause, deadline - now)
             pause = min(2 * pause, 1.0)

@@ -17,4 +17,5 @@ class LocalClient(Client):
     def close(self) -> None:
         super().close()
         self._api.retry_for = 0  # this service will not come back
+        self._api.if_unreachable = "This client was closed, which stopped its service. Call `gradserve.local()` again."
         self._stop()
