@@ -9,13 +9,14 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-OLDEST_TORCH, NEWEST_TORCH = "2.10.0", "2.14.1"
+OLDEST_TORCH, NEWEST_TORCH = "2.10.0", "2.16.0"
 FLOORS = "floors"
-# A job of each kind, the guards, the rules, and the trials of torch's private names.
+# A job of each kind, the guards, the rules, the search for patches, and the trials of torch's private names.
 CORE = [
     "tests/devices/test_kinds.py",
     "tests/sandbox/guards/test_guards.py",
     "tests/curvature/rules/test_rules.py",
+    "tests/wire/test_patches.py",
     "tests/sandbox/test_torch_internals.py",
 ]
 

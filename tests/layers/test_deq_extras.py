@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from gradserve_layers import DEQ, ConvergenceError, InputError
+from tests import torchscript
 from tests.layers.test_deq import Dense, case, loss_of, parts, seeded_float64, unrolled
 
 __all__ = ["seeded_float64"]
@@ -108,7 +109,7 @@ def test_a_question_after_the_backward_pass_says_so(method):
         lambda deq, x: torch.vmap(deq)(x),
         lambda deq, x: jacobian(deq, x, vectorize=True),
         lambda deq, x: torch.vmap(lambda v, z: grad(z[0], x, v, retain_graph=True), (0, None))(x[None], [deq(x)]),
-        lambda deq, x: torch.jit.trace(deq, x),
+        lambda deq, x: torchscript.trace(deq, x),
         lambda deq, x: torch.fx.symbolic_trace(nn.Sequential(deq)),
         lambda deq, x: make_fx(lambda x: deq(x))(x),
         lambda deq, x: torch.export.export(deq, (x.detach(),)),

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from gradserve_layers import InputError, NonFiniteError, interp1d
 from gradserve_layers._interp import blocks, interpolation, search, segments
+from tests import torchscript
 
 
 @pytest.fixture(params=["plain", "blocked", "branchless"])
@@ -185,7 +186,7 @@ class Curve(torch.nn.Module):
 
 
 TRACERS = {
-    "jit": lambda inputs: torch.jit.trace(Curve(), inputs),
+    "jit": lambda inputs: torchscript.trace(Curve(), inputs),
     "fx": lambda inputs: torch.fx.symbolic_trace(Curve()),
     "make_fx": lambda inputs: make_fx(Curve())(*inputs),
     "export": lambda inputs: torch.export.export(Curve(), inputs).module(),
@@ -360,6 +361,7 @@ def test_the_first_call_imports_nothing():
 import sys, torch
 from gradserve_layers import interp1d
 
+torch.ones((), requires_grad=True).backward()  # which has imports of its own
 x, y, before = torch.arange(4.0), torch.ones(3, 4, requires_grad=True), set(sys.modules)
 interp1d(x, y, x + 0.5).sum().backward()
 print(*(set(sys.modules) - before))

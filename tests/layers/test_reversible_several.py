@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from gradserve_layers import AdditiveCoupling, InputError, InversionError, OnFirst, Reversible, SplitOff, is_invertible
+from tests import torchscript
 from tests.layers.test_reversible import (
     Lambda,
     Mix,
@@ -106,7 +107,7 @@ def test_a_small_or_a_missing_tensor_does_not_hide_behind_a_large_one(inverse):
         (lambda: network()(randn(4)), "Reversible: .* in block 0"),
         (lambda: Reversible(Mix(), exact=True), "Reversible: exact=True"),
         (lambda: torch.vmap(network())(randn(3, 4)), "Reversible: .* cannot be split"),
-        (lambda: torch.jit.script(nn.Sequential(network())), "cannot compile Reversible"),
+        (lambda: torchscript.script(nn.Sequential(network())), "cannot compile Reversible"),
         (lambda: torch.fx.symbolic_trace(nn.Sequential(network())), "trace into Reversible"),
         (lambda: torch.fx.symbolic_trace(nn.Sequential(network()[0])), "trace into AdditiveCoupling"),
     ],
@@ -130,6 +131,6 @@ def test_an_error_of_torchs_keeps_its_class_and_names_the_block():
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_traced_or_exported_network_is_right_on_other_data(exact):
     net, example, x = network(exact=exact), randn(3, 4, grad=False), 1e9 * randn(3, 4)
-    for captured in (torch.jit.trace(net, example), torch.export.export(net, (example,)).module()):
+    for captured in (torchscript.trace(net, example), torch.export.export(net, (example,)).module()):
         close(captured(x), stored(net, x))
         close(*(torch.autograd.grad(y.sum(), x) for y in (captured(x), stored(net, x))))

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradserve_layers import DEQ, AdditiveCoupling, InputError, Reversible, Taps
 from gradserve_layers._rehearsal import rehearsal
+from tests import torchscript
 
 WRAPPERS = {
     "plain": lambda f, h: f(h),
@@ -246,7 +247,7 @@ class Model(nn.Module):
 
 
 TRACERS = {
-    "jit": lambda model, x: torch.jit.trace(model, x),
+    "jit": lambda model, x: torchscript.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "make_fx": lambda model, x: make_fx(model)(x),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),

@@ -29,6 +29,7 @@ from gradserve_common.wire.modules.rebuild import Arrival
 from gradserve_common.wire.modules.source import Source
 from gradserve_common.wire.modules.unpacking import unpack
 from gradserve_common.wire.trees import Unsendable
+from tests import torchscript
 
 SCALE = 1.5
 SHIFT = torch.tensor([0.1, 0.2, 0.3, 0.4])
@@ -401,7 +402,7 @@ CASES = {
     "data parallel": lambda: nn.DataParallel(tied()),
     "compiled": lambda: torch.compile(tied(), backend="eager"),
     "compiled function": lambda: Around(torch.compile(scripted, backend="eager")),
-    "scripted function": lambda: Around(torch.jit.script(scripted)),
+    "scripted function": lambda: Around(torchscript.script(scripted)),
 }
 
 
@@ -514,7 +515,7 @@ def custom_operator():
 
 def script_module():
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(nn.Tanh())
+        return torchscript.script(nn.Tanh())
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,23 @@ def varies_bias_alone(node: Any) -> bool:
 
 
 def group_norm(
-    input: Tensor, weight: Tensor | None, group: int, eps: float, bias: Tensor | None = None
+    input: Tensor,
+    weight: Tensor | None,
+    group: int,
+    eps: float | None = None,
+    bias: Tensor | None = None,
+    result2: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """From torch 2.16 its node keeps no `eps`, which then follows from `result2`, the kernel's own r."""
     grouped = input.reshape(len(input), group, input.shape[1:].numel() // group)
     mean = grouped.mean(2)
     centred = grouped - mean[..., None]
-    r = ((centred * centred).mean(2) + eps).rsqrt()
+    variance = (centred * centred).mean(2)
+    if eps is None:
+        assert result2 is not None
+        r = (variance - variance.detach() + result2.detach().reshape_as(variance) ** -2).rsqrt()
+    else:
+        r = (variance + eps).rsqrt()
     normalised = (centred * r[..., None]).reshape(input.shape)
     return _affine(normalised, _by_channel(weight, input), _by_channel(bias, input)), mean, r
 

@@ -18,6 +18,7 @@ from gradserve_curvature import (
     solve,
     trace,
 )
+from tests import torchscript
 from tests.curvature.oracle import assert_near
 
 LOSS = "cross_entropy"
@@ -145,7 +146,7 @@ def test_a_cache_in_float32_does_not_stay_in_the_callers_model():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer_is_widened_too():
     model, data, dense, _ = problem(MODELS["bfloat16"])
-    model.first = torch.jit.script(model.first)
+    model.first = torchscript.script(model.first)
     assert true_residual(dense, eigen(Hessian(model, data, LOSS))) < 1.1e-4
 
 

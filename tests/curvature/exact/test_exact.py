@@ -21,6 +21,7 @@ from gradserve_curvature import (
     jvp,
     per_sample_gradient,
 )
+from tests import torchscript
 from tests.curvature.oracle import assert_close, differenced_product, flat, randn, random_vector
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss does not reach", "ignore:.*torch.jit")
@@ -119,7 +120,7 @@ def slope_of(y: Tensor, x: Tensor, t: Tensor) -> Tensor:
 def by_script(f, t):
     def slope(x):
         x = x if x.requires_grad else x.detach().requires_grad_()
-        return torch.jit.script(slope_of)(f(x), x, t)
+        return torchscript.script(slope_of)(f(x), x, t)
 
     return slope
 
@@ -221,7 +222,7 @@ class Forces(nn.Module):
         return forces
 
 
-@pytest.mark.parametrize("build", [lambda model: model, torch.jit.script], ids=["eager", "scripted"])
+@pytest.mark.parametrize("build", [lambda model: model, torchscript.script], ids=["eager", "scripted"])
 def test_a_force_field(build):
     energy, x = around("layer norm")
     plain, vector, seen = Forces(energy), random_vector(energy), []

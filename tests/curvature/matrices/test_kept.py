@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from gradserve_curvature import GGN, DataError, Hessian, ModelError, NonFiniteError
+from tests import torchscript
 from tests.curvature.oracle import assert_close, mlp, randn, random_vector, split
 
 
@@ -248,7 +249,7 @@ def test_every_form_of_vector_and_every_fault_on_kept_graphs():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_model_is_followed():
     model, data, vector = problem()
-    scripted = torch.jit.script(model[2:].eval())
+    scripted = torchscript.script(model[2:].eval())
     model = nn.Sequential(*model[:2], scripted)
     hessian = Hessian(model, data, "mse")
     hessian @ vector

@@ -167,6 +167,14 @@ def test_an_edit_is_refused_only_if_it_changes_what_runs(host, tmp_path):
         pack(nn.Tanh(), {"loss": module.changed})
 
 
+def test_a_function_whose_code_was_renamed(host):
+    def loss(x):
+        return x * 3
+
+    loss.__code__ = loss.__code__.replace(co_name="another_name", co_qualname="another_name")
+    assert load(host, vars(pack(nn.Tanh(), {"loss": loss}))).function(Function(name="loss"))(2) == 6
+
+
 def test_an_edit_of_indentation_alone_is_noticed(tmp_path):
     path, text = tmp_path / "indented.py", "def loss(x):\n    if x > 1:\n        x += 1\n{}x *= 2\n    return x\n"
     path.write_text(text.format(" " * 8))

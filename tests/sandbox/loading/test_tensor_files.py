@@ -17,6 +17,7 @@ from gradserve_common.protocol.files import Tensors
 from gradserve_worker.sandbox.job import Job
 from gradserve_worker.sandbox.loading.files.reading import read_tensors
 from gradserve_worker.sandbox.loading.files.sniffing import exported_model
+from tests import torchscript
 from tests.folder_host import FolderHost
 
 X = torch.arange(6.0).view(2, 3)
@@ -149,7 +150,7 @@ def test_a_wrong_file_is_named_for_what_it_is(read, content, words):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_is_refused(read):
     with pytest.raises(JobFailure, match="TorchScript"):
-        read(torch.jit.trace(torch.nn.Linear(3, 1), X).save_to_buffer())
+        read(torchscript.trace(torch.nn.Linear(3, 1), X).save_to_buffer())
 
 
 def test_an_exported_program_is_refused(read):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any
 from weakref import finalize
@@ -104,7 +105,10 @@ def _texts(filename: str, scope: dict[str, Any]) -> Iterator[str]:
 
 def _candidates(text: str, code: CodeType) -> list[tuple[_Node, str | None]]:
     """Functions of this name, nearest first: an edit elsewhere in the file only moves a function."""
-    return sorted(_functions_in(text).get(code.co_name, ()), key=lambda f: abs(_start(f[0]) - code.co_firstlineno))
+    functions = _functions_in(text)
+    if code.co_name not in functions:  # renamed, as torch's decorators do to their wrappers from 2.16
+        return [found for found in chain(*functions.values()) if _start(found[0]) == code.co_firstlineno]
+    return sorted(functions[code.co_name], key=lambda found: abs(_start(found[0]) - code.co_firstlineno))
 
 
 def _start(node: _Node) -> int:

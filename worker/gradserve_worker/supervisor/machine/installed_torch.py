@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-TESTED = "2.10 to 2.14"
+TESTED = "2.10 to 2.16"
 
 
 class Build(NamedTuple):

@@ -30,17 +30,24 @@ class Watchdog:
         sandbox.exited.add_done_callback(lambda _: self._sandboxes.pop(sandbox))
 
     async def watch(self) -> None:
+        now = time.monotonic()
         while self._forker.still_s < self._hung_s:
-            due = time.monotonic() + LOOK_SECONDS
             await asyncio.sleep(LOOK_SECONDS)
-            late_s = time.monotonic() - due
+            now = self._note_any_pause(due=now + LOOK_SECONDS)
             self._look_at(self._forker)
             for sandbox, pulse in self._sandboxes.items():
-                if late_s > PAUSE_SECONDS:  # whatever suspended us may have suspended the job too
-                    sandbox.paused_s += late_s
                 if not sandbox.exited.done() and not sandbox.is_paused:
                     self._tend(sandbox, pulse)
+            now = self._note_any_pause(due=now)
         self._give_up()
+
+    def _note_any_pause(self, due: float) -> float:
+        """Whatever suspended us may have suspended the jobs too. Returns the time."""
+        now = time.monotonic()
+        if now - due > PAUSE_SECONDS:
+            for sandbox in self._sandboxes:
+                sandbox.paused_s += now - due
+        return now
 
     def _tend(self, sandbox: Sandbox, pulse: Pulse) -> None:
         if self._look_at(pulse):

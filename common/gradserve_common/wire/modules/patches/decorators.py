@@ -6,6 +6,8 @@ import sys
 from functools import _lru_cache_wrapper
 from types import FunctionType
 
+import torch
+
 from gradserve_common.wire.modules.origins import is_library
 from gradserve_common.wire.modules.patches.authors import layers_of, module_of, package_of, undressed
 from gradserve_common.wire.modules.patches.declarations import Declaration, Owner, dotted, text_of
@@ -13,6 +15,8 @@ from gradserve_common.wire.modules.patches.names import is_another, written_as
 
 # A library that wraps its own functions does the same on the worker. These wrappers are for users to apply.
 _USERS_DECORATORS = re.compile(r"\.(decorate_context|generator_context|decorate_autocast)$|^ContextDecorator\.")
+# From torch 2.16 the wrappers in this file bear the name of their context, such as `no_grad`.
+_CONTEXT_WRAPPERS_FILE = torch.no_grad()(lambda: None).__code__.co_filename
 # These wrap the functions of other libraries, to watch or to compile them.
 _ONLOOKERS = {"torch", "transformers", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities"}
 _ONLOOKERS |= {"huggingface_hub", "kernels", "typing_extensions", "IPython", "wandb", *sys.stdlib_module_names}
@@ -47,6 +51,8 @@ def is_documented(declaration: Declaration) -> bool:
 
 def _is_for_users(wrapper: object, owner: Owner) -> bool:
     if type(wrapper) is _lru_cache_wrapper or _USERS_DECORATORS.search(written_as(wrapper)):
+        return True
+    if type(wrapper) is FunctionType and wrapper.__code__.co_filename == _CONTEXT_WRAPPERS_FILE:
         return True
     package = package_of(wrapper)
     return is_library(package) and package != package_of(owner) and not _is_onlooker(package)
