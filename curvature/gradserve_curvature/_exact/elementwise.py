@@ -1,6 +1,7 @@
 """Activations and special functions."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -24,13 +25,21 @@ def sinc(self: Tensor) -> Tensor:
 
 
 def bessel_i1(self: Tensor) -> Tensor:
+    return _first_order_bessel(self, torch.special.i1, sign=1)
+
+
+def bessel_j1(self: Tensor) -> Tensor:
+    return _first_order_bessel(self, torch.special.bessel_j1, sign=-1)
+
+
+def _first_order_bessel(x: Tensor, kernel: Callable[[Tensor], Tensor], sign: int) -> Tensor:
     """As for `sinc`: torch's derivative divides by x."""
-    is_small = self.detach().abs() < 1
-    small, large = torch.where(is_small, self, 0), torch.where(is_small, 1, self)
-    square, series = small * small, torch.ones_like(self)
+    is_small = x.detach().abs() < 1
+    small, large = torch.where(is_small, x, 0), torch.where(is_small, 1, x)
+    square, series = sign * small * small, torch.ones_like(x)
     for k in range(_TERMS, 0, -1):
         series = 1 + series * square / (4 * k * (k + 1))
-    return torch.where(is_small, series * small / 2, torch.special.i1(large))
+    return torch.where(is_small, series * small / 2, kernel(large))
 
 
 def has_small_entries(self: Tensor) -> bool:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from gradserve_curvature._exact import ctc, elementwise, layers, linalg, norms, reductions
 from gradserve_curvature._exact.fault import IN_FORWARD_MODE, Fault, Formula
 from gradserve_curvature._exact.refusals import REFUSALS
@@ -33,6 +35,13 @@ FAULTS: tuple[Fault, ...] = (
     Formula(HIDDEN["embedding_bag"], 2, layers.embedding_bag, ("weight", "per_sample_weights")),
     Formula(("hardsigmoid",), 2, elementwise.hardsigmoid),
     Formula(("special_i1",), 2, elementwise.bessel_i1, only_if=elementwise.has_small_entries),
+    *(  # older versions of torch have no derivative of these two
+        Formula((name,), 2, function, only_if=elementwise.has_small_entries, overrides=torch.__version__ >= "2.16")
+        for name, function in (
+            ("special_modified_bessel_i1", elementwise.bessel_i1),
+            ("special_bessel_j1", elementwise.bessel_j1),
+        )
+    ),
     Formula(HIDDEN["cdist"], 2, reductions.cdist, ("x1", "x2"), is_length=True),
     Formula(
         HIDDEN["cdist_by_products"],
