@@ -169,9 +169,9 @@ def test_signing_out_at_one_service_ends_the_session_at_the_other(browser, servi
     other = free_port()
     with visit(browser, service) as page:
         service.start_service(port=other)
-        with page.expect_request(lambda request: "gradserve-proof" in request.headers) as asked:
-            page.reload()
-        session = {name: asked.value.header_value(name) for name in ("Cookie", "Gradserve-Proof")}
+        (cookie,) = page.context.cookies()
+        proof = page.evaluate("localStorage.getItem('gradserve-proof')")
+        session = {"Cookie": f"{cookie['name']}={cookie['value']}", "Gradserve-Proof": proof}
 
         def status_at_the_other():
             return httpx.get(f"http://127.0.0.1:{other}/", headers=session, trust_env=False).status_code
