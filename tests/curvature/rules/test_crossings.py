@@ -68,8 +68,8 @@ def test_each_parameters_block_stays_and_the_matrix_is_whole_afterwards(build, m
 
 def test_an_untrained_networks_trace_has_a_fraction_of_the_error():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(30, 30), nn.Tanh(), nn.Linear(30, 30), nn.Tanh(), nn.Linear(30, 4)).double()
-    x, y = randn(6, 30), torch.randint(4, (6,))
+    model = nn.Sequential(nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 4)).double()
+    x, y = randn(6, 12), torch.randint(4, (6,))
     exact = float(dense_hessian(F.cross_entropy(model(x), y), list(model.parameters())).trace())
     ours, plain = (trace(Hessian(model, (x, y), "cross_entropy", tuned=tuned)) for tuned in (True, False))
     assert abs(ours.trace - exact) < 4 * ours.std_error < 2 * plain.std_error
