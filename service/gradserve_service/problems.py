@@ -39,9 +39,9 @@ def problem(request: Request, refusal: Refusal, headers: Mapping[str, str] | Non
         return page
     if refusal.code in ("unauthorized", "not_found") and is_nowhere(request.scope["path"]) and wants_page(request):
         return refusal_page(request, Refusal("not_found", "There is no page at this address."))  # no key would open it
-    if refusal.code == "unauthorized" and (address := page_with(request.scope["path"])) and is_browser_opening(request):
-        return RedirectResponse(address, 303)
-    if refusal.code == "unavailable" and (address := page_with(request.scope["path"])) and wants_page(request):
+    must_sign_in = refusal.code == "unauthorized" and is_browser_opening(request)
+    must_wait = refusal.code == "unavailable" and wants_page(request)
+    if (must_sign_in or must_wait) and (address := page_with(request.scope["path"])):
         return RedirectResponse(address, 303)  # which explains, and offers the file again once it can be had
     status = refusal.status
     body = Problem(

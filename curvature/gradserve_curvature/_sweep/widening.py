@@ -1,7 +1,7 @@
 """Runs a model in a wider dtype than its own, on copies of its weights, so that the caller's are never touched."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -36,8 +36,12 @@ def widening_of(error: BaseException) -> Widened | None:
 def narrowest_behind(loss: Tensor) -> torch.dtype:
     """Of all that the loss's graph computes, whether the weights, a cast or autocast chose it."""
     dtypes = {incoming.dtype for node in nodes_behind([loss]) for incoming in incoming_gradients(node)}
+    return _narrowest(dtypes) or torch.float64
+
+
+def _narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
     real = (REAL_PARTS[dtype] for dtype in dtypes if dtype in REAL_PARTS)
-    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+    return max(real, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
 
 class Widening(TorchFunctionMode):
@@ -76,8 +80,7 @@ class Widening(TorchFunctionMode):
             try:
                 yield
             except Exception as error:
-                dtypes = (REAL_PARTS[tensor.dtype] for tensor in narrow.values())
-                own = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+                own = _narrowest(tensor.dtype for tensor in narrow.values())
                 vars(error).setdefault(_WIDENED, Widened(self.dtype, own))
                 raise
 
