@@ -71,7 +71,8 @@ def test_a_job_outlasts_a_kill_and_a_stop_and_is_not_begun_again(client, parts):
     result = job.result(60)
     torch.testing.assert_close(result.tensors, expected.tensors, rtol=1e-12, atol=0)
     assert result.record.attempts == 3
-    assert 0 < job.logs().count(".") <= 25
+    # The batches that were left, and the first two, which run again in case they left a mark on the model.
+    assert 0 < job.logs().count(".") <= (60 - 35) + 2
     eventually(lambda: not states(parts))
 
 
