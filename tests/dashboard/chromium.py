@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
+from tests.cluster import eventually
 from tests.service.line_job import SOURCE, job
 
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True}
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)  # a page whose last answer was slow waits up to 10 s before it asks again
 
 
 def enter(page, key):
@@ -32,6 +33,28 @@ def visit(browser, service, path="/", key="a-key", **options):
     assert asked
     assert [url for url in asked if not url.startswith(f"{service.url}/") or key in url] == []
     assert complaints == []
+
+
+def go_to(page, path):
+    """With keys, a page has loaded before it has fetched its content."""
+    page.goto(path)
+    expect(page.locator("#sign-in")).to_have_count(0)
+    page.locator("main > *").first.wait_for()
+
+
+def sign_out(page):
+    """The page may ask for a key before the answer has come that takes the cookie away."""
+    page.get_by_role("button", name="Sign out").click()
+    eventually(lambda: page.context.cookies() == [])
+    expect(page.get_by_label("API key")).to_be_visible()
+
+
+def expect_plot(page):
+    """As it arrives it moves all that is below it, which a click would then miss."""
+    plot = page.get_by_role("img", name="plot")
+    expect(plot).not_to_have_js_property("naturalWidth", 0)
+    expect(plot).to_have_js_property("complete", True)
+    expect(plot).to_be_visible()
 
 
 def submit(service, line='print("forward ran")', wait=60, **fields):

@@ -4,6 +4,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.cluster import Cluster
+from tests.dashboard.chromium import submit
+from tests.service.line_job import BATCH
 
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --no-first-run --disable-quic"
 
@@ -31,6 +33,20 @@ def service(tmp_path_factory):
         cluster.start_worker()
         cluster.http.headers["Authorization"] = "Bearer a-key"
         yield cluster
+
+
+@pytest.fixture
+def start_long_job(service):
+    """It outlasts any test, and is canceled after it, so that the next finds the worker free."""
+    started = []
+
+    def start():
+        started.append(submit(service, "import time; time.sleep(0.2)", wait=0, data=[BATCH] * 3000))
+        return started[-1]
+
+    yield start
+    for id in started:
+        service.http.post(f"/v1/jobs/{id}/cancel")
 
 
 @pytest.fixture(scope="module")

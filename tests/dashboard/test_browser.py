@@ -3,15 +3,14 @@
 import http.server
 import threading
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from gradserve_common.store.access.keys import Keys
-from tests.dashboard.chromium import enter, submit, visit
-from tests.dashboard.visitor import HOSTILE, ended_job, with_store
-from tests.service.line_job import BATCH, send
+from tests.dashboard.chromium import enter, expect_plot, go_to, sign_out, submit, visit
+from tests.dashboard.visitor import HOSTILE, ask, ended_job, with_store
+from tests.service.line_job import send
 
 
 def expect_cleared(page, *secrets):
@@ -36,16 +35,14 @@ def test_one_signs_in_filters_downloads_cancels_and_signs_out(browser, service):
         page.goto(f"/jobs/{waiting}")
         page.get_by_role("button", name="Cancel job").click()
         expect(page.locator("h1 .status")).to_have_text("canceled")
-        page.get_by_role("button", name="Sign out").click()
-        expect(page.get_by_label("API key")).to_be_visible()
-        assert page.context.cookies() == []
+        sign_out(page)
 
 
-def test_progress_is_live_and_keeps_focus_selection_and_scroll(browser, service):
-    slow = submit(service, "import time; time.sleep(0.2)", wait=0, data=[BATCH] * 600)
+def test_progress_is_live_and_keeps_focus_selection_and_scroll(browser, service, start_long_job):
+    slow = start_long_job()
     with visit(browser, service, viewport={"width": 1000, "height": 260}) as page:
         count = page.locator(f"#job-{slow} .count")
-        expect(count).to_contain_text("/ 600 batches")
+        expect(count).to_contain_text("/ 3000 batches")
         page.get_by_label("Tag").fill("half typed")
         page.get_by_role("link", name=slow).focus()
         page.evaluate("getSelection().selectAllChildren(document.activeElement); scrollTo(0, 40)")
@@ -62,8 +59,7 @@ def test_progress_is_live_and_keeps_focus_selection_and_scroll(browser, service)
         service.http.post(f"/v1/jobs/{slow}/cancel")
         expect(page.get_by_role("link", name="Download result")).to_be_visible()
         expect(page.get_by_role("button", name="Cancel job")).to_have_count(0)
-        expect(page.locator("#plot img")).to_have_js_property("complete", True)
-        expect(page.locator("#plot img")).not_to_have_js_property("naturalWidth", 0)
+        expect_plot(page)
 
 
 def test_a_failure_shows_its_line_and_hint_and_hostile_text_stays_text_on_a_phone(browser, service):
@@ -74,7 +70,7 @@ def test_a_failure_shows_its_line_and_hint_and_hostile_text_stays_text_on_a_phon
         record = service.http.get(f"/v1/jobs/{failed}").json()
         for path in (None, "/docs", f"/jobs/{failed}"):
             if path:
-                page.goto(path)
+                go_to(page, path)
             assert page.locator("marquee, [onerror]").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
         expect(page.locator(".where")).to_contain_text("line.py, line 10, in forward")
@@ -134,6 +130,7 @@ def test_links_reloads_new_tabs_bookmarks_and_the_back_button_work(browser, serv
     done = submit(service, tags=["roaming"])
     with visit(browser, service, "/?tag=roaming", viewport={"width": 1000, "height": 260}) as page:
         page.get_by_role("link", name=done).click()
+        expect_plot(page)
         page.get_by_role("link", name="Open as text").scroll_into_view_if_needed()
         page.wait_for_function("() => scrollY > 0 && history.state?.scrollY === scrollY")
         page.get_by_role("link", name="Open as text").click()
@@ -141,8 +138,8 @@ def test_links_reloads_new_tabs_bookmarks_and_the_back_button_work(browser, serv
         page.reload()
         expect(page.locator("#whole-log")).to_contain_text("forward ran")
         page.go_back(wait_until="commit")
-        expect(page.locator("#plot img")).not_to_have_js_property("naturalWidth", 0)
-        assert page.evaluate("scrollY") > 0
+        expect_plot(page)
+        page.wait_for_function("() => scrollY > 0")
         with page.expect_download() as download:
             page.get_by_role("link", name="Save as SVG").click()
         assert "<svg" in download.value.path().read_text()
@@ -180,7 +177,7 @@ def test_another_port_gets_the_cookie_and_nothing_by_it_and_its_links_to_us_work
         other.shutdown()
     assert cookies[0].startswith("gradserve_session=")
     for path in ("/", f"/jobs/{done}", f"/v1/jobs/{done}/result"):
-        assert httpx.get(service.url + path, headers={"Cookie": cookies[0]}, trust_env=False).status_code == 401
+        assert ask("GET", service.url + path, headers={"Cookie": cookies[0]}).status_code == 401
 
 
 @pytest.mark.parametrize("ending", ["sign out", "revoke"])
@@ -200,7 +197,7 @@ def test_the_end_of_a_session_clears_every_tab_and_the_history(browser, service,
         if ending == "revoke":
             with_store(service, lambda store: Keys(store.database, {}).revoke(key))
         else:
-            page.get_by_role("button", name="Sign out").click()
+            sign_out(page)
         for tab in (page, still, hidden):
             expect_cleared(tab, done, "private", "forward ran")
         page.go_back(wait_until="commit")

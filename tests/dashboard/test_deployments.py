@@ -3,22 +3,22 @@
 import re
 from contextlib import contextmanager
 
-import httpx
 from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from tests.cluster import Cluster, eventually, free_port
-from tests.dashboard.chromium import submit, visit
+from tests.dashboard.chromium import expect_plot, sign_out, submit, visit
 from tests.dashboard.proxy import Proxy
+from tests.dashboard.visitor import ask
 from tests.devices.fixtures import patched
 from tests.machines.conftest import relay, seaweed, shared_relay  # noqa: F401
 from tests.machines.seaweed import BUCKET, KEY_ID, SECRET
-from tests.service.line_job import BATCH
 from tests.supervisor.test_out_of_service import FAILS_WHILE_FLAGGED
 
 NO_WORKER = re.compile(r"no (live )?worker", re.IGNORECASE)
 READY = re.compile(r"\bready\b")
 NOT_ANSWERING = "The service is not answering"
+LEASE_SECONDS = 8  # short, since a worker waits a lease or two in these states, but longer than a busy machine stalls
 MEETS_AN_ECC_ERROR = "error = torch.AcceleratorError('CUDA error: ECC'); error.error_code = 214; raise error"
 
 
@@ -28,10 +28,6 @@ def deployment(folder, **settings):
         cluster.start_service()
         cluster.http.headers["Authorization"] = "Bearer a-key"
         yield cluster
-
-
-def submit_long_job(cluster):
-    return submit(cluster, "import time; time.sleep(0.2)", wait=0, data=[BATCH] * 3000)
 
 
 def second_tab(page, path):
@@ -58,12 +54,6 @@ def expect_progress(page):
     expect(count).not_to_have_text(count.inner_text())
 
 
-def expect_plot(page):
-    plot = page.get_by_role("img", name="plot")
-    plot.scroll_into_view_if_needed()
-    expect(plot).not_to_have_js_property("naturalWidth", 0)
-
-
 def cancel(page):
     page.get_by_role("button", name="Cancel job").click()
     expect_status(page, "canceled")
@@ -87,7 +77,7 @@ def test_with_no_worker_the_pages_say_so_and_go_on_when_one_starts(browser, tmp_
             expect_words(jobs, NO_WORKER)
             expect_words(jobs, "gradserve worker")
 
-            worker = cluster.start_worker(lease_seconds=3)
+            worker = cluster.start_worker()
             expect_status(page, "succeeded")
             expect_no_words(page, NO_WORKER)
             assert downloaded_gradient(page) == [30.0]
@@ -99,7 +89,7 @@ def test_with_no_worker_the_pages_say_so_and_go_on_when_one_starts(browser, tmp_
 
 
 def test_a_faulty_slot_shows_its_fault_until_it_works_again(browser, tmp_path):
-    with deployment(tmp_path, lease_seconds=3) as cluster, visit(browser, cluster) as jobs:
+    with deployment(tmp_path, lease_seconds=LEASE_SECONDS) as cluster, visit(browser, cluster) as jobs:
         cluster.start_worker(patched(tmp_path / "patch", FAILS_WHILE_FLAGGED))
         expect_words(jobs, READY)
         (tmp_path / "patch/broken").touch()
@@ -119,7 +109,7 @@ def test_a_faulty_slot_shows_its_fault_until_it_works_again(browser, tmp_path):
         expect_no_words(jobs, "out of service")
 
 
-def test_behind_tls_the_cookie_is_secure_and_nothing_leaves_https(browser, service, tmp_path):
+def test_behind_tls_the_cookie_is_secure_and_nothing_leaves_https(browser, service, start_long_job, tmp_path):
     """`visit` fails if any request, or any redirect, goes to another address than the proxy's."""
     with (
         Proxy(tmp_path / "nginx", service.settings["port"]) as proxy,
@@ -129,20 +119,18 @@ def test_behind_tls_the_cookie_is_secure_and_nothing_leaves_https(browser, servi
         assert (cookie["secure"], cookie["httpOnly"], cookie["sameSite"]) == (True, True, "Strict")
 
         done = submit(service)
+        expect(page.locator(f"#job-{done} .status")).to_have_text("succeeded")  # until then its row may move
         page.get_by_role("link", name=done).click()
         expect_plot(page)
         assert downloaded_gradient(page) == [30.0]
 
-        page.goto(f"/jobs/{submit_long_job(service)}")
+        page.goto(f"/jobs/{start_long_job()}")
         expect_progress(page)
         cancel(page)
-
-        page.get_by_role("button", name="Sign out").click()
-        expect(page.get_by_label("API key")).to_be_visible()
-        assert page.context.cookies() == []
+        sign_out(page)
 
 
-def test_a_session_from_one_service_goes_on_at_another_on_the_same_redis(browser, service, tmp_path):
+def test_a_session_from_one_service_goes_on_at_another_on_the_same_redis(browser, service, start_long_job, tmp_path):
     port, other = free_port(), free_port()
     first = service.start_service(port=port)
     with (
@@ -151,7 +139,7 @@ def test_a_session_from_one_service_goes_on_at_another_on_the_same_redis(browser
     ):
         finished = second_tab(page, f"/jobs/{submit(service)}")
         expect_status(finished, "succeeded")
-        page.goto(f"/jobs/{submit_long_job(service)}")
+        page.goto(f"/jobs/{start_long_job()}")
         expect_progress(page)
 
         service.kill(first)
@@ -174,7 +162,7 @@ def test_signing_out_at_one_service_ends_the_session_at_the_other(browser, servi
         session = {"Cookie": f"{cookie['name']}={cookie['value']}", "Gradserve-Proof": proof}
 
         def status_at_the_other():
-            return httpx.get(f"http://127.0.0.1:{other}/", headers=session, trust_env=False).status_code
+            return ask("GET", f"http://127.0.0.1:{other}/", headers=session).status_code
 
         assert status_at_the_other() == 200
         page.get_by_role("button", name="Sign out").click()
@@ -183,7 +171,7 @@ def test_signing_out_at_one_service_ends_the_session_at_the_other(browser, servi
 
 def test_in_an_s3_outage_the_pages_say_what_is_missing_and_then_recover(browser, tmp_path, relay):  # noqa: F811
     """`relay` gives every process here the endpoint and the keys."""
-    settings = {"blob_url": f"s3://{BUCKET}/dashboard", "cache_dir": tmp_path / "cache", "lease_seconds": 3}
+    settings = {"blob_url": f"s3://{BUCKET}/dashboard", "cache_dir": tmp_path / "cache", "lease_seconds": LEASE_SECONDS}
     with deployment(tmp_path, **settings) as cluster:
         cluster.start_worker()
         done, unwanted = submit(cluster), submit(cluster, wait=0, device="cuda")

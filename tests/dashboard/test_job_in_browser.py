@@ -55,7 +55,7 @@ def test_a_cancel_after_the_sign_in_has_ended_says_that_it_did_nothing(browser, 
         page.get_by_role("button", name="Cancel job").click()
         expect(page.get_by_role("alert")).to_have_text("The job was not canceled, because your sign-in had ended.")
         assert status_of(site, id) == "queued"
-        page.unroute("**/jobs/*")
+        page.unroute_all(behavior="wait")
         enter(page, "a-key")
         expect(page.locator("h1 .status")).to_have_text("queued")
         expect(page.get_by_role("alert")).to_contain_text("not canceled")

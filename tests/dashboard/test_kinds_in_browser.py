@@ -13,7 +13,8 @@ from torch import nn
 from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.registry import KINDS
 from gradserve_service.dashboard.job_view import JobView
-from tests.dashboard.chromium import PHONE, submit, visit
+from tests.cluster import eventually
+from tests.dashboard.chromium import PHONE, expect_plot, go_to, submit, visit
 
 # The least contrast of any text with what is behind it, by WCAG 2.
 CONTRAST = """() => {
@@ -38,11 +39,13 @@ HEIGHTS = "nodes => nodes.map(node => node.getBoundingClientRect().height).filte
 @pytest.fixture(scope="module")
 def examples(service):
     """The record of each kind's example."""
-    wait = {"Prefer": "wait=120"}
-    return {
-        name: service.http.post("/v1/jobs", json=kind.example_request, headers=wait).json()
-        for name, kind in KINDS.items()
-    }
+
+    def run(kind):
+        address = f"/v1/jobs/{service.http.post('/v1/jobs', json=kind.example_request).json()['id']}"
+        eventually(lambda: service.http.get(address, headers={"Prefer": "wait=10"}).json()["ended_at"], within=180)
+        return service.http.get(address).json()
+
+    return {name: run(kind) for name, kind in KINDS.items()}
 
 
 def lines_of(page, section):
@@ -61,6 +64,7 @@ def test_an_hvp_request_can_be_written_from_the_reference_alone(browser, service
         page.get_by_role("link", name="JobRequest").first.click()
         page.locator("#JobRequest tr", has_text="required").get_by_role("link", name='"hvp"').click()
         hvp = page.locator(":target")
+        expect(hvp).to_have_id("kind-hvp")
         assert set(hvp.locator("tr:has(.flag) th").all_text_contents()) == {"kind", "data", "model", "loss", "vector"}
         expect(hvp.locator(".returns tr").first).to_contain_text(re.compile("hvp.*each parameter.*in the result"))
         record = run_in_shell(hvp.locator("pre").text_content())
@@ -97,6 +101,7 @@ def test_a_job_shows_its_request(browser, service):
         assert lines_of(page, "request").items() >= {"model": "Line() in line.py", "params": "w"}.items()
 
 
+@pytest.mark.timeout(600)  # it runs and draws every kind
 def test_every_kind_has_a_page_with_its_answer_in_both_themes(browser, service, examples):
     with visit(browser, service) as page:
         for name, record in examples.items():
@@ -109,7 +114,7 @@ def test_every_kind_has_a_page_with_its_answer_in_both_themes(browser, service, 
             assert all(re.match(r"-?\d", text) for text in page.locator(".preview").all_text_contents()), name
             assert page.locator("#plot, .preview, #findings").count(), name
             if record["has_plot"]:
-                expect(page.locator("#plot img")).not_to_have_js_property("naturalWidth", 0)
+                expect_plot(page)
             for theme in ("light", "dark"):
                 page.emulate_media(color_scheme=theme)
                 assert page.evaluate(CONTRAST) >= 4.5, (name, theme)
@@ -120,6 +125,7 @@ def test_every_kind_has_a_page_with_its_answer_in_both_themes(browser, service, 
         assert json.loads(f"[{shown}]") == pytest.approx(exact, rel=1e-3)
 
 
+@pytest.mark.timeout(600)
 def test_on_a_phone_controls_fit_a_finger_and_plots_can_be_read(browser, service, examples):
     waiting = submit(service, wait=0, device="cuda")
     with visit(browser, service, **PHONE) as page:
@@ -128,12 +134,11 @@ def test_on_a_phone_controls_fit_a_finger_and_plots_can_be_read(browser, service
             f"/jobs/{waiting}",
             *(f"/jobs/{record['id']}" for record in examples.values()),
         ):
-            page.goto(path)
-            page.get_by_role("button", name="Sign out").wait_for()
+            go_to(page, path)
             assert min(page.locator(CONTROLS).evaluate_all(HEIGHTS)) >= 44, path
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
             for plot in page.locator("#plot img").all():
-                expect(plot).not_to_have_js_property("naturalWidth", 0)
+                expect_plot(page)
                 svg = plot.evaluate("async image => (await fetch(image.currentSrc)).text()")
                 scale = plot.bounding_box()["width"] / float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
                 assert scale * min(map(float, re.findall(r"font(?:-size)?: (?:\d+ )?([\d.]+)px", svg))) >= 10, path
@@ -163,6 +168,7 @@ def test_a_sweep_and_a_spread_are_one_entry_each_with_their_parts(browser, servi
 
         page.goto(f"/jobs/{spread.id}")
         expect(page.locator("#parts .id")).to_have_text(spread.jobs)
+        expect_plot(page)
         page.locator("#parts .id").first.click()
         page.locator("#whole").get_by_role("link").click()
         expect(page.locator("h1")).to_contain_text(spread.id)

@@ -113,6 +113,7 @@ def test_a_job_says_why_it_waits_and_names_nothing_of_another_tenants(browser, s
             "The only cpu slot is busy with another tenant's work."
         )
         expect(page.locator("#workers .status")).to_have_text("in use")
+        expect(page.locator("#list .id")).to_have_text([second, first])
         seen = page.content()
         page.get_by_role("link", name=second).click()
         expect(page.locator("#why")).to_contain_text("another tenant's work. It is behind 1 other job of yours.")

@@ -1,14 +1,13 @@
 import hashlib
 import json
 
-import httpx
 import pytest
 
 from gradserve_common.store.access.keys import Keys
 from gradserve_common.store.access.sessions import MAX_PER_KEY, Sessions
 from gradserve_service.dashboard.credentials import PROOF
 from tests.cluster import free_port
-from tests.dashboard.visitor import Page, ended_job, session_for, sign_in, with_store
+from tests.dashboard.visitor import Page, ask, ended_job, session_for, sign_in, with_store
 from tests.service.line_job import refusal, send
 
 PAGES = {("GET", path) for path in ("/", "/signed-in", "/jobs/{id}", "/jobs/{id}/log")}
@@ -147,7 +146,7 @@ def test_from_keyless_to_keys_on_two_services_to_no_redis(cluster):
     key, _ = with_store(cluster, lambda store: Keys(store.database, {}).create("ann"))
     kept, left = session_for(cluster.url, key), session_for(cluster.url, key)
     assert "annSign out" in Page(http.get(other, headers=left)).text
-    assert "Max-Age=0" in httpx.post(f"{other}/sign-out", headers=left, trust_env=False).headers["set-cookie"]
+    assert "Max-Age=0" in ask("POST", f"{other}/sign-out", headers=left).headers["set-cookie"]
     Page(http.get("/", headers=left), 401)
     Page(http.get("/", headers=kept))
 

@@ -40,8 +40,13 @@ class Page(HTMLParser):
         return [id.removeprefix("job-") for id in self.all("id") if id.startswith("job-")]
 
 
+def ask(method, url, **options):
+    """With no key and no cookie but those given."""
+    return httpx.request(method, url, timeout=60, trust_env=False, **options)
+
+
 def sign_in(url, key="a-key", headers=None):
-    return httpx.post(f"{url}/sign-in", data={"key": key}, headers=headers, trust_env=False)
+    return ask("POST", f"{url}/sign-in", data={"key": key}, headers=headers)
 
 
 def session_for(url, key="a-key"):
