@@ -4,15 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
-from typing import get_args
 
 from gradserve_common.protocol.errors import Refusal
-from gradserve_common.protocol.records import Status
 from gradserve_common.store.database import Database
-from gradserve_common.store.queue.listing import Counts, listing
+from gradserve_common.store.queue.listing import STATUSES, Counts, listing
 from gradserve_service.dashboard.addresses import LIST_PARAMETERS
-
-STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 async def filters_of(database: Database, tenant: str, status: str, kind: str, tag: str) -> dict[str, str]:

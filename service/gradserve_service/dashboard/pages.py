@@ -8,11 +8,11 @@ from fastapi.responses import RedirectResponse
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.registry import KINDS
-from gradserve_common.store.queue.listing import listing
+from gradserve_common.store.queue.listing import STATUSES, listing
 from gradserve_service.context import caller
 from gradserve_service.dashboard.addresses import list_address
 from gradserve_service.dashboard.job_view import JobView, rows
-from gradserve_service.dashboard.list_view import STATUSES, SweepView, filters_of, misspelt, status_filter
+from gradserve_service.dashboard.list_view import SweepView, filters_of, misspelt, status_filter
 from gradserve_service.dashboard.log_view import WHOLE_LOG_BYTES, read_log
 from gradserve_service.dashboard.previews import read_previews
 from gradserve_service.dashboard.rendering import render

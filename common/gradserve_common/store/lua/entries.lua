@@ -1,15 +1,15 @@
 -- A page of a list: up to `limit` entries past `cursor`, that are in every index named after the arguments.
 -- They are a tenant's, newest first, with a sweep or a spread as one. With `whole`, they are its parts, oldest first.
-local tenant, whole, cursor, limit = unpack(ARGV, 1, 4)
+-- Parts are counted for each of `statuses`, in that order.
+local tenant, whole, cursor, limit, statuses = unpack(ARGV, 1, 5)
 local MOST_COUNTED = 1000  -- jobs, where several indexes must be compared
-local STATUSES = {'queued', 'running', 'succeeded', 'failed', 'canceled'}
 local DOWN = {range = 'ZREVRANGE', rank = 'ZREVRANK', start = '+inf'}
 local UP = {range = 'ZRANGE', rank = 'ZRANK', start = '-inf'}
 local onward, backward = whole == '' and DOWN or UP, whole == '' and UP or DOWN
 limit = tonumber(limit)
 
 local names = {}
-for i = 5, #ARGV do names[#names + 1] = whole == '' and ARGV[i] or parts_name(whole, ARGV[i]) end
+for i = 6, #ARGV do names[#names + 1] = whole == '' and ARGV[i] or parts_name(whole, ARGV[i]) end
 -- A sweep's jobs differ only in their status. That index is named first, so it decides which stands for the sweep.
 local folded, is_by_status = folded_key(tenant, names[1]), names[1]:sub(1, 7) == 'status:'
 table.sort(names, function(a, b) return call('ZCARD', index_key(tenant, a)) < call('ZCARD', index_key(tenant, b)) end)
@@ -53,8 +53,8 @@ end
 
 local function statuses_of(parts_of)
   local counts = {}
-  for i, status in ipairs(STATUSES) do
-    counts[i] = call('ZCARD', index_key(tenant, parts_name(parts_of, 'status:' .. status)))
+  for status in string.gmatch(statuses, '%S+') do
+    counts[#counts + 1] = call('ZCARD', index_key(tenant, parts_name(parts_of, 'status:' .. status)))
   end
   return counts
 end

@@ -8,6 +8,7 @@ from gradserve_common.protocol.records import JobRecord, Status
 from gradserve_common.store.database import Database
 from gradserve_common.store.queue.views import to_record
 
+STATUSES: tuple[Status, ...] = get_args(Status)
 Counts = dict[Status, int]
 
 
@@ -36,7 +37,7 @@ async def listing(
     fields = sorted(filters, key=lambda field: field != "status")
     indexes = [f"{field}:{filters[field]}" for field in fields] or ["all"]
     found, previous, following, total, before, is_exact, parts = await database.run(
-        "entries", tenant, parts_of, cursor, limit, *indexes
+        "entries", tenant, parts_of, cursor, limit, " ".join(STATUSES), *indexes
     )
     entries = [Entry(to_record(view), _counts(counts), bool(is_sweep)) for view, counts, is_sweep in found]
     return Listing(
@@ -45,4 +46,4 @@ async def listing(
 
 
 def _counts(counts: list[int] | None) -> Counts | None:
-    return dict(zip(get_args(Status), counts, strict=True)) if counts else None
+    return dict(zip(STATUSES, counts, strict=True)) if counts else None
