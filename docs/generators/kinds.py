@@ -7,7 +7,6 @@ from gradserve._results import RESULT_TYPES
 from gradserve._results.base import Result
 from gradserve_common.protocol.fields import LossRequest, ModelRequest, Request
 from gradserve_common.protocol.registry import JOB_REQUEST, KINDS
-from gradserve_common.protocol.returns import InResultFile
 
 # Fields that many kinds share are listed once, under these headings.
 SHARED = {Request: "Every job", ModelRequest: "With a model", LossRequest: "With a loss"}
@@ -36,7 +35,6 @@ def _kind(kind):
         if issubclass(kind.request, base)
     )
     result = RESULT_TYPES.get(kind.name, Result).__name__
-    example = ",\n ".join(f'"{name}": {json.dumps(value)}' for name, value in kind.example_request.items())
     paragraphs = [
         f"### {kind.name}",
         f"`client.{kind.name}({', '.join(kind.positional)}, …)`",
@@ -44,17 +42,16 @@ def _kind(kind):
         f"Shared fields: {shared}.",
         _own_fields(kind.request),
         f"It returns a [`{result}`][gradserve.{result}]:",
-        _returned(kind.returns),
-        f"A request that runs as it is:\n\n```json\n{{{example}}}\n```",
+        _returned(kind),
+        f"A request that runs as it is:\n\n```json\n{kind.example_json}\n```",
     ]
     return "\n\n".join(paragraphs)
 
 
-def _returned(returns):
+def _returned(kind):
     rows = ["| Name | Is in | Meaning |", "|---|---|---|"]
-    for name, field in returns.model_fields.items():
-        is_tensors = any(isinstance(mark, InResultFile) for mark in field.metadata)
-        rows.append(f"| `{name}` | {'the result file' if is_tensors else 'the record'} | {field.description or ''} |")
+    for name, is_array, description in kind.returned:
+        rows.append(f"| `{name}` | {'the result file' if is_array else 'the record'} | {description} |")
     return "\n".join(rows)
 
 

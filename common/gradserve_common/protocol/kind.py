@@ -1,13 +1,20 @@
 """The definition of a kind, from which the SDK, the command line, the reference and the OpenAPI description follow."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from gradserve_common.protocol.fields import FreshNoise, LossRequest, Request
-from gradserve_common.protocol.returns import Returns
+from gradserve_common.protocol.returns import InResultFile, Returns
 from gradserve_common.protocol.roles import FieldForm, form_of
+
+
+class Returned(NamedTuple):
+    name: str
+    is_array: bool  # and so in the result file, not the record
+    description: str
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,17 @@ class Kind:
         return {name: form_of(field) for name, field in self.request.model_fields.items() if name != "kind"}
 
     @property
+    def returned(self) -> list[Returned]:
+        """Its own come before those that it shares with other kinds."""
+        fields = sorted(
+            self.returns.model_fields.items(), key=lambda entry: entry[0] not in self.returns.__annotations__
+        )
+        return [
+            Returned(name, any(isinstance(mark, InResultFile) for mark in field.metadata), field.description or "")
+            for name, field in fields
+        ]
+
+    @property
     def positional(self) -> list[str]:
         """The arguments that the SDK's method takes by position."""
         return list(self.batch_entries or [name for name in ("model", "data") if name in self.forms])
@@ -75,3 +93,9 @@ class Kind:
     @property
     def example_request(self) -> dict[str, Any]:
         return {"kind": self.name, **self.example}
+
+    @property
+    def example_json(self) -> str:
+        """With a line for each field."""
+        fields = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in self.example_request.items())
+        return f"{{\n{fields}\n}}"

@@ -1,26 +1,17 @@
-"""What `/docs` says of a kind beyond its schema: a command that runs it, what it needs, and what comes back."""
+"""What `/docs` says of a kind beyond its schema: a command that runs it, and what it needs."""
 
 import json
 import shlex
 from functools import cache
-from typing import NamedTuple
 
 from gradserve_common.protocol.errors import Refusal
 from gradserve_common.protocol.faults import parse_request
 from gradserve_common.protocol.registry import KINDS
-from gradserve_common.protocol.returns import InResultFile
-
-
-class Returned(NamedTuple):
-    name: str
-    is_array: bool
-    description: str
 
 
 def curl_line(kind: str, url: str, *, with_key: bool) -> str:
-    fields = ",\n  ".join(f'"{name}": {json.dumps(value)}' for name, value in KINDS[kind].example_request.items())
     headers = "-H 'Prefer: wait=60' -H 'Content-Type: application/json'"
-    body = shlex.quote(f"{{\n  {fields}\n}}")
+    body = shlex.quote(KINDS[kind].example_json)
     return f"{curl(url, '/v1/jobs', with_key=with_key)} \\\n  {headers} -d {body}"
 
 
@@ -39,13 +30,3 @@ def required(kind: str) -> list[str]:
         except Refusal:
             found.append(name)
     return found
-
-
-def returned(kind: str) -> list[Returned]:
-    """The kind's own come first."""
-    returns = KINDS[kind].returns
-    fields = sorted(returns.model_fields.items(), key=lambda entry: entry[0] not in returns.__annotations__)
-    return [
-        Returned(name, any(isinstance(mark, InResultFile) for mark in field.metadata), field.description or "")
-        for name, field in fields
-    ]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from gradserve_common.protocol.registry import KINDS
 from gradserve_service.context import caller
 from gradserve_service.dashboard import kind_guide
 from gradserve_service.dashboard.rendering import render
@@ -68,7 +69,7 @@ async def show_reference(request: Request) -> Response:
         shared=[field for field in first if not field.required and all(field in other for other in others)],
         curl_line=partial(kind_guide.curl_line, url=url, with_key=with_key),
         curl=partial(kind_guide.curl, url, with_key=with_key),
-        returned=kind_guide.returned,
+        returned={name: kind.returned for name, kind in KINDS.items()},
         schemas=dict(sorted(schemas.items())),
         fields=fields,
         parameters=parameters,
