@@ -148,13 +148,16 @@ def test_a_redis_that_never_answers(monkeypatch, scheme, advice):
 
 
 def test_a_check_that_hangs_is_left_behind():
-    release = threading.Event()
+    hangs, release = threading.Event(), threading.Event()
 
     def check():
         yield Finding("blobs", "ok", "So far.")
+        hangs.set()
         release.wait()
 
-    assert [it.status for it in begin("blobs", check, 0.3, "Wait.")] == ["ok", "broken"]
+    findings = begin("blobs", check, 0.3, "Wait.")
+    assert hangs.wait(60)
+    assert [it.status for it in findings] == ["ok", "broken"]
     release.set()
 
 

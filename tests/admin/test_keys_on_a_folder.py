@@ -16,7 +16,8 @@ def keys(folder, *arguments):
 
 
 def status(client, key):
-    return httpx.get(f"{client.url}/v1/jobs", headers={"Authorization": f"Bearer {key}"}, trust_env=False).status_code
+    headers = {"Authorization": f"Bearer {key}"}
+    return httpx.get(f"{client.url}/v1/jobs", headers=headers, timeout=60, trust_env=False).status_code
 
 
 def test_keys_are_made_before_the_first_start_and_while_it_runs(tmp_path):

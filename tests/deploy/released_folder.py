@@ -23,18 +23,19 @@ def keys(*words):
 
 
 class Talking(nn.Linear):
-    seconds = 0
+    stuck_under = ""  # the folder of the code under which it never ends
 
     def forward(self, x):
         print("forward ran", flush=True)
-        time.sleep(self.seconds)
+        if self.stuck_under and sys.modules["gradserve_common"].__file__.startswith(self.stuck_under):
+            time.sleep(600)
         return super().forward(x).tanh()
 
 
 torch.manual_seed(0)
 model, x = Talking(300, 300), torch.randn(4, 300)
 noisy = nn.Sequential(nn.Linear(300, 2), nn.Dropout())
-with gradserve.local(data_dir=data, lease_seconds=2, threads=1, api_keys="bob:bobs-key") as bob:
+with gradserve.local(data_dir=data, lease_seconds=8, threads=1, api_keys="bob:bobs-key") as bob:
     key, revoked = keys("create", "ann"), keys("create", "ann")
     keys("revoke", revoked)
     ann = gradserve.Client(bob.url, key)
@@ -46,9 +47,9 @@ with gradserve.local(data_dir=data, lease_seconds=2, threads=1, api_keys="bob:bo
         "failed": ann.submit("grad", model, x[:, :3], loss="sum"),
     }
     ended = {name: json.loads(job.wait().model_dump_json(exclude={"result"})) for name, job in jobs.items()}
-    model.seconds = 4
+    model.stuck_under = str(folder)
     jobs["running"] = ann.submit("grad", model, uploaded, loss="sum")
-    model.seconds = 0
+    model.stuck_under = ""
     while jobs["running"].status != "running":
         time.sleep(0.02)
     jobs["queued"] = ann.submit("grad", noisy.train(), x, loss="sum")

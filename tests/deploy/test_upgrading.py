@@ -34,7 +34,7 @@ def told(tmp_path):
 
 @pytest.mark.timeout(300)
 def test_keys_and_jobs_in_every_state_open(told, tmp_path):
-    settings = {"lease_seconds": 2, "threads": 1, "api_keys": "bob:bobs-key", "max_tenant_cache_bytes": 0}
+    settings = {"threads": 1, "api_keys": "bob:bobs-key", "max_tenant_cache_bytes": 0}
     with gradserve.local(data_dir=tmp_path / "data", **settings) as bob, gradserve.Client(bob.url, told["key"]) as ann:
         jobs = {name: (bob if name == "bob's" else ann).job(it) for name, it in told["ids"].items()}
         for name in ("running", "bob's"):
@@ -54,7 +54,7 @@ def test_keys_and_jobs_in_every_state_open(told, tmp_path):
 
         def status(method, path, key):
             headers = {"Authorization": f"Bearer {key}"}
-            return httpx.request(method, bob.url + path, headers=headers, trust_env=False).status_code
+            return httpx.request(method, bob.url + path, headers=headers, timeout=60, trust_env=False).status_code
 
         assert status("HEAD", f"/v1/blobs/{told['blob']}", told["key"]) == 200
         assert status("GET", f"/v1/jobs/{jobs['tagged'].id}/plot.svg", told["key"]) == 200

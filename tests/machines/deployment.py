@@ -8,8 +8,6 @@ from gradserve_common.settings import MIB
 from tests.cluster import Cluster, eventually, free_port
 from tests.machines.seaweed import BUCKET, variables
 
-LEASE = 2  # so a job sits out an outage of 4 s
-
 
 def certify(folder, name, *options):
     files = ["-keyout", folder / f"{name}.key", "-out", folder / f"{name}.pem", "-subj", f"/CN={name}"]
@@ -24,7 +22,7 @@ class Machines(Cluster):
         certify(folder, "ca", "-addext", "keyUsage=keyCertSign")
         leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
         certify(folder, "redis", "-CA", folder / "ca.pem", "-CAkey", folder / "ca.key", *leaf)
-        super().__init__(folder, blob_url=f"s3://{BUCKET}/team", lease_seconds=LEASE, cache_bytes=3 * MIB)
+        super().__init__(folder, blob_url=f"s3://{BUCKET}/team", cache_bytes=3 * MIB)
         self.untrusting_url = f"rediss://:{urlsplit(self._embedded.url).password or ''}@127.0.0.1:{self._tls_port}"
         self.settings["redis_url"] = f"{self.untrusting_url}?ssl_ca_certs={folder / 'ca.pem'}"
 

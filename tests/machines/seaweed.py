@@ -97,13 +97,12 @@ class Relay:
         self._target = target
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self._delayed = []
         self.reset()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def reset(self):
         self.cut = self.hold = self.answer_bytes = None
-        self.requests, self.stopped, self.delay, self.most_at_once = [], 0, 0, 0
+        self.requests, self.stopped = [], 0
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -130,10 +129,6 @@ class Relay:
         if not line.endswith(" HTTP/1.1"):
             return True
         self.requests.append(line)
-        self._delayed.append(line)
-        self.most_at_once = max(self.most_at_once, len(self._delayed))
-        time.sleep(self.delay)
-        self._delayed.pop()
         if self.hold is not None and self.hold in line:
             self.stopped += 1
             while self.hold is not None:

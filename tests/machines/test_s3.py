@@ -32,8 +32,9 @@ from gradserve_common.store.errors import BucketDown, BucketFull, DatabaseDown
 from gradserve_common.store.sweeping import sweep_old, sweep_strays
 from gradserve_service.app import create_app
 from tests.cluster import eventually, free_port
-from tests.machines.deployment import LEASE, Machines
+from tests.machines.deployment import Machines
 from tests.machines.seaweed import BUCKET, KEY_ID, SECRET
+from tests.service.held_job import Held, release
 from tests.service.test_damage import flip
 from tests.worker.faults import BATCH, Sound
 
@@ -81,12 +82,13 @@ def test_parts_keep_to_the_limits_of_s3(size):
     assert s3.part_bytes(size) * 10_000 >= size
 
 
-def test_a_failed_or_canceled_upload_is_aborted(bucket, relay):
+def test_a_failed_or_canceled_upload_is_aborted(bucket, relay, monkeypatch):
     """Not that no part is left: a server may keep one that was on its way at that moment."""
 
     def aborts():
         return sum(request.startswith("DELETE") and "uploadId" in request for request in relay.requests)
 
+    monkeypatch.setattr(s3, "ABORT_SECONDS", 60)
     draft, content = drafted(bucket, 48 * MIB)
     relay.cut = "partNumber=1&"
     with pytest.raises(BucketDown):
@@ -97,7 +99,8 @@ def test_a_failed_or_canceled_upload_is_aborted(bucket, relay):
     async def cancel():
         relay.hold = "partNumber"
         upload = asyncio.create_task(bucket.adopt("file", draft, len(content)))
-        await asyncio.to_thread(eventually, lambda: relay.stopped)
+        # A part of the first upload may still arrive, so this one's own start is awaited too.
+        await asyncio.to_thread(eventually, lambda: relay.stopped and "?uploads" in "".join(relay.requests))
         upload.cancel()
         await asyncio.sleep(0)
         relay.hold = None
@@ -109,15 +112,22 @@ def test_a_failed_or_canceled_upload_is_aborted(bucket, relay):
 
 
 def test_a_broken_download_goes_on_from_where_it_stopped(bucket, relay):
+    bucket.patience = 60
     draft, content = drafted(bucket, 5 * MIB)
     run(bucket.adopt("file", draft, len(content)))
+
+    def end_outage():
+        eventually(lambda: bucket.in_doubt)
+        relay.reset()
 
     async def read_through_outage():
         relay.answer_bytes = 3 * MIB
         pieces = await bucket.stream("file", None)
         relay.cut = "GET"
-        asyncio.get_running_loop().call_later(0.8, relay.reset)
-        return b"".join([piece async for piece in pieces])
+        outage = asyncio.create_task(asyncio.to_thread(end_outage))
+        received = b"".join([piece async for piece in pieces])
+        await outage
+        return received
 
     assert run(read_through_outage()) == content
 
@@ -240,7 +250,6 @@ def test_a_large_copy_is_hashed_only_when_it_has_changed_whoever_uses_it(bucket,
     assert len(hashed) == 1
     began = time.monotonic()
     assert not run(caches[0].was_damaged(*blob, began))
-    time.sleep(0.02)  # the clock of a file system is coarse
     flip(*tmp_path.glob("v1/ann/cached/*"))
     run(use(caches[0], blob))
     assert run(caches[0].was_damaged(*blob, began))
@@ -268,8 +277,8 @@ asyncio.run(main(open_bucket({url!r})))"""
 
     relay.cut, relay.hold = "partNumber", None
     assert sweep(60) == ["GET"]
-    assert sweep(-2) == ["GET", "DELETE"]
-    assert sweep(-2) == []
+    assert sweep(-60) == ["GET", "DELETE"]
+    assert sweep(-60) == []
     assert [it.status for it in check_blobs(Settings(blob_url=url))] == ["ok"]
 
 
@@ -339,11 +348,13 @@ def test_a_result_is_an_input_through_the_cache(sdk, relay, width, fetches):
 
 def test_a_model_larger_than_the_cache_is_fetched_concurrently_and_once(machines, sdk, relay):
     model = nn.Sequential(nn.Linear(4, 512), *(nn.Linear(512, 512) for _ in range(20)))
-    relay.delay = 0.1
-    assert_right(submit(sdk, model), model)
+    relay.hold = "/blobs/"
+    job = submit(sdk, model)
+    eventually(lambda: len({request for request in relay.requests if "/blobs/" in request}) > 4)
+    relay.hold = None
+    assert_right(job, model)
     fetched = [request for request in relay.requests if "/blobs/" in request]
     assert len(fetched) == len(set(fetched)) > 20
-    assert relay.most_at_once > 4
     assert 0 < sum(path.stat().st_size for path in machines.folder.glob("disk-*/v1/*/cached/*")) <= 3 * MIB
 
 
@@ -359,13 +370,14 @@ def test_a_short_outage_costs_no_attempt(sdk, relay, traffic):
 def test_a_long_outage_is_named_and_may_be_retried(sdk, relay):
     relay.cut = "/blobs/"
     with pytest.raises(gradserve.JobError, match=r"blob storage stayed out of service.*fetching") as raised:
-        submit(sdk, Sound(), limits={"run_s": 1}).result(timeout=90)
+        submit(sdk, Sound(), limits={"run_s": 4}).result(timeout=90)
     assert raised.value.retryable
 
 
 def test_a_worker_that_alone_loses_s3_leaves_its_job_to_others(sdk, relay):
+    assert_right(submit(sdk, model := Sound()), model)  # a worker that still doubts S3 would not take the next
     relay.cut = "HTTP"
-    job = submit(sdk, model := Sound(), limits={"run_s": 2})
+    job = submit(sdk, model := Sound(), limits={"run_s": 5})
     assert "cannot use the blob storage" in eventually(lambda: sdk.workers()[0].fault)
     assert (job.status, job.record.attempts) == ("queued", 1)
     relay.reset()
@@ -377,7 +389,9 @@ def test_a_stalled_transfer_holds_up_neither_the_lease_nor_a_cancel(machines, sd
     relay.hold = "/logs/"
     job = submit(sdk, model := Slow())
     eventually(lambda: relay.stopped)
-    time.sleep(LEASE + 0.7)
+    lease = machines.redis.zscore("gs:leases", job.id)
+    eventually(lambda: machines.redis.zscore("gs:leases", job.id) > lease + 2)
+    assert relay.stopped == 1  # so it was renewed while that one request hung
     relay.reset()
     assert_right(job, model)
     assert job.logs().startswith("running []")  # and no AWS_* variable has reached it
@@ -436,7 +450,7 @@ def test_a_missing_bucket_stops_a_worker_and_shows_in_readyz(machines, relay):
     worker = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60, check=False)
     assert (worker.returncode, "no such bucket" in worker.stderr) == (MISCONFIGURED, True)
     service = machines.start_service(port=port, blob_url="s3://absent")
-    reply = httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False)
+    reply = httpx.get(f"http://127.0.0.1:{port}/readyz", timeout=60, trust_env=False)
     machines.kill(service)
     assert (reply.status_code, "no such bucket" in reply.text) == (503, True)
     assert machines.http.get("/readyz").is_success
@@ -444,14 +458,21 @@ def test_a_missing_bucket_stops_a_worker_and_shows_in_readyz(machines, relay):
 
 def test_machines_join_and_leave_while_jobs_run(machines, sdk):
     machines.start_service(port=(port := free_port()))
-    models = [Slow(), *(Sound() for _ in range(4)), Slow()]
+    models = [Held(), *(Sound() for _ in range(4)), Slow()]
     first = submit(sdk, models[0])
     eventually(first.logs)
     machines.kill(machines.worker)
+
+    def lapse():
+        machines.redis.zadd("gs:leases", {first.id: 0}, xx=True)
+        return first.status == "queued"
+
+    eventually(lapse)
     ids = [first.id, *(submit(sdk, model).id for model in models[1:])]
     machines.kill(machines.service)
     with gradserve.Client(f"http://127.0.0.1:{port}") as other:
         leaving = machines.start_worker()
+        release(other.job(first.id))
         eventually(other.job(ids[-1]).logs)
         leaving.send_signal(signal.SIGTERM)
         for job_id, model in zip(ids, models, strict=True):
@@ -478,7 +499,7 @@ def test_sweeping_empties_the_bucket(machines, relay, tmp_path):
             later = datetime.now(UTC) + timedelta(days=1)
             assert len([file async for file in store.bucket.stored_before(later)]) >= 20
             await sweep_old(store, 0)
-            await sweep_strays(store, -2)
+            await sweep_strays(store, -60)
             return [file async for file in store.bucket.stored_before(later)]
 
     assert run(sweep()) == []

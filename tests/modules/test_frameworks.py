@@ -24,6 +24,11 @@ UNLABELLED = {"input_ids": IDS, "attention_mask": (torch.arange(6) < torch.tenso
 TOKENS = {**UNLABELLED, "labels": IDS}
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def test_a_lightning_module_sends_itself_in_the_middle_of_fit(client, tmp_path):
     data, results = TensorDataset(torch.randn(8, 4), torch.arange(8) % 3), []
 

@@ -43,7 +43,7 @@ NOTEBOOK = {
         "%%writefile live.py\nfrom torch import nn\nGAIN, act = 2, abs\n" + NET,
         "import live, os\nmodel = live.Net(4, 4)\ncheck_sines(client, model)",
         "%%writefile live.py\nfrom torch import nn\nGAIN, act = 5, abs\n" + NET.replace("* GAIN", "/ GAIN + 1"),
-        "os.utime('live.py', (2e9, 2e9))",
+        "os.utime('live.py', (os.path.getmtime('live.py') + 60,) * 2)",
     ],
 }
 

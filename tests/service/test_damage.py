@@ -19,6 +19,7 @@ from gradserve_common.store.blobs.soundness import Soundness
 from gradserve_common.store.buckets import open_bucket
 from gradserve_common.store.buckets.bucket import blob_key
 from tests.cluster import Cluster, eventually
+from tests.service.held_job import hold, release
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,12 @@ def flip(path, at=-3):
         byte = file.read(1)[0]
         file.seek(-1, os.SEEK_CUR)
         file.write(bytes([byte ^ 0x40]))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def put_times_back():
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return path.stat().st_ctime_ns != before.st_ctime_ns
+
+    eventually(put_times_back)  # within a tick of the file system's clock, no change can be seen
 
 
 def cut(path):
@@ -151,8 +157,7 @@ def test_a_queued_job_whose_request_is_damaged_is_not_run(parts):
 )
 def test_a_blob_that_changes_under_a_running_job(parts, sdk, harm, status, attempts):
     def objective(model, batch):
-        print("loaded", flush=True)
-        time.sleep(1.8)
+        hold()
         return model(batch[0]).square().mean()
 
     model, batch = problem(3000)
@@ -166,7 +171,8 @@ def test_a_blob_that_changes_under_a_running_job(parts, sdk, harm, status, attem
             file.write(os.pread(file.fileno(), 100, 0))
     else:
         path.chmod(0o640)
-    record = job.wait(60)
+    release(job)
+    record = job.record
     assert (record.status, record.attempts) == (status, attempts)
     assert record.error is None or record.error.code == "blob_missing"
 

@@ -2,16 +2,17 @@ import hashlib
 import os
 import shutil
 import socket
+import time
 import zipfile
 
 import pytest
 import torch
 
 import gradserve
-from tests.cluster import eventually
+from tests.cluster import eventually, free_port
 from tests.worker.faults import BATCH, Prints, assert_serves
 
-GIB = 2**30
+GIB, HOUR = 2**30, 3600
 
 
 def upload(cluster, content):
@@ -26,8 +27,23 @@ def job_naming(blob, **fields):
     return {"kind": "interp1d", "data": [{"blob": blob}], **fields}
 
 
+def files_in(cluster):
+    return {path for path in (cluster.blobs / "v1").rglob("*") if path.is_file()}
+
+
+def let_pass(cluster, seconds):
+    """For all that is stored so far."""
+    for times in ("gs:ended", "gs:blob-uses:default"):
+        for name in cluster.redis.zrange(times, 0, -1):
+            cluster.redis.zincrby(times, -seconds, name)
+    for job in cluster.redis.keys("gs:job:*"):
+        cluster.redis.hincrbyfloat(job, "created_at", -seconds)
+    for path in files_in(cluster):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
 def test_old_jobs_and_unused_blobs_are_swept_but_never_one_in_use(cluster):
-    cluster.start_service(keep_seconds=2)
+    cluster.start_service()
     cluster.start_worker()
     named, asked_for = (upload(cluster, content).json()["blob"] for content in (b"named", b"asked for"))
     waiting = cluster.http.post("/v1/jobs", json=job_naming(named, device="cuda")).headers["Location"]
@@ -37,18 +53,18 @@ def test_old_jobs_and_unused_blobs_are_swept_but_never_one_in_use(cluster):
     strays = [file_of(cluster, b"stray"), cluster.blobs / "v1/default/results/0123.1"]
     for stray in strays:
         stray.write_bytes(b"stray")
+    let_pass(cluster, 2 * HOUR)
+    assert cluster.http.head(f"/v1/blobs/{asked_for}").status_code == 200
 
-    def files():
-        assert cluster.http.head(f"/v1/blobs/{asked_for}").status_code == 200
-        return {path for path in (cluster.blobs / "v1").rglob("*") if path.is_file()}
-
-    eventually(lambda: files() == {file_of(cluster, b"named"), file_of(cluster, b"asked for")})
+    cluster.start_service(port=free_port(), keep_seconds=HOUR)  # which sweeps as it starts
+    eventually(lambda: files_in(cluster) == {file_of(cluster, b"named"), file_of(cluster, b"asked for")})
     assert cluster.http.get(f"/v1/jobs/{ended}").status_code == 404
     assert cluster.http.get(waiting).json()["status"] == "queued"
     assert cluster.redis.hgetall("gs:blob-bytes") == {"default": "14"}
 
+    cluster.start_service(port=free_port(), keep_seconds=2)
     cluster.http.post(f"{waiting}/cancel")
-    eventually(lambda: not [path for path in (cluster.blobs / "v1").rglob("*") if path.is_file()])
+    eventually(lambda: not files_in(cluster))
     assert not [key for key in cluster.redis.scan_iter() if "blob" in key or "job" in key or "index" in key]
     with cluster.client() as client:  # what was swept can be sent again
         assert_serves(client)
@@ -59,7 +75,7 @@ def test_a_blob_that_is_being_swept_is_not_accepted_as_stored(cluster):
     digest = "sha256:" + hashlib.sha256(b"old").hexdigest()
     cluster.redis.zadd("gs:swept", {f"default {digest}": cluster.redis.time()[0] + 60})
     assert upload(cluster, b"old").status_code == 503
-    cluster.redis.zadd("gs:swept", {f"default {digest}": cluster.redis.time()[0] - 5})
+    cluster.redis.zadd("gs:swept", {f"default {digest}": cluster.redis.time()[0] - 60})
     assert upload(cluster, b"old").status_code == 201
 
 

@@ -42,7 +42,7 @@ def listed(keys):
 
 def test_keys_hold_on_every_service_as_soon_as_the_command_returns(cluster, keys):
     cluster.start_service(log_level="debug")
-    with httpx.Client(base_url=f"http://127.0.0.1:{free_port()}", trust_env=False) as other:
+    with httpx.Client(base_url=f"http://127.0.0.1:{free_port()}", timeout=60, trust_env=False) as other:
         cluster.start_service(port=other.base_url.port)
         both = cluster.http, other
         early = send(cluster.http).headers["Location"]

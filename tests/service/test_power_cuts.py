@@ -14,9 +14,12 @@ import torch
 from pydantic import SecretStr
 from torch import nn
 
+from gradserve._transport import flows
 from gradserve.admin.doctor.redis import check_redis
 from gradserve_common.settings import Settings
 from tests.cluster import Cluster, eventually, free_port
+from tests.service.held_job import Held, release
+from tests.worker.faults import BATCH
 
 CALLS = "fsync,fdatasync,rename,renameat,renameat2,write,writev,sendto,sendmsg"
 LINE = re.compile(r"(\d+\.\d+) (\w+)\((.*) <(\d+\.\d+)>")
@@ -89,7 +92,8 @@ def send(parts, url="", **headers):
     return reply.json()["id"]
 
 
-def test_a_blocking_call_syncs_nothing_and_a_submit_syncs_what_it_left(parts):
+def test_a_blocking_call_syncs_nothing_and_a_submit_syncs_what_it_left(parts, monkeypatch):
+    monkeypatch.setattr(flows, "FIRST_WAIT_SECONDS", 60)  # a call that outlasts it gets a 202
     since, model, batch = time.time(), nn.Linear(1200, 1000), torch.randn(2, 1200)
     with parts.client() as client:
         client.submit("grad", nn.Linear(2, 2), torch.randn(2, 2), loss="sum").wait(60)  # the worker is warm
@@ -110,8 +114,12 @@ def test_a_blocking_call_syncs_nothing_and_a_submit_syncs_what_it_left(parts):
 def test_a_wait_that_ends_in_a_202_is_on_disk_and_so_is_its_later_result(parts):
     since = time.time()
     parts.assert_job_is_safe(send(parts, Prefer="wait=0.05"), since)
-    with parts.client(progress=True) as client:  # whose first wait is short
-        result = client.grad(nn.Linear(2, 2), torch.randn(2, 2), objective=lambda net, x: time.sleep(1) or net(x).sum())
+    with parts.client(progress=True) as client, ThreadPoolExecutor() as pool:  # its first wait is short
+        calling = pool.submit(client.grad, Held(), BATCH, loss="cross_entropy", tags="held")
+        (record,) = eventually(lambda: client.jobs(tag="held"))
+        parts.first(since, "HTTP/1.1 202", record.id)
+        release(client.job(record.id))
+        result = calling.result()
     parts.assert_job_is_safe(result.id, since)
     recorded = parts.first(since, ".aof>", result.id, "succeeded")
     parts.assert_file_is_safe(parts.blobs / f"v1/default/results/{result.id}.1", since, recorded.start)
@@ -122,7 +130,6 @@ def test_two_services_do_not_undo_each_others_syncs(parts):
     since = time.time()
     with ThreadPoolExecutor(8) as pool:
         ids = list(pool.map(lambda url: send(parts, url), ["", f"http://127.0.0.1:{port}"] * 12))
-    parts.kill(other)
     calls = parts.calls(since)
     for job_id in ids:
         logged = next(it for it in calls if all(word in it.text for word in (".aof>", job_id, "confirmed")))
@@ -131,6 +138,7 @@ def test_two_services_do_not_undo_each_others_syncs(parts):
             "sync" in it.name and ".aof>" in it.text and logged.end <= it.start <= it.end <= answer.start
             for it in calls
         )
+    parts.kill(other)  # no sooner, or strace could miss the end of its last answer
     assert parts.redis.config_get("appendfsync") == {"appendfsync": "no"}
 
 
@@ -172,8 +180,9 @@ def test_a_job_that_cannot_be_put_on_disk_gets_no_202_but_its_id(cluster):
     cluster.start_service()
     job = {"kind": "interp1d", "data": [{"inline": [1]}]}
     with ThreadPoolExecutor() as pool:
-        sending = pool.submit(cluster.http.post, "/v1/jobs", json=job, headers={"Prefer": "wait=2"})
+        sending = pool.submit(cluster.http.post, "/v1/jobs", json=job, headers={"Prefer": "wait=60"})
         (key,) = eventually(lambda: cluster.redis.keys("gs:job:*"))
+        eventually(lambda: "job accepted" in cluster.log.read_text())
         cluster.kill(cluster.redis_process)
     reply = sending.result()
     assert (reply.status_code, reply.json()["details"]["job"]) == (503, key.removeprefix("gs:job:"))

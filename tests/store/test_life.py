@@ -124,8 +124,13 @@ class Life(RuleBasedStateMachine):
         record = self.run(self.send(it.tenant, it.key, it.tag))
         assert (record.id, record.status) == (it.id, it.status)
 
+    def forget_silence(self):
+        """Redis extends all leases if it has heard nothing for some seconds, and the steps between may take as long."""
+        self.redis.delete("gs:alive:heard")
+
     @rule()
     def claim(self):
+        self.forget_silence()
         claim = self.run(self.store.attempts.claim("cpu", "slot"))
         self.take_back_lapsed()
         assert (claim is not None) == bool(self.having("queued"))
@@ -188,6 +193,7 @@ class Life(RuleBasedStateMachine):
         if tickets_lost:
             self.redis.delete("gs:tickets:cpu:stream")
             assert self.run(self.store.tickets.waiting("cpu")) == 0
+        self.forget_silence()
         self.run(self.store.attempts.reconcile())
         self.take_back_lapsed()
         assert self.run(self.store.tickets.waiting("cpu")) >= len(self.having("queued"))

@@ -38,12 +38,12 @@ async def test_free_slots_are_dealt_round_and_each_tenant_keeps_its_order(store)
 @pytest.mark.parametrize("seed", range(3))
 async def test_waiting_tenants_get_equal_seconds_to_within_one_job(store, cluster, seed):
     draw, used = random.Random(seed), Counter()
-    longest = {"ann": 100, "Ann": 30, "ann-1": 10}
+    longest = {"ann": 10_000, "Ann": 3000, "ann-1": 1000}
     await queue(store, **dict.fromkeys(longest, 70))
     for _ in range(70):
-        seconds_of = {tenant: draw.uniform(0.1, most) for tenant, most in longest.items()}
+        seconds_of = {tenant: draw.uniform(10, most) for tenant, most in longest.items()}
         tenant = await serve(store, cluster, seconds_of)
-        assert used[tenant] <= min(used[other] for other in longest) + 1
+        assert used[tenant] <= min(used[other] for other in longest) + 100  # the time that really passes counts too
         used[tenant] += seconds_of[tenant]
 
 

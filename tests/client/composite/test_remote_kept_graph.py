@@ -1,7 +1,9 @@
 """The backward pass of a remote call uses the graph of its forward pass, or else runs that again."""
 
 import os
+import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 
 import gradserve
 from gradserve_worker.supervisor.sandboxes.kept_call import KEEP_SECONDS
+from tests.cluster import eventually
 
 
 class TimesPid(nn.Module):
@@ -53,9 +56,8 @@ class DiesAfterWaiting(nn.Module):
         self.weight = nn.Parameter(torch.ones(1))
 
     def forward(self):
-        y, since = self.weight * 2, time.monotonic()
-        y.register_hook(lambda _: os.abort() if time.monotonic() - since > 1 else None)
-        return y
+        signal.signal(signal.SIGCONT, lambda *_: os.abort())  # the graph of a model with a hook is not kept
+        return self.weight * 2
 
 
 class Root(nn.Module):
@@ -70,12 +72,21 @@ def within(seconds, holds):
     return holds()
 
 
+def waiting_sandboxes(client):
+    stopped = []
+    for process in psutil.Process(client.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # an earlier job's sandbox may just be ending
+            if process.status() == psutil.STATUS_STOPPED:
+                stopped.append(process)
+    return stopped
+
+
 def test_the_forward_pass_runs_once(client):
     model = TimesPid()
     y = client.remote(model)()
     y.backward()
     assert model.weight.grad == y
-    assert within(5, lambda: not psutil.pid_exists(int(y)))
+    assert within(30, lambda: not psutil.pid_exists(int(y)))
 
 
 def test_a_waiting_sandbox_is_stopped_and_goes_in_time(client):
@@ -88,7 +99,7 @@ def test_a_waiting_sandbox_is_stopped_and_goes_in_time(client):
 def test_another_job_ends_the_wait(client):
     pid = int(client.remote(TimesPid())())
     client.forward(nn.Linear(2, 2), torch.ones(1, 2))
-    assert within(2, lambda: not psutil.pid_exists(pid))
+    assert within(KEEP_SECONDS / 2, lambda: not psutil.pid_exists(pid))
 
 
 def test_each_backward_pass_has_its_own_calls_masks(client):
@@ -103,11 +114,7 @@ def test_each_backward_pass_has_its_own_calls_masks(client):
 def test_a_sandbox_that_is_killed_while_it_waits_is_not_missed(client):
     model, x = Noisy(), torch.rand(200) + 1
     y = client.remote(model)(x)
-
-    def stopped():
-        return [it for it in psutil.Process(client.pid).children(True) if it.status() == psutil.STATUS_STOPPED]
-
-    within(2, stopped)[0].kill()
+    eventually(lambda: waiting_sandboxes(client))[0].kill()
     y.sum().backward()
     assert_close(model.weight.grad, y.detach())
 
@@ -115,7 +122,7 @@ def test_a_sandbox_that_is_killed_while_it_waits_is_not_missed(client):
 def test_a_death_on_the_kept_graph_is_not_blamed_on_the_backward_job(client):
     model = DiesAfterWaiting()
     y = client.remote(model)()
-    time.sleep(1)
+    eventually(lambda: waiting_sandboxes(client))
     y.backward()
     assert model.weight.grad == 2
 

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import gradserve
 from gradserve._request.checkpoints import checkpoints_in
 from gradserve._transport import flows, progress
+from tests.cluster import eventually
 from tests.curvature.attribution_oracle import gradients
 from tests.curvature.oracle import dense_hessian, mlp, randn
 
@@ -147,7 +148,7 @@ def test_a_trainers_folder_has_a_checkpoint_in_each_subfolder(tmp_path):
 
 class Napping(nn.Linear):
     def forward(self, x):
-        time.sleep(0.4)
+        time.sleep(60)  # until it is canceled
         return super().forward(x)
 
 
@@ -160,19 +161,29 @@ def bars(monkeypatch):
 
 
 def test_concurrent_calls_and_a_sweep_share_one_bar(client, bars):
-    model, x = Napping(1, 1), torch.ones(1, 1)
+    model, x = nn.Linear(1, 1), torch.ones(1, 1)
+    in_the_way = client.submit("forward", Napping(1, 1), x)
+
+    def make_way():
+        try:
+            eventually(lambda: any(total == 4 for figures in list(bars.values()) for _, _, total, _ in figures))
+        finally:
+            in_the_way.cancel()
 
     async def together():
         async with gradserve.AsyncClient(client.url, progress=True) as awaited:
             sweep = awaited.sweep("forward", model, x, checkpoints=[model.state_dict()] * 2)
-            return await asyncio.gather(awaited.forward(model, x), awaited.forward(model, x), sweep)
+            calls = awaited.forward(model, x), awaited.forward(model, x), sweep
+            return await asyncio.gather(*calls, asyncio.to_thread(make_way))
 
     assert len(asyncio.run(together())[2]) == 2
     (figures,) = bars.values()
     assert max(total for _, _, total, unit in figures if unit == "jobs") == 4
 
 
-def test_cancelling_it_cancels_its_jobs(client):
+def test_cancelling_it_cancels_its_jobs(client, monkeypatch):
+    monkeypatch.setattr(flows, "CANCEL_SECONDS", 60)
+
     async def interrupted():
         async with gradserve.AsyncClient(client.url) as awaited:
             weights = [Napping(1, 1).state_dict()] * 9

@@ -8,18 +8,28 @@ import sys
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import gradserve
+from gradserve._transport import flows
 from tests.cluster import eventually
+from tests.service.held_job import hold, release
 
 
 class Sleepy(nn.Linear):
     def forward(self, x):
         time.sleep(x.item())
+        return super().forward(x)
+
+
+class HeldAtOne(nn.Linear):
+    def forward(self, x):
+        if x.item() == 1:
+            hold()
         return super().forward(x)
 
 
@@ -37,7 +47,8 @@ def tag():
 
 
 @pytest.fixture(autouse=True)
-def _interruptible():
+def _interruptible(monkeypatch):
+    monkeypatch.setattr(flows, "CANCEL_SECONDS", 60)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
@@ -56,8 +67,8 @@ def test_ctrl_c_cancels_the_calls_jobs(client, tag, progress, spread):
 def test_ctrl_c_leaves_a_submitted_job_running(client):
     job = client.submit("grad", Sleepy(1, 1), naps(60), loss="sum")
     started = time.monotonic()
-    press_ctrl_c_when(lambda: time.monotonic() > started + 0.3)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012  # anywhere else, it would end the whole run
+        press_ctrl_c_when(lambda: time.monotonic() > started + 0.3)
         job.result()
     assert not job.done()
     job.cancel()
@@ -76,9 +87,13 @@ def test_cancelling_a_task_cancels_its_job(client, tag):
     assert [record.status for record in client.jobs(tag=tag)] == ["canceled"]
 
 
-def test_a_long_wait_shows_the_jobs_progress(client, monkeypatch):
+def test_a_long_wait_shows_the_jobs_progress(client, tag, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
-    with gradserve.Client(client.url, progress=True) as own:
-        own.grad(Sleepy(1, 1), naps(0, 2.2, 0), loss="sum")
+    with gradserve.Client(client.url, progress=True) as own, ThreadPoolExecutor() as pool:
+        calling = pool.submit(own.grad, HeldAtOne(1, 1), naps(0, 1, 0), loss="sum", tags=tag)
+        try:
+            eventually(lambda: "1/3 batches" in screen.getvalue())
+        finally:
+            release(client.job(client.jobs(tag=tag)[0].id))
+        calling.result()
     assert "grad running" in screen.getvalue()
-    assert "1/3 batches" in screen.getvalue()

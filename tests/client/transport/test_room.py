@@ -66,7 +66,7 @@ def test_a_result_that_came_with_its_answer_is_cached_too(client):
 
 def test_what_is_uploaded_tagged_submitted_or_sent_by_hand_stays(client):
     model, data = nn.Linear(2, 2), client.upload(torch.randn(3, 2))
-    with httpx.Client(base_url=client.url, trust_env=False) as http:
+    with httpx.Client(base_url=client.url, timeout=90, trust_env=False) as http:
         ids = [
             client.grad(model, data, loss="sum", tags="mine").id,
             client.submit("grad", model, data, loss="sum").result().id,

@@ -76,7 +76,7 @@ class Machine:
         return gradserve.Client(self.url, key or self.first_key())
 
     def get(self, path, key):
-        return httpx.get(self.url + path, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+        return httpx.get(self.url + path, headers={"Authorization": f"Bearer {key}"}, timeout=60, trust_env=False)
 
     def container(self, service):
         return f"{self.project}-{service}-1"

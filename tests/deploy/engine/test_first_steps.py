@@ -32,7 +32,7 @@ def test_the_manuals_commands_run_a_job_and_make_a_key(deployment):
     assert len(deployment.get("/v1/jobs", deployment.first_key()).json()["items"]) >= 1
     assert deployment.get("/v1/jobs", key_of_alice).json()["items"] == []
     assert deployment.get("/v1/jobs", "owner").status_code == 401
-    assert httpx.get(f"{deployment.url}/v1/jobs", trust_env=False).status_code == 401
+    assert httpx.get(f"{deployment.url}/v1/jobs", timeout=60, trust_env=False).status_code == 401
 
 
 def test_the_readmes_python_example(deployment, monkeypatch, capsys):
