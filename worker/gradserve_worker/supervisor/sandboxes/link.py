@@ -66,7 +66,7 @@ class Link:
 
     async def _fill(self, count: int) -> None:
         while len(self._received) < count:
-            await self._readable()
+            await readable(self._connection.fileno())
             try:
                 piece = self._connection.recv(2**16)
             except BlockingIOError:
@@ -77,11 +77,13 @@ class Link:
                 raise EOFError
             self._received += piece
 
-    async def _readable(self) -> None:
-        # Not `sock_recv`, which loses what it has read if it is cancelled at that moment.
-        loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._connection.fileno()
-        loop.add_reader(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            loop.remove_reader(descriptor)
+
+async def readable(descriptor: int) -> None:
+    """Not `sock_recv`, which loses what it has read if it is cancelled at that moment. Nor a pipe's transport, which
+    uvloop closes on a later turn of the loop, when the descriptor's number may be another job's."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

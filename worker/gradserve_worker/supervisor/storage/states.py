@@ -1,11 +1,10 @@
 """A job's saved state: when a sandbox may write one, and storing it for the next attempt."""
 
-import asyncio
 import fcntl
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
 
@@ -19,6 +18,7 @@ from gradserve_common.store.buckets.bucket import PIECE_BYTES, discard, state_ke
 from gradserve_common.store.database import persist
 from gradserve_common.store.errors import BucketDown, BucketFull
 from gradserve_common.store.queue.attempts import Claim, SavedState
+from gradserve_worker.supervisor.sandboxes.link import readable
 from gradserve_worker.supervisor.storage.transfers import Transfers
 
 T = TypeVar("T")
@@ -81,25 +81,24 @@ class JobStates:
         """Through a pipe, so that a sandbox never holds a file of the store that it could go on filling."""
         self.drop_draft()
         reading, writing = os.pipe()
-        with os.fdopen(reading, "rb", buffering=0) as pipe:
+        with os.fdopen(reading, "rb", buffering=0):
             with os.fdopen(writing, "wb"):
                 with suppress(OSError):
                     fcntl.fcntl(writing, F_SETPIPE_SZ, PIECE_BYTES)
                 await hand_over(writing)
             try:
-                await self._copy(pipe, most_mib)
+                await self._copy(reading, most_mib)
             except (BucketDown, BucketFull) as error:
                 self.drop_draft()
                 self._fail(str(error))
 
-    async def _copy(self, pipe: BinaryIO, most_mib: int) -> None:
-        stream, loop, size = asyncio.StreamReader(PIECE_BYTES), asyncio.get_running_loop(), 0
-        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stream), pipe)
-        with closing(transport), storage_errors():
+    async def _copy(self, pipe: int, most_mib: int) -> None:
+        size = 0
+        with storage_errors():
             path = self._store.bucket.draft()
             self._draft = path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             with os.fdopen(self._draft[1], "wb", closefd=False) as file:
-                while piece := await stream.read(PIECE_BYTES):
+                while piece := await _next_piece(pipe):
                     if (size := size + len(piece)) > most_mib * MIB:
                         raise BucketFull(f"it is larger than the job's scratch space of {most_mib:,} MiB")
                     self._store.bucket.check_room(len(piece))
@@ -140,3 +139,12 @@ class JobStates:
 
     async def _patiently(self, doing: str, step: Callable[[], Awaitable[T]]) -> T:
         return await (self._transfers.wait_for(doing, step) if self._transfers else step())
+
+
+async def _next_piece(pipe: int) -> bytes:
+    """Empty at the end."""
+    os.set_blocking(pipe, False)
+    while True:
+        await readable(pipe)
+        with suppress(BlockingIOError):
+            return os.read(pipe, PIECE_BYTES)
