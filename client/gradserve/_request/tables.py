@@ -44,7 +44,7 @@ def frame_columns(frame: Any, field: str) -> dict[str, Any]:
     for name in names:
         values = np.asarray(frame[name])
         is_numbers = values.dtype.kind in "biuf"
-        columns[str(name)] = values.astype(np.float64) if is_numbers else [_text(cell) for cell in values.tolist()]
+        columns[str(name)] = values.astype(np.float64) if is_numbers else [_text(cell) for cell in values]
     return columns
 
 

@@ -50,8 +50,11 @@ def read(tmp_path_factory):
         gzip.compress(CLEAN.encode()),
         FRAME.set_axis([5, 3, 4]).to_parquet(),
         FRAME.astype({"age": str, "Label": "category"}).to_parquet(),
+        "# " + CLEAN,
+        "# " + CLEAN.replace(",", " ").replace("\n", " \n"),
+        "# Label size age\n1 1234.5 -0.25\n0 2 3e-2\n2 0.125 7\n".replace(" ", "\t").replace("#\t", "# "),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_each_gives_what_the_clean_file_does(read, content):
     assert_close(read(content), [(X, Y)], rtol=0, atol=0)
@@ -77,7 +80,7 @@ def test_any_numbers_survive_any_way_of_saving(read, rows, separator, mark, end,
     ("content", "words"),
     [
         ("Title\n\n" + CLEAN.replace("3e-2", ""), r"row 5 of the file \(sample 1\), column 'age', is empty"),
-        (CLEAN.replace(",7", ""), "row 4 .* column 'age', is empty"),
+        (CLEAN.replace(",7", ""), "row 4 of the file has 2 cells.* column 'age', or one before it, is empty"),
         (CLEAN.replace(",0,", ",cat,"), "row 3 .* column 'Label', is 'cat', which is not a number"),
         (CLEAN.replace(".", ","), "row 2 of the file has 5 cells, and the header has 3"),
         ("x;Label\n1,234;0\n12;1\n", "'1,234', which is ambiguous"),
@@ -97,6 +100,27 @@ def test_any_numbers_survive_any_way_of_saving(read, rows, separator, mark, end,
 def test_a_fault_is_named(read, content, words):
     with pytest.raises(JobFailure, match=words):
         read(content)
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_a_missing_cell_never_moves_the_others_into_its_column(read, separator):
+    with pytest.raises(JobFailure, match="row 3 of the file has 2 cells"):
+        read("Label,size,age\n1,10,100\n0,200 \n".replace(",", separator), columns=["size"])
+
+
+def test_a_header_may_be_a_comment_or_begin_with_a_column_of_that_name(read):
+    for content in ("# Label size age\n1 10 100\n", "# Label size age\n7 1 10 100\n"):
+        assert_close(read(content, columns=["size"]), [(torch.tensor([[10.0]]).double(), torch.tensor([1]))])
+
+
+@pytest.mark.parametrize("times", [pd.to_datetime([1, 2, 3], unit="D"), pd.to_timedelta([1, 2, 3], unit="s")])
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_times_are_not_numbers(client, read, times, unit):
+    frame = FRAME.assign(age=times.as_unit(unit))
+    with pytest.raises(gradserve.InvalidData, match=r"column 'age', is .* not a number"):
+        client.grad(nn.Linear(2, 3), gradserve.Table(frame, target="Label"), loss="cross_entropy")
+    with pytest.raises(JobFailure, match=r"column 'age', is .* not a number"):
+        read(frame.to_parquet())
 
 
 def test_options_choose_the_columns_the_batches_and_the_mark(read):

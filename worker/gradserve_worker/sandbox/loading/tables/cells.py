@@ -31,5 +31,5 @@ class Cells:
 
 
 def folded(name: str) -> str:
-    """So that names match whatever their letter case and spacing."""
-    return " ".join(name.split()).casefold()
+    """So that names match whatever their letter case and spacing, and behind the # that NumPy puts before a header."""
+    return " ".join((name.removeprefix("#") or name).split()).casefold()

@@ -31,6 +31,7 @@ def read_text(text: TextIO, name: str | None, least_columns: int) -> Cells:
     numbers = array("q")
     try:
         header = _above_numbers(start) if name is None else _holding(start, name, least_columns)
+        header = _without_comment_mark(start, header)
         chunks = [list[pa.Array]() for _ in header.names]
         rows = _rows(chain(start[header.line + 1 :], text), header, numbers)
         while some := list(islice(rows, max(1, _CELLS_AT_ONCE // len(chunks)))):
@@ -80,9 +81,21 @@ def _above_numbers(lines: Sequence[str]) -> _Header:
     raise TableFault("no row of names stands above a row of numbers", hint)
 
 
-def _is_above_numbers(lines: Sequence[str], header: _Header) -> bool:
+def _without_comment_mark(lines: Sequence[str], header: _Header) -> _Header:
+    """Between spaces, the # before a header reads as a name. It is one only if the rows have a cell for it."""
+    if header.separator == " " and header.names[0] == "#":
+        has_cell = sum(map(bool, _first_row(lines, header))) >= sum(map(bool, header.names))
+        return header if has_cell else header._replace(names=header.names[1:])
+    return header
+
+
+def _first_row(lines: Sequence[str], header: _Header) -> list[str]:
     below = (_split(line, header.separator) for line in islice(lines, header.line + 1, None))
-    row = next(filter(any, below), [])
+    return next(filter(any, below), [])
+
+
+def _is_above_numbers(lines: Sequence[str], header: _Header) -> bool:
+    row = _first_row(lines, header)
     return _has_number(row) and not any(row[len(header.names) :])
 
 
@@ -104,5 +117,12 @@ def _rows(lines: Iterator[str], header: _Header, numbers: "array[int]") -> Itera
                 hint += " If commas also mark decimals, the file is ambiguous: save it with semicolons, or with quotes."
             problem = f"row {number} of the file has {len(cells)} cells, and the header has {named}"
             raise TableFault(problem, hint, row=number)
+        if header.separator == " " and not cells[-1].strip():
+            cells.pop()  # spaces at the end of a line are no cell
+        if len(cells) < named:  # the missing cell may be any, and those after it would be taken for other columns
+            last = header.names[named - 1]
+            problem = f"row {number} of the file has {len(cells)} cells, and the header has {named}"
+            hint = "Give the row a cell for every column, or remove it."
+            raise TableFault(f"{problem}: column {last!r}, or one before it, is empty", hint, row=number, column=last)
         numbers.append(number)
         yield cells if len(cells) == width else (cells + [""] * width)[:width]
