@@ -225,7 +225,15 @@ class Fit:
     def _pass(
         self, of: DataLoss, visit: Callable[[Step], None], stage: str = "", bookmark: Bookmark | None = None
     ) -> Totals:
-        return visit_batches(of, visit, stage, self._resources.progress if stage else None, bookmark=bookmark)
+        def naming_batch(step: Step) -> None:
+            try:
+                visit(step)
+            except ModelError as error:
+                if of.batches is self._whole.batches:  # a part of them has numbers of its own
+                    error.in_batch(step.index)
+                raise
+
+        return visit_batches(of, naming_batch, stage, self._resources.progress if stage else None, bookmark=bookmark)
 
 
 def on_first_batch(of: DataLoss) -> DataLoss:

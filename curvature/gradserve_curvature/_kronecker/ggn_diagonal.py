@@ -80,7 +80,8 @@ def unless_refused(of: DataLoss, max_passes: int, resources: Resources) -> GGNDi
         if resources.division.group is None:
             return None
         # The other processes know nothing of it, and cannot turn back.
-        raise ModelError(error.message, "Leave devices out, or send that batch first.", **error.details) from None
+        hint = "Leave devices out, or send that batch first" if "batch" in error.details else "Leave devices out"
+        raise ModelError(error.message, f"{hint}: the job then uses products of the matrix.", **error.details) from None
 
 
 def exact_passes(of: DataLoss, most: float = math.inf) -> int | None:

@@ -1,27 +1,21 @@
-"""What factors were fitted to, so that they are never used with other weights, parameters or loss."""
+"""What factors were fitted to, so that they are never used with another model, other parameters or another loss."""
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from types import CodeType
 
-import torch
 import xxhash
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import ModelError, listed
-from gradserve_curvature._loss.criteria import Criterion
+from gradserve_curvature._kronecker.fingerprints import loss_fingerprint, tensor_fingerprint
 from gradserve_curvature._loss.data_loss import DataLoss
-from gradserve_curvature._loss.named import CriterionLoss
-
-_ENTRIES_AT_ONCE = 2**22
-_PLAIN = bool | int | float | str | bytes | None
 
 
 @dataclass(frozen=True)
 class Origin:
     weights: str
+    layers: dict[str, str]
+    """By name, what decides a layer's function beside its weights."""
     parameters: list[str]
     loss: str
     loss_name: str
@@ -31,12 +25,10 @@ class Origin:
         weights = xxhash.xxh3_128()
         for tensor in of.model.state_dict().values():
             if isinstance(tensor, Tensor):
-                weights.update(_digest(tensor))
-        chosen = of.batch_loss()
-        loss = _without_defaults(chosen.criterion) if isinstance(chosen, CriterionLoss) else of.loss
-        facts = "\n".join(_facts([loss, of.output_key, of.reduction], set()))
+                weights.update(tensor_fingerprint(tensor))
+        layers = {name: described for name, layer in of.model.named_modules() if (described := _described(layer))}
         name = of.loss if isinstance(of.loss, str) else getattr(of.loss, "__name__", type(of.loss).__name__)
-        return cls(weights.hexdigest(), list(of.parameters), xxhash.xxh3_128_hexdigest(facts.encode()), name)
+        return cls(weights.hexdigest(), layers, list(of.parameters), loss_fingerprint(of), name)
 
     def require(self, of: DataLoss, what: str) -> None:
         now = Origin.of(of)
@@ -50,6 +42,14 @@ class Origin:
                 again,
                 differs="parameters",
             )
+        if changed := [name for name in self.layers | now.layers if now.layers.get(name) != self.layers.get(name)]:
+            name = changed[0]
+            raise ModelError(
+                f"The model is not that of {what}: {f'its layer {name!r}' if name else 'it'} is "
+                f"{now.layers.get(name, 'without those settings')}, and was {self.layers.get(name, 'without them')}.",
+                again,
+                differs="layers",
+            )
         if now.loss != self.loss:
             other = "other arguments or code" if now.loss_name == self.loss_name else repr(self.loss_name)
             raise ModelError(
@@ -57,71 +57,19 @@ class Origin:
             )
 
 
-def _without_defaults(criterion: Criterion) -> dict[str, object]:
-    """So that "cross_entropy" and `nn.CrossEntropyLoss()` are one loss."""
-    arguments = inspect.signature(criterion.function).parameters
-    defaults = {name: argument.default for name, argument in arguments.items()}
-    options = {
-        name: value
-        for name, value in criterion.options.items()
-        if not (isinstance(value, _PLAIN) and name in defaults and value == defaults[name])
-    }
-    return vars(criterion) | {"options": options}
+def _described(layer: nn.Module) -> str:
+    """Its class if it has no layers of its own, its real numbers, such as LoRA's scale, and its mode if that counts.
+
+    Names, flags and counts are left out, since they vary with how one and the same model was loaded.
+    """
+    kind = "" if next(layer.children(), None) is not None else type(layer).__name__
+    own = sorted((name, held) for name, held in vars(layer).items() if not name.startswith("_") and _are_reals(held))
+    settings = [f"{name}={held}" for name, held in own]
+    if ("Dropout" in kind and getattr(layer, "p", 0)) or getattr(layer, "track_running_stats", False):
+        settings.append(f"training={layer.training}")
+    return f"{kind or 'Module'}({', '.join(settings)})" if kind or settings else ""
 
 
-def _digest(tensor: Tensor) -> bytes:
-    """Of its values in float32, so that a job in float64 has the same weights."""
-    digest = xxhash.xxh3_128(str(tuple(tensor.shape)).encode())
-    for part in tensor.detach().to_dense().reshape(-1).split(_ENTRIES_AT_ONCE):
-        values = part.float() if part.is_floating_point() else part
-        digest.update(values.cpu().contiguous().view(torch.uint8).numpy())
-    return digest.digest()
-
-
-def _facts(value: object, seen: set[int]) -> Iterator[str]:
-    """What decides a loss: its code, and the numbers that it holds or reads. Not its name, file or line."""
-    if isinstance(value, _PLAIN):
-        yield repr(value)
-    elif isinstance(value, Tensor):
-        yield _digest(value).hex()
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for part in _held_by(value):
-            yield from _facts(part, seen)
-
-
-def _held_by(value: object) -> list[object]:
-    if isinstance(value, Mapping):
-        return [part for key in sorted(value, key=str) for part in (key, value[key])]
-    if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_consts, value.co_names]
-    if inspect.ismethod(value):
-        return [value.__func__]
-    if str(getattr(value, "__module__", "")).startswith("torch.") and not isinstance(value, nn.Module):
-        return [getattr(value, "__name__", None)]
-    if inspect.isfunction(value):
-        read = inspect.getclosurevars(value)
-        return [
-            value.__code__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            *read.nonlocals.values(),
-            *read.globals.values(),
-        ]
-    if isinstance(value, nn.Module):
-        own = {name: held for name, held in vars(value).items() if not name.startswith("_") and name != "training"}
-        return [
-            type(value).__name__,
-            type(value).forward,
-            *_held_by(own),
-            *value.buffers(False),
-            *value.parameters(False),
-            *value.children(),
-        ]
-    if callable(value) and not isinstance(value, type) and inspect.isfunction(type(value).__call__):
-        return [type(value).__call__, getattr(value, "__dict__", None)]
-    return []
+def _are_reals(held: object) -> bool:
+    values = list(held.values()) if isinstance(held, Mapping) else [held]
+    return bool(values) and all(type(value) is float for value in values)

@@ -142,7 +142,7 @@ class Reachable:
         found = [*(function.__closure__ or ()), *self._fields(function, ["__code__", "__defaults__", "__kwdefaults__"])]
         if function.__code__.co_filename.startswith(_INSTALLED):
             return found
-        global_names, names = _names_read_by(function.__code__)
+        global_names, names = names_read_by(function.__code__)
         found += [vars(function), *self._names(function.__globals__, function.__globals__, global_names)]
         for item in found:  # as in `config.SCALE` or `torch.nn.functional.gelu`
             value = read(item, "cell_contents") if type(item) is CellType else item
@@ -176,7 +176,7 @@ def _is_alike(now: object, before: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals, and all names, those of attributes too."""
     codes = [code]
     for outer in codes:

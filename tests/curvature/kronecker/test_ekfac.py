@@ -1,7 +1,10 @@
 """EKFAC, against dense matrices in float64."""
 
+import argparse
 import copy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,6 +80,62 @@ def test_factors_are_refused_for_other_weights_parameters_or_loss():
         assert refusal.value.details["differs"] == differs
     with pytest.raises(DataError, match="version 2"):
         Factors.from_state_dict(saved | {"version": 2})
+
+
+def test_factors_are_refused_for_another_function_of_the_same_weights():
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Dropout(), nn.LayerNorm(5), nn.Linear(5, 3)).double().eval()
+    batch = randn(5, 4), torch.randint(3, (5,))
+    fitted = factors(DataLoss(model, batch, "cross_entropy"))
+    others = [copy.deepcopy(model) for _ in range(4)]
+    others[0][1], others[1][2].training, others[2][3].eps, others[3][0].training = nn.ReLU(), True, 0.1, True
+    for other, words in zip(others, [r"'1' is ReLU\(\), and was Tanh", "training=True", "eps=0.1"], strict=False):
+        with pytest.raises(ModelError, match=words):
+            EKFAC(other, batch, "cross_entropy", factors=fitted)
+    EKFAC(others[3], batch, "cross_entropy", factors=fitted)
+
+
+class Task:
+    def __init__(self, temperature, unread):
+        self.temperature, self.unread = temperature, unread
+
+    def cooled(self, output):
+        return output / self.temperature
+
+    def loss(self, output, target):
+        return F.cross_entropy(self.cooled(output), target)
+
+
+def of_arguments(temperature, unread):
+    arguments = argparse.Namespace(training=SimpleNamespace(temperature=temperature), unread=unread)
+    return lambda output, target: F.cross_entropy(output / arguments.training.temperature, target)
+
+
+def of_array(temperature, _):
+    temperatures = np.array([temperature, 1.0, 1.0])
+    return lambda output, target: F.cross_entropy(output / torch.tensor(temperatures, device=output.device), target)
+
+
+@pytest.mark.parametrize("loss_with", [of_arguments, of_array, lambda *settings: Task(*settings).loss])
+def test_a_loss_is_known_by_the_numbers_that_it_reads_wherever_they_are_held(loss_with):
+    model, batch = mlp(), (randn(5, 4), torch.randint(3, (5,)))
+    fitted = factors(DataLoss(model, batch, loss_with(1.0, "one run")))
+    EKFAC(model, batch, loss_with(1.0, "another run"), factors=fitted)
+    with pytest.raises(ModelError, match="other arguments or code"):
+        EKFAC(model, batch, loss_with(10.0, "one run"), factors=fitted)
+
+
+@pytest.mark.parametrize(
+    ("options", "same"),
+    [
+        ({"reduction": "mean"}, nn.CrossEntropyLoss()),
+        ({"reduction": "sum"}, nn.CrossEntropyLoss(reduction="sum")),
+        ({"loss_args": {"weight": [1, 2, 3]}}, nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))),
+    ],
+)
+def test_a_loss_may_be_spelt_another_way(options, same):
+    model, batch = mlp(), (randn(5, 4), torch.randint(3, (5,)))
+    fitted = factors(DataLoss(model, batch, "cross_entropy", **options))
+    assert EKFAC(model, batch, same, factors=fitted).factors is fitted
 
 
 @pytest.mark.parametrize(
