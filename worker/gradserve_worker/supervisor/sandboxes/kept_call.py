@@ -12,7 +12,7 @@ from gradserve_worker.supervisor.sandboxes.handle import Sandbox
 from gradserve_worker.supervisor.sandboxes.spares import once_ready
 
 KEEP_SECONDS = 10
-READY_SECONDS = 1
+READY_SECONDS = 5
 LOOK_SECONDS = 0.1
 # All that bears on the forward pass. The model holds the call's arguments.
 SHARED_FIELDS = {"model", "seed", "drawn_seed", "first_batch", "dtype", "autocast", "mode", "env", "limits"}
