@@ -58,8 +58,11 @@ class Tolerance:
 Run = Callable[[Cut, range], Share]
 
 
-def find_cut(sent: Tree, pieces: int, run: Run, tolerance: Tolerance) -> Cut | None:
-    """None for a batch that seems to be one sample after all, beside longer tensors that have no samples."""
+def find_cut(sent: Tree, pieces: int, run: Run, tolerance: Callable[[], Tolerance]) -> Cut | None:
+    """None for a batch that seems to be one sample after all, beside longer tensors that have no samples.
+
+    The `tolerance` is asked for after a run, which shows what the model computes in.
+    """
     reasons = []
     for cut in islice(possible_cuts(sent), MOST_CUTS):
         try:
@@ -76,7 +79,7 @@ def find_cut(sent: Tree, pieces: int, run: Run, tolerance: Tolerance) -> Cut | N
     raise UnsplittableError(MIXES if MIXES in reasons or not reasons else reasons[0])
 
 
-def _holds(cut: Cut, pieces: int, run: Run, tolerance: Tolerance) -> bool:
+def _holds(cut: Cut, pieces: int, run: Run, tolerance: Callable[[], Tolerance]) -> bool:
     size = max(2, min(MOST_SAMPLES, cut.samples // pieces))
     step, kinks = cut.samples // size, 0
     for first in range(cut.samples - (size - 1) * step):
@@ -84,7 +87,7 @@ def _holds(cut: Cut, pieces: int, run: Run, tolerance: Tolerance) -> bool:
         error = _disagreement(cut, chosen, run, tolerance)
         if error is None:
             continue
-        if error <= tolerance.derivative:
+        if error <= tolerance().derivative:
             return True
         kinks += 1
         if not error <= KINK or kinks > KINK_RETRIES:
@@ -92,13 +95,13 @@ def _holds(cut: Cut, pieces: int, run: Run, tolerance: Tolerance) -> bool:
     return not kinks
 
 
-def _disagreement(cut: Cut, chosen: range, run: Run, tolerance: Tolerance) -> float | None:
+def _disagreement(cut: Cut, chosen: range, run: Run, tolerance: Callable[[], Tolerance]) -> float | None:
     """The worst relative difference of a derivative. None if these samples add nothing, and so prove nothing."""
     residuals, losses = _Residuals(), []
     together = residuals.start(run(cut, chosen))
     for sample in chosen:
         losses.append(residuals.subtract(run(cut, range(sample, sample + 1))))
-    if not tolerance.same_loss([together], losses):
+    if not tolerance().same_loss([together], losses):
         return math.inf
     return residuals.worst() if together[0] or residuals.has_derivatives() else None
 

@@ -16,6 +16,7 @@ from gradserve_curvature._loss.own import FunctionLoss
 from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, tolerance_of
 from gradserve_curvature._sweep.step import Step
+from gradserve_curvature._sweep.widening import narrowest_behind
 from gradserve_curvature._tensors.trees import leaves
 
 
@@ -140,7 +141,8 @@ def _weighs_nothing(is_mean: bool, step: Step) -> bool:
 
 
 def _add_up(of: DataLoss, step: Step, values: Tensor, shares: Tensor) -> bool:
-    terms, tolerance = (values.detach() * shares).where(shares != 0, 0).tolist(), tolerance_of(of)
+    terms = (values.detach() * shares).where(shares != 0, 0).tolist()
+    tolerance = tolerance_of(of, narrowest_behind(step.loss))  # Hugging Face's losses cast the logits to float32
     slack = max(tolerance.loss, 1e-9) * sum(map(abs, terms)) + 4 * tolerance.eps
     return bool(abs(sum(terms) - step.loss.item()) <= slack)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from gradserve_curvature._data.batches import Batch
@@ -19,8 +20,8 @@ from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.trees import Tree, map_leaves
 
 
-def tolerance_of(of: DataLoss) -> Tolerance:
-    return Tolerance.of([of.dtype, of.autocast, *(parameter.dtype for parameter in of.parameters.values())])
+def tolerance_of(of: DataLoss, *others: torch.dtype) -> Tolerance:
+    return Tolerance.of([of.dtype, of.autocast, *others, *(parameter.dtype for parameter in of.parameters.values())])
 
 
 def cuts_into_samples(step: Step, count: int) -> Iterator[Cut]:

@@ -22,6 +22,7 @@ from gradserve_curvature._model_state.side_effects import no_draws, no_traces, r
 from gradserve_curvature._sweep.full_size import refuse_if_size_matters
 from gradserve_curvature._sweep.step import Around, Rule, Step
 from gradserve_curvature._sweep.sweep import Sweep
+from gradserve_curvature._sweep.widening import narrowest_behind
 from gradserve_curvature._tensors.forks import with_tensors
 from gradserve_curvature._tensors.trees import Tree, leaves
 
@@ -40,6 +41,7 @@ class PiecewiseSweep(Sweep):
     def __init__(self, of: DataLoss, rule: Rule, around_forward: Around | None, proven: ProvenCuts) -> None:
         super().__init__(of, rule, around_forward)
         self._proven = proven
+        self._computed_in: set[torch.dtype] = set()  # the narrowest of each trial, which a cast may have chosen
 
     def _add(self, sent: Tree, index: int) -> None:
         if not self.moves_buffers and index:
@@ -59,8 +61,7 @@ class PiecewiseSweep(Sweep):
     def _prove_and_add(self, sent: Tree, index: int) -> Cut | None:
         of, count = self._of, self._of.pieces.count
         self._refuse_own_loss(sent)
-        dtypes = [parameter.dtype for parameter in of.model.parameters()]
-        tolerance = Tolerance.of([of.dtype, of.autocast, *dtypes] if of.dtype else [x.dtype for _, x in leaves(sent)])
+        tolerance = partial(self._tolerance, sent)
         with no_traces(of.model):
             cut = find_cut(sent, count, partial(self._try, sent, index), tolerance)
         if cut is None:
@@ -70,12 +71,18 @@ class PiecewiseSweep(Sweep):
         run_piece, run_whole = (partial(self._run_model, samples) for samples in (cut.take(sent, piece), sent))
         refuse_if_size_matters(of.model, run_piece, run_whole, cut.samples / len(piece))
         if isinstance(self._batch_loss, FunctionLoss):
-            self._prove_on_joined_outputs(self._batch_loss, sent, index, cut, tolerance)
+            self._prove_on_joined_outputs(self._batch_loss, sent, index, cut, tolerance())
         # The trial saw only a few samples. A second cut tries them all, at about the real size, for a forward pass.
         dealt = [self._loss_of(cut.take(sent, chosen), index) for chosen in cut.dealt(count + 1)]
-        if not tolerance.same_loss(self._add_pieces(sent, index, cut), dealt):
+        if not tolerance().same_loss(self._add_pieces(sent, index, cut), dealt):
             raise UnsplittableError(f"the loss of batch {index} depends on which samples share a piece")
         return cut
+
+    def _tolerance(self, sent: Tree) -> Tolerance:
+        of = self._of
+        dtypes = [parameter.dtype for parameter in of.model.parameters()]
+        given = [of.dtype, of.autocast, *dtypes] if of.dtype else [x.dtype for _, x in leaves(sent)]
+        return Tolerance.of([*given, *self._computed_in])
 
     def _refuse_own_loss(self, sent: Tree) -> None:
         loss = self._batch_loss
@@ -165,6 +172,7 @@ class PiecewiseSweep(Sweep):
             whole = cut.whole_inputs(batch)
             with self._first_output() as outputs:
                 step, loss, weight = self._step(piece, index, batch, inputs)
+            self._computed_in.add(narrowest_behind(step.loss))
             terms = self._derivatives(replace(step, is_trial=True))
         count = len(self._of.parameters)
         by_input = dict(zip(inputs, terms[count:], strict=True))
