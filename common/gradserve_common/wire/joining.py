@@ -23,11 +23,14 @@ class Joined:
         for name, tensor in tensors.items():
             pieces = self._pieces.setdefault(name, [])
             if pieces and (tensor.ndim, tensor.shape[axis + 1 :]) != (pieces[0].ndim, pieces[0].shape[axis + 1 :]):
+                hint = "Pad the batches to one shape, or send them in separate jobs."
+                if tensor.ndim != pieces[0].ndim:
+                    hint = "Keep the samples' axis in a batch of one, as squeeze() does not; or send separate jobs."
                 raise JobFailure(
                     "invalid_data",
                     f"The batches are joined on axis 0, but {self._what} {name!r} has shape {tuple(tensor.shape)} in "
                     f"one and {tuple(pieces[0].shape)} in an earlier one.",
-                    "Pad the batches to one shape, or send them in separate jobs.",
+                    hint,
                     key=name,
                 )
             pieces.append(tensor.detach().to("cpu", copy=True))

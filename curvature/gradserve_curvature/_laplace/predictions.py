@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradserve_curvature._data.calling import read_by_loss
+from gradserve_curvature._data.cuts import count_samples
 from gradserve_curvature._data.sample_rows import rows_of_samples, sample_count
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._laplace.structures import Fitted
@@ -38,10 +39,11 @@ def predicted(
     of: DataLoss, inputs: DataOutput, fit: Fitted, scale: float, prior: float, progress: Callable[[str, int, int], None]
 ) -> tuple[Tensor, Tensor]:
     """The mean and the variance, where P is `scale` times the fitted GGN, plus `prior`."""
-    means, variances = list[Tensor](), list[Tensor]()
+    counts, means, variances = list[int](), list[Tensor](), list[Tensor]()
 
     def predict(step: Step) -> BatchOutput:
         output, count = _output(of, step), sample_count(step.batch)
+        counts.append(count)
         variance = torch.zeros_like(widened(output.detach()))
         if output.requires_grad and output.numel():
             fit.prepare(output, count, step.index)
@@ -51,17 +53,41 @@ def predicted(
         return BatchOutput(widened(output), variance)
 
     def keep(found: BatchOutput) -> None:
-        if means and found.output.shape[1:] != means[0].shape[1:]:
-            shapes = f"{tuple(found.output.shape)}, and that of the first batch {tuple(means[0].shape)}"
-            raise DataError(
-                f"The output has shape {shapes}.", "Pad the inputs to one shape, so that they can be joined."
-            )
         means.append(found.output.cpu())
         variances.append(found.derivative.cpu())
         progress("batches of inputs", len(means), max(len(means), length_hint(inputs.batches)))
 
     _over(inputs, predict, keep)
-    return torch.cat(means), torch.cat(variances)
+    axes = _axes_with_samples(of, counts, means)
+    return _joined(means, counts, axes), _joined(variances, counts, axes)
+
+
+def _axes_with_samples(of: DataLoss, counts: list[int], outputs: list[Tensor]) -> int:
+    """Of the output for several samples. `squeeze()` leaves a lone sample's without their axis."""
+    if several := [output for count, output in zip(counts, outputs, strict=True) if count > 1]:
+        return several[0].ndim
+    if outputs[0].shape[:1] == (1,):
+        return outputs[0].ndim
+    # The first axis is a sample's own, or else its rows, as in a model that flattens them. The data can tell.
+    if batch := list(islice((sent for sent in of.batches if count_samples(sent) > 1), 1)):
+        axes: list[int] = []
+        sweep = OutputSweep(outputs_on(of, batch), order=1)
+        sweep.run(lambda step: BatchOutput(_output(of, step)), lambda found: axes.append(found.output.ndim))
+        return axes[0]
+    return outputs[0].ndim + 1 if outputs[0].ndim < 2 else outputs[0].ndim
+
+
+def _joined(parts: list[Tensor], counts: list[int], axes: int) -> Tensor:
+    parts = [part[None] if count == 1 and part.ndim < axes else part for count, part in zip(counts, parts, strict=True)]
+    for index, part in enumerate(parts):
+        if part.shape[1:] != parts[0].shape[1:]:
+            raise DataError(
+                f"In the inputs: Batch {index}: The output has shape {tuple(part.shape)}, and that of the first batch "
+                f"{tuple(parts[0].shape)}.",
+                "Pad the inputs to one shape, so that they can be joined.",
+                field="inputs",
+            )
+    return torch.cat(parts)
 
 
 def _over(inputs: DataOutput, rule: Callable[[Step], BatchOutput], keep: Callable[[BatchOutput], None]) -> None:

@@ -110,3 +110,24 @@ def test_full_takes_a_layer_that_the_others_refuse():
 def test_what_cannot_work_is_refused(loss, options, error, words):
     with pytest.raises(error, match=words):
         laplace(DataLoss(mlp(), (randn(3, 4), randn(3, 3)), loss), **options)
+
+
+@pytest.mark.parametrize("sizes", [[1], [1, 1], [1, 2, 1]])
+@pytest.mark.parametrize("form", ["one output", "classes", "rows"])
+@pytest.mark.parametrize("structure", ["full", "diagonal"])
+def test_a_lone_input_has_its_rows_whatever_the_model_squeezes(structure, form, sizes):
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze() if x.ndim == 2 else super().forward(x).flatten(0, 1)
+
+    torch.manual_seed(0)
+    model, shape = Squeezing(4, 1 if form == "one output" else 3).double(), (2, 4) if form == "rows" else (4,)
+    x, asked = randn(6, *shape), randn(5, *shape)
+    y = randn(6) if form == "one output" else torch.randint(3, model(x).shape[:1])
+    loss, likelihood = ("mse", gaussian(1.0)) if form == "one output" else ("cross_entropy", categorical)
+    inputs = asked[: sum(sizes)].split(sizes)
+    found = laplace(DataLoss(model, (x, y), loss), structure=structure, prior_precision=2.0, inputs=iter(inputs))
+    rows = sum(sizes) * len(model(asked)) // len(asked)
+    dense = Dense(model, x, y, likelihood, is_diagonal=structure == "diagonal")
+    expected = model(asked).detach()[:rows], dense.variance(asked, 2.0)[:rows]
+    assert_close((found.mean, found.variance), expected, 1e-9)
