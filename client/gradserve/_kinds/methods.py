@@ -1121,6 +1121,7 @@ class SyncKinds(Kinds):
         points: int = 21,
         axes: int | None = None,
         path: TensorsLike | None = None,
+        path_key: str | None = None,
         return_directions: bool = True,
         resume: ResultLike | None = None,
         spread: int | None = None,
@@ -1156,6 +1157,7 @@ class SyncKinds(Kinds):
             axes: 1 for a line. By default a plane, unless the vectors or the path are a line.
             path: In place of `directions`, checkpoints in order, or their folder. Two lie at −1 and 1 on the line
                 between them. More are drawn on their principal plane.
+            path_key: Which weights, if the checkpoints of `path` have several sets.
             return_directions: Whether to return those that the job has made.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             spread: Share the batches among so many jobs, on any workers, and merge their results.
@@ -2622,6 +2624,7 @@ class AsyncKinds(Kinds):
         points: int = 21,
         axes: int | None = None,
         path: TensorsLike | None = None,
+        path_key: str | None = None,
         return_directions: bool = True,
         resume: ResultLike | None = None,
         spread: int | None = None,
@@ -2657,6 +2660,7 @@ class AsyncKinds(Kinds):
             axes: 1 for a line. By default a plane, unless the vectors or the path are a line.
             path: In place of `directions`, checkpoints in order, or their folder. Two lie at −1 and 1 on the line
                 between them. More are drawn on their principal plane.
+            path_key: Which weights, if the checkpoints of `path` have several sets.
             return_directions: Whether to return those that the job has made.
             resume: The same job, sent earlier, which reached `limits.run_s` or `max_products`. Go on from there.
             spread: Share the batches among so many jobs, on any workers, and merge their results.

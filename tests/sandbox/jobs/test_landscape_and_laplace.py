@@ -91,3 +91,16 @@ def test_a_request_that_cannot_work_is_refused_at_once(http, kind, fields, words
     response = http.post("/v1/jobs", json=KINDS[kind].example_request | fields)
     assert response.status_code == 422
     assert words in response.json()["detail"]
+
+
+def test_path_key_picks_among_the_sets_of_weights(client):
+    torch.manual_seed(0)
+    models, batch = [nn.Linear(4, 3) for _ in range(4)], (torch.randn(7, 4), torch.randint(3, (7,)))
+    path = [{"model": models[at].state_dict(), "ema": models[at + 1].state_dict()} for at in (0, 2)]
+    for key, hint in ((None, 'path_key="model"'), ("best", "Set path_key")):
+        with pytest.raises(gradserve.InvalidModel, match=hint):
+            client.landscape(models[0], batch, path=path, path_key=key, **LOSS)
+    expected = pytest.approx([F.cross_entropy(model(batch[0]), batch[1]).item() for model in models[1::2]])
+    assert client.landscape(models[0], batch, path=path, path_key="ema", points=2, **LOSS).losses.tolist() == expected
+    swept = client.sweep("grad", models[0], batch, checkpoints=path, checkpoint_key="ema", **LOSS)
+    assert [result.loss for result in swept.results.values()] == expected

@@ -47,12 +47,15 @@ class LandscapeRequest(Resuming, Spreading, LossRequest):
         description="In place of `directions`, checkpoints in order, or their folder. Two lie at −1 and 1 on the line "
         "between them. More are drawn on their principal plane.",
     )
+    path_key: str | None = Field(None, description="Which weights, if the checkpoints of `path` have several sets.")
     return_directions: bool = Field(True, description="Whether to return those that the job has made.")
 
     @model_validator(mode="after")
     def _has_one_plane(self) -> Self:
         if self.path is not None and self.directions != "random":
             raise ValueError("give directions or path, not both")
+        if self.path_key is not None and self.path is None:
+            raise ValueError("path_key needs a path")
         if self.directions == "eigen" and self.spread is not None:
             raise ValueError(
                 "directions='eigen' passes over the data many times, so it cannot be spread. Use devices, or give the "

@@ -47,10 +47,10 @@ def _directions(job: Job[LandscapeRequest], loss: DataLoss) -> Tree:
 
 
 def _path(job: Job[LandscapeRequest], model: nn.Module) -> list[dict[str, Tensor]] | None:
-    path, key = [], getattr(job.request.model, "checkpoint_key", None)
+    path = []
     for number, checkpoint in enumerate(job.request.path or ()):
         try:
-            path.append(read_weights(job, model, checkpoint, key))
+            path.append(read_weights(job, model, checkpoint, job.request.path_key, "path_key"))
         except JobFailure as failure:
             place = f"Checkpoint {number} of the path" + (f" ({checkpoint.name})" if checkpoint.name else "")
             details = failure.details | {"checkpoint": number}

@@ -47,10 +47,13 @@ class Match:
 
 
 def find_weights(
-    checkpoint: Mapping[str, Any], own: Mapping[str, Any], ties: list[list[str]], key: str | None
+    checkpoint: Mapping[str, Any], own: Mapping[str, Any], ties: list[list[str]], key: str | None, key_field: str
 ) -> Match:
-    """The one set that fits the model, or else the nearest, for the caller to say what is wrong with it."""
-    entries = _chosen(list(_entries(checkpoint, ())), key)
+    """The one set that fits the model, or else the nearest, for the caller to say what is wrong with it.
+
+    `key_field` is where the user gives the `key`.
+    """
+    entries = _chosen(list(_entries(checkpoint, ())), key, key_field)
 
     def found(match: Match) -> int:
         return sum(any(name in match.weights for name in tie) for tie in ties)
@@ -63,7 +66,7 @@ def find_weights(
         if len(fitting) > 1:
             keys = [match.prefix for match in fitting]
             message = f"The checkpoint holds several sets of weights that fit the model: {listed(keys)}."
-            raise JobFailure("invalid_model", message, f'Pick one, as in checkpoint_key="{keys[0]}".', keys=keys[:100])
+            raise JobFailure("invalid_model", message, f'Pick one, as in {key_field}="{keys[0]}".', keys=keys[:100])
         if fitting:
             return _with_the_rest(fitting[0], entries, wrappers, own)
         candidates += [_with_the_rest(max(matches, key=found), entries, wrappers, own)] if matches else []
@@ -94,7 +97,7 @@ def _entries(tree: Mapping[Any, Any], holder: tuple[str, ...]) -> Iterator[_Entr
             yield from _entries(value if isinstance(value, Mapping) else dict(enumerate(value)), (*holder, str(key)))
 
 
-def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
+def _chosen(entries: list[_Entry], key: str | None, key_field: str) -> list[_Entry]:
     if key is None:
         return entries
     # From the top, or else anywhere: `ema` also finds `state_dict.ema`.
@@ -105,7 +108,7 @@ def _chosen(entries: list[_Entry], key: str | None) -> list[_Entry]:
         keys = list(dict.fromkeys(entry.name().partition(".")[0] for entry in entries))
         message = f"The checkpoint has no weights under {key!r}. Its tensors are under {listed(keys) or 'no key'}."
         raise JobFailure(
-            "invalid_model", message, "Set checkpoint_key to one of those, or leave it out.", keys=keys[:100]
+            "invalid_model", message, f"Set {key_field} to one of those, or leave it out.", keys=keys[:100]
         )
     return chosen
 

@@ -25,7 +25,13 @@ def load_checkpoint(
     """With `keeps_frozen` the module has weights already, and the checkpoint may have only those that train."""
     own = module.state_dict(keep_vars=True)
     match = _matched(
-        job, own, checkpoint, key, read_only=all(map(_only_copies, module.modules())), keeps_frozen=keeps_frozen
+        job,
+        own,
+        checkpoint,
+        key,
+        "checkpoint_key",
+        read_only=all(map(_only_copies, module.modules())),
+        keeps_frozen=keeps_frozen,
     )
     # Copied and never assigned, which would untie tied weights. Modules may rename older keys as they load.
     with ReleasingCopies() if holds_read_only_files() else nullcontext():
@@ -38,11 +44,13 @@ def load_checkpoint(
     misfits.warn_of_unused([*outcome.unexpected_keys, *match.beside], model="the model")
 
 
-def read_weights(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None) -> dict[str, Tensor]:
+def read_weights(
+    job: Job[Any], module: nn.Module, checkpoint: Shards, key: str | None, key_field: str
+) -> dict[str, Tensor]:
     """Those of the module's that a checkpoint has, under each of their names. They must not be written to."""
     own = module.state_dict(keep_vars=True)
     match, weights, missing = (
-        _matched(job, own, checkpoint, key, read_only=True, keeps_frozen=True),
+        _matched(job, own, checkpoint, key, key_field, read_only=True, keeps_frozen=True),
         dict[str, Tensor](),
         [],
     )
@@ -56,11 +64,18 @@ def read_weights(job: Job[Any], module: nn.Module, checkpoint: Shards, key: str 
 
 
 def _matched(
-    job: Job[Any], own: Mapping[str, Any], checkpoint: Shards, key: str | None, *, read_only: bool, keeps_frozen: bool
+    job: Job[Any],
+    own: Mapping[str, Any],
+    checkpoint: Shards,
+    key: str | None,
+    key_field: str,
+    *,
+    read_only: bool,
+    keeps_frozen: bool,
 ) -> Match:
     ties = _ties(own)
     needed = [tie for tie in ties if not (keeps_frozen and _is_frozen(own[tie[0]]))] or ties
-    match = find_weights(read_checkpoint(job, checkpoint, read_only=read_only), own, needed, key)
+    match = find_weights(read_checkpoint(job, checkpoint, read_only=read_only), own, needed, key, key_field)
     misshapen = [(name, match.weights[name].shape, own[name].shape) for name in match.misshapen(own)]
     misfits.refuse_misshapen(misshapen, where="in the model", hint=_CHECK_THE_MODEL)
     _check_values(match, own)
