@@ -1,7 +1,7 @@
 """The queries, and the gradient of what is to be explained about each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -20,6 +20,7 @@ from gradserve_curvature._kronecker.fitting import for_samples
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss
 from gradserve_curvature._loss.own import LossFunction
+from gradserve_curvature._loss.tokens import CausalLoss
 from gradserve_curvature._samples.gradients import SampleGradients
 from gradserve_curvature._samples.losses import SampleLosses, sample_losses
 from gradserve_curvature._sweep.step import Step
@@ -45,6 +46,8 @@ class Queries:
 
     def __init__(self, of: DataLoss, batches: Tree, measure: Measure, passes: GradientPasses) -> None:
         with _in_queries():
+            if callable(measure) and isinstance(loss := of.batch_loss(), CausalLoss):
+                batches = [_with_labels(loss, sent) for sent in for_samples(of.with_data(batches)).batches]
             self._of = for_samples(_measuring(of, measure).replace(data=batches, pieces=1, share_of=None))
             self._batches = list(self._of.batches)
         self._counts = [count_samples(batch) for batch in self._batches]
@@ -87,6 +90,16 @@ class Queries:
         self._passes.run(chosen, "batches of queries", take, values=self._values)
         check_finite("The gradient", columns, list(columns.values()))
         return rows
+
+
+def _with_labels(loss: CausalLoss, sent: Tree) -> Tree:
+    """With the labels that the loss would score, if it has none of its own."""
+    if loss.reader.read(sent, None).target is not None:
+        return sent
+    batch = loss.read(sent)
+    if isinstance(sent, Mapping):
+        return {**sent, batch.target_key or "labels": batch.target}
+    return batch.input, batch.target
 
 
 def _measuring(of: DataLoss, measure: Measure) -> DataLoss:

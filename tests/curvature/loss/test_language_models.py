@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradserve_curvature import GGN, DataError, DataLoss, Fisher, Hessian, ModelError, gradient, per_sample_gradient
+from gradserve_curvature import (
+    GGN,
+    DataError,
+    DataLoss,
+    Fisher,
+    Hessian,
+    ModelError,
+    attribution,
+    gradient,
+    per_sample_gradient,
+)
 from gradserve_curvature._loss import large_logits
 from tests.curvature.oracle import assert_close, dense_ggn, dense_hessian, flat, plain_gradient, randn, random_vector
 
@@ -160,3 +170,25 @@ def test_errors_name_the_loss_that_fits():
         gradient(DataLoss(Model(), batches(4), "cross_entropy"))
     with pytest.raises(ModelError, match="causal_lm"):
         GGN(Model(), batches(4), "model")
+
+
+@pytest.mark.parametrize("form", ["mapping", "pair", "bare"])
+def test_a_measure_is_given_the_labels_that_the_loss_would_score(form):
+    def last_token(logits, labels):
+        return -logits[:, -2].gather(1, labels[:, -1:].clamp(min=0)) * (labels[:, -1:] != -100)
+
+    class Masked(Model):
+        def forward(self, input_ids, attention_mask=None):
+            return self.logits(input_ids)
+
+    model, ids = Masked(), tokens()
+    tokenized = {"input_ids": ids, "attention_mask": torch.tensor(MASK)}
+    queries = {"mapping": tokenized, "pair": (ids, ids), "bare": [(ids[:2],), (ids[2:],)]}[form]
+    found = attribution(DataLoss(model, ids, "causal_lm"), queries, method="dot", measure=last_token)
+
+    def rows(values):
+        return torch.stack([flat(torch.autograd.grad(y, list(model.parameters()), retain_graph=True)) for y in values])
+
+    logits = model.logits(ids)
+    asked = [-logits[n, 2, ids[n, 3]] * (form != "mapping" or 3 in SCORED[n]) for n in range(4)]
+    assert_close(found.scores, rows(asked) @ rows(sums_by_sample(logits, ids, [[1, 2, 3]] * 4)).T / 3)
