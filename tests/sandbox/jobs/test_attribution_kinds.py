@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,6 +84,7 @@ def test_an_index_stands_for_the_data_and_brings_its_factors(client, case):
         assert_close((result.scores, result.indices, result.samples), (*best, 9))
     with pytest.raises(gradserve.RequestError, match=r"refine.*give the samples as data"):
         client.attribution(case.model, index, queries=case.queries, refine=1, **MSE)
+    torch.manual_seed(1)
     with pytest.raises(gradserve.InvalidModel, match="weights are not those"):
         client.attribution(nn.Linear(3, 1, bias=False), index, queries=case.queries, **MSE)
 
@@ -163,3 +165,23 @@ def test_a_bad_file_of_queries_is_named(tmp_path):
     jobs, batch = SmallJobs(tmp_path), (torch.randn(8, 4), torch.randn(8, 3))
     with pytest.raises(JobFailure, match="atch 0 of the queries"):
         jobs.run("attribution", batch, queries=[jobs.file(b"no tensors")], **MSE)
+
+
+@pytest.mark.parametrize("spread", [None, 2])
+def test_tables_are_read_in_the_order_of_the_index_or_the_factors(client, case, spread):
+    def table(batch, order="abcy", **options):
+        frame = pd.DataFrame(torch.cat(batch, 1).numpy(), columns=list("abcy"))
+        return gradserve.Table(frame[list(order)], target="y", **options)
+
+    data, queries = [table(batch) for batch in case.data], table(case.queries, "ycab")
+    index = client.index(case.model, data, damping=0.5, spread=spread, **MSE)
+    expected = case.scores(case.asked, 0.5)
+    found = client.attribution(case.model, index, queries=queries, **MSE).scores
+    assert_close(found, client.attribution(case.model, index, queries=case.queries, **MSE).scores)
+    assert (found - expected).norm() < 0.1 * expected.norm()
+    with pytest.raises(gradserve.InvalidData, match="in that order"):
+        client.attribution(case.model, index, queries=table(case.queries, columns=list("cab")), **MSE)
+    reordered = [table(batch, "bcya") for batch in case.data]
+    for factors in (index, client.factors(case.model, data, spread=spread, **MSE)):
+        fields = MSE | {"factors": factors, "damping": 0.5, "spread": spread}
+        assert_close(client.attribution(case.model, reordered, queries=queries, **fields).scores, expected)

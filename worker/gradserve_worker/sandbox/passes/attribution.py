@@ -1,11 +1,13 @@
 """What the kinds share that pass over the data in stages, within `Resources`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gradserve_common.protocol.attribution import WithFactorsRequest
 from gradserve_common.protocol.fields import Request
 from gradserve_curvature import DataLoss, Factors, Resources
 from gradserve_worker.sandbox.job import Job, Outcome
+from gradserve_worker.sandbox.loading.losses import batches_of
 from gradserve_worker.sandbox.loading.results import read_result
 from gradserve_worker.sandbox.passes.over_data import Progress, over_data
 from gradserve_worker.sandbox.passes.shelf import ScratchShelf
@@ -35,6 +37,13 @@ def resources_for(job: Job[Request], loss: DataLoss, after_batch: Progress | Non
         job.host.progress(done, total, stage)
 
     return Resources(_budget(job, loss), ScratchShelf(job.host.scratch), progress, job.division)
+
+
+def with_columns(state: dict[str, Any], loss: DataLoss) -> dict[str, Any]:
+    """A later job reads its tables in the order that these factors, or this index, were made with."""
+    batches = batches_of(loss)
+    columns = batches.tables.columns(batches.job)
+    return state if columns is None else state | {"columns": columns}
 
 
 def stored_factors(job: Job[WithFactorsRequest]) -> Factors | None:

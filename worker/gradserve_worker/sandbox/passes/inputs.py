@@ -38,11 +38,15 @@ def _settle_table_targets(loss: DataLoss) -> DataLoss:
     batches = batches_of(loss)
     if loss.loss in (None, "model") or not any(file.is_table for _, file in batches.of_every_field()):
         return loss
+    files = batches.of_every_field()
+    if batches.job.request.result_as_data:  # an index, which is no batch
+        files = (pair for pair in files if pair[0].field != "data")
+    of_field, first = next(files)
     shapes: list[torch.Size] = []
     summed = loss.replace(loss="sum", loss_args=None, reduction=None, on_first_draw=None).batch_loss()
     restore = hold_state(loss.modules)
     try:
-        batch = batches.first(first := batches.job.request.data[0])
+        batch = of_field.first(first)
         try:
             with warnings.catch_warnings(action="ignore"):
                 shapes = [part.shape[1:] for part in summed(summed.read(batch)).output.values()]
