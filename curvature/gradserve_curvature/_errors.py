@@ -39,6 +39,11 @@ class CurvatureError(Exception):
         if hint:
             self.add_note(hint)
 
+    def in_batch(self, index: int) -> None:
+        """Say in which of the data's batches it was found."""
+        self._found_in(f"Batch {index}")
+        self.details["batch"] = index
+
     def in_query(self) -> None:
         """Say that it was found in the query, which is no batch of the data."""
         self._found_in("In the query")
@@ -69,10 +74,6 @@ class DataError(CurvatureError, ValueError):
 
     def advise(self, hint: str) -> None:
         self.hint, self.__notes__ = hint, [hint]
-
-    def in_batch(self, index: int) -> None:
-        self._found_in(f"Batch {index}")
-        self.details["batch"] = index
 
 
 class ModelError(CurvatureError, ValueError):

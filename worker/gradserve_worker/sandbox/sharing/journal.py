@@ -13,6 +13,8 @@ import torch
 from gradserve_common.protocol.attribution import SamplesRequest
 from gradserve_common.protocol.errors import JobFailure
 from gradserve_common.protocol.fields import IterativeRequest, Request
+from gradserve_common.protocol.registry import KINDS
+from gradserve_common.protocol.roles import Role
 from gradserve_common.wire.trees import Tree
 from gradserve_curvature.hosting import Journal, Spill
 from gradserve_worker.messages import Run
@@ -95,10 +97,16 @@ class JobJournal(Journal):
         if differing := sorted(
             name for name in now.keys() | saved["fields"] if now.get(name) != saved["fields"].get(name)
         ):
+            forms, hint = KINDS[self._request.kind].forms, "Send the same job again, or leave resume out."
+            if any(name in forms and forms[name].role is Role.BATCH for name in differing):
+                hint = (
+                    "Send the very batches of that job, or leave resume out. A DataLoader that shuffles or augments "
+                    "gives others each time: keep `batches = list(loader)`, and send those both times."
+                )
             raise JobFailure(
                 "invalid_data",
                 f"The job named in resume did other work than this one: they differ in {', '.join(differing)}.",
-                "Send the same job again, or leave resume out. Its limits may differ.",
+                f"{hint} The limits may differ.",
                 fields=differing,
             )
         return saved
