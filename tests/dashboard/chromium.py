@@ -57,6 +57,12 @@ def expect_plot(page):
     expect(plot).to_be_visible()
 
 
+def drawn(page):
+    """The SVG of the plot that the page shows."""
+    expect_plot(page)
+    return page.locator("#plot img").evaluate("async image => (await fetch(image.currentSrc)).text()")
+
+
 def submit(service, line='print("forward ran")', wait=60, **fields):
     """The line job, with another line in its `forward`."""
     source = SOURCE.replace(b'print("forward ran")', line.encode())

@@ -14,7 +14,7 @@ from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.registry import KINDS
 from gradserve_service.dashboard.job_view import JobView
 from tests.cluster import eventually
-from tests.dashboard.chromium import PHONE, expect_plot, go_to, submit, visit
+from tests.dashboard.chromium import PHONE, drawn, expect_plot, go_to, submit, visit
 
 # The least contrast of any text with what is behind it, by WCAG 2.
 CONTRAST = """() => {
@@ -138,10 +138,18 @@ def test_on_a_phone_controls_fit_a_finger_and_plots_can_be_read(browser, service
             assert min(page.locator(CONTROLS).evaluate_all(HEIGHTS)) >= 44, path
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
             for plot in page.locator("#plot img").all():
-                expect_plot(page)
-                svg = plot.evaluate("async image => (await fetch(image.currentSrc)).text()")
+                svg = drawn(page)
                 scale = plot.bounding_box()["width"] / float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
                 assert scale * min(map(float, re.findall(r"font(?:-size)?: (?:\d+ )?([\d.]+)px", svg))) >= 10, path
+
+
+def test_a_sweep_of_eigenvalues_has_the_curves_that_the_sdk_draws(browser, service):
+    checkpoints = [nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)) for _ in range(2)]
+    batch = torch.randn(8, 2), torch.randn(8, 1)
+    with service.client("a-key") as client:
+        sweep = client.sweep("eigen", checkpoints[0], batch, checkpoints=checkpoints, loss="mse", k=2)
+    with visit(browser, service, f"/sweeps/{sweep[0].record.sweep.id}") as page:
+        assert drawn(page) == sweep.plot()._repr_svg_()
 
 
 def test_a_sweep_and_a_spread_are_one_entry_each_with_their_parts(browser, service, tmp_path):
@@ -159,10 +167,12 @@ def test_a_sweep_and_a_spread_are_one_entry_each_with_their_parts(browser, servi
         page.get_by_role("link", name="Sweep of").click()
         expect(page.locator("#list .name")).to_have_text(["step1.pt", "step2.pt", "step10.pt"])
         expect(page.locator("#list .outcome").last).to_contain_text(f"loss {sweep[2].loss:.6g}")
+        assert drawn(page) == sweep.plot()._repr_svg_()
 
         page.goto("/?tag=parts&status=failed")
         page.get_by_role("link", name="Sweep of").click()
         expect(page.locator("#list .name")).to_have_text(["step2.pt"])
+        expect_plot(page)
         page.locator("#list .id").click()
         expect(page.locator("#whole")).to_have_text("This is checkpoint step2.pt of a sweep of 3.")
 

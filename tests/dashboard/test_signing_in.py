@@ -10,8 +10,8 @@ from tests.cluster import free_port
 from tests.dashboard.visitor import Page, ask, ended_job, session_for, sign_in, with_store
 from tests.service.line_job import refusal, send
 
-PAGES = {("GET", path) for path in ("/", "/signed-in", "/jobs/{id}", "/jobs/{id}/log")}
-PAGES |= {("POST", "/jobs/{id}/cancel")}
+PAGES = {("GET", path) for path in ("/", "/signed-in", "/jobs/{id}", "/jobs/{id}/log", "/sweeps/{id}")}
+PAGES |= {("POST", "/jobs/{id}/cancel"), ("POST", "/sweeps/{id}/cancel")}
 
 
 def test_a_session_is_guarded_and_holds_nothing_of_the_key(site):

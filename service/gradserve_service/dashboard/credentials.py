@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from starlette.requests import Request
 
 from gradserve_common.store.access.sessions import Session, Sessions
-from gradserve_service.dashboard.addresses import JOB_OUTPUT, is_page
+from gradserve_service.dashboard.addresses import is_page, page_with
 
 COOKIE = "gradserve_session"
 PROOF = "Gradserve-Proof"
@@ -24,7 +24,7 @@ async def session_of(request: Request, sessions: Sessions) -> Session | None:
     if is_page(path) and (proof := request.headers.get(PROOF)):
         session = await sessions.find(token)
         return session if session and session.has_proof(proof) else None
-    is_link = request.method in ("GET", "HEAD") and JOB_OUTPUT.fullmatch(path)
+    is_link = request.method in ("GET", "HEAD") and page_with(path)
     if is_link and (signature := request.query_params.get(SIGNATURE)):
         others = [(name, value) for name, value in request.query_params.multi_items() if name != SIGNATURE]
         request.scope["query_string"] = urlencode(others).encode()

@@ -10,6 +10,8 @@ from gradserve_common.store.database import Database
 from gradserve_common.store.queue.listing import STATUSES, Counts, listing
 from gradserve_service.dashboard.addresses import LIST_PARAMETERS
 
+CURVE_STAGES = 50
+
 
 async def filters_of(database: Database, tenant: str, status: str, kind: str, tag: str) -> dict[str, str]:
     """Spaces around a word come from pasting it, unless some job's tag does have them."""
@@ -46,10 +48,19 @@ class SweepView:
         return max(self.total - sum(self.counts.values()), 0)
 
     @property
+    def unended(self) -> int:
+        return self.counts["queued"] + self.counts["running"]
+
+    @property
+    def stage(self) -> str:
+        """In the address of its curve, so that an open page has it drawn only so often, however long the sweep."""
+        return f"{self.status}-{self.counts['succeeded'] * CURVE_STAGES // self.total}"
+
+    @property
     def status(self) -> str:
         if self.counts["queued"] == sum(self.counts.values()):
             return "queued"
-        if self.counts["running"] or self.counts["queued"]:
+        if self.unended:
             return "running"
         if self.counts["succeeded"] >= self.total:  # a job whose files were lost is sent again
             return "succeeded"

@@ -1,13 +1,18 @@
 """The list of jobs with the queue and the workers, one job's page, and a sweep's."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from gradserve_common.plots.layouts import LayoutName
 from gradserve_common.protocol.errors import Refusal
+from gradserve_common.protocol.plots import MAX_POINTS
+from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.registry import KINDS
+from gradserve_common.store.database import Database
 from gradserve_common.store.queue.listing import STATUSES, listing
 from gradserve_service.context import caller
 from gradserve_service.dashboard.addresses import list_address
@@ -18,7 +23,10 @@ from gradserve_service.dashboard.previews import read_previews
 from gradserve_service.dashboard.rendering import render
 from gradserve_service.dashboard.request_view import read_request
 from gradserve_service.dashboard.signing_in import own_address
+from gradserve_service.dashboard.sweep_curve import curve_of
 from gradserve_service.dashboard.why_queued import WhyQueued
+from gradserve_service.plots import as_svg
+from gradserve_service.routes.outputs import SVG, SVG_HEADERS
 
 PAGE_JOBS = 25
 Word = Annotated[str, Query(max_length=200)]
@@ -77,21 +85,30 @@ async def show_job(request: Request, id: str, status: Word = "", cursor: Cursor 
 async def show_sweep(request: Request, id: str, status: Word = "", cursor: Cursor = "") -> Response:
     context, tenant = caller(request)
     store, filters = context.store, status_filter(status)
-    oldest = await listing(store.database, tenant, {}, 1, parts_of=id) if id.isalnum() else None
-    first = oldest.entries[0].record if oldest and oldest.entries else None
-    if first is None or first.sweep is None or first.sweep.id != id:
-        raise Refusal("not_found", f"There is no sweep {id!r}. Its jobs may have been deleted.")
+    first, sweep = await _read_sweep(store.database, tenant, id)
     page = await listing(store.database, tenant, filters, PAGE_JOBS, cursor, parts_of=id)
+    succeeded = await listing(store.database, tenant, {"status": "succeeded"}, PAGE_JOBS, parts_of=id)
     return render(
         request,
         "sweep.html",
         first=first,
-        sweep=SweepView(page.parts or {}, first.sweep.total),
+        sweep=sweep,
+        has_curve=sweep.total <= MAX_POINTS and curve_of(entry.record for entry in succeeded.entries) is not None,
         page=page,
         filters=filters,
         why=await WhyQueued.read(store.database, tenant, (entry.record for entry in page.entries)),
         asked=await read_request(store.jobs, tenant, first),
     )
+
+
+@router.get("/sweeps/{id}/plot.svg")
+async def draw_sweep(request: Request, id: str, layout: LayoutName = "wide") -> Response:
+    context, tenant = caller(request)
+    await _read_sweep(context.store.database, tenant, id)
+    jobs = await listing(context.store.database, tenant, {}, MAX_POINTS, parts_of=id)
+    if (curve := curve_of(entry.record for entry in jobs.entries)) is None:
+        raise Refusal("not_found", f"No job of sweep {id} has a value to draw. The SDK's `plot` can draw arrays too.")
+    return Response(await as_svg(curve, layout), headers=SVG_HEADERS, media_type=SVG)
 
 
 @router.get("/jobs/{id}/log")
@@ -108,3 +125,30 @@ async def cancel_job(request: Request, id: str) -> Response:
     context, tenant = caller(request)
     record = await context.store.jobs.cancel(tenant, id)
     return RedirectResponse(f"/jobs/{record.id}", 303)
+
+
+@router.post("/sweeps/{id}/cancel")
+async def cancel_sweep(request: Request, id: str) -> Response:
+    """The queued jobs go first, or a slot that was freed would start one."""
+    context, tenant = caller(request)
+    store = context.store
+    await _read_sweep(store.database, tenant, id)
+    for status in ("queued", "running"):
+        cursor: str | None = ""
+        while cursor is not None:
+            page = await listing(store.database, tenant, {"status": status}, PAGE_JOBS, cursor, parts_of=id)
+            for entry in page.entries:
+                with suppress(Refusal):  # it has ended and been deleted meanwhile
+                    await store.jobs.cancel(tenant, entry.record.id)
+            cursor = page.next_cursor
+    return RedirectResponse(f"/sweeps/{id}", 303)
+
+
+async def _read_sweep(database: Database, tenant: str, id: str) -> tuple[JobRecord, SweepView]:
+    """With its oldest job."""
+    oldest = await listing(database, tenant, {}, 1, parts_of=id) if id.isalnum() else None
+    if oldest and oldest.entries and oldest.parts:
+        first = oldest.entries[0].record
+        if first.sweep and first.sweep.id == id:
+            return first, SweepView(oldest.parts, first.sweep.total)
+    raise Refusal("not_found", f"There is no sweep {id!r}. Its jobs may have been deleted.")

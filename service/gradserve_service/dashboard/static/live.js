@@ -95,18 +95,20 @@ async function signOut() {
   await refresh();
 }
 
-// What the user must be told, unless the job is now canceled.
+// What the user must be told, unless the job or the sweep is now canceled.
 async function cancel(form) {
+  const { subject } = form.dataset;
+  const failed = `The ${subject} was not canceled`;
   const answer = await ask(form.action, { method: "POST" }).catch(() => null);
-  if (!answer || answer.status >= 500) return "The service did not answer, so the job may not be canceled. Try again.";
+  if (!answer || answer.status >= 500) return `The service did not answer, so the ${subject} may not be canceled. Try again.`;
   if (answer.status === 401) {
     show(answer);
-    return "The job was not canceled, because your sign-in had ended.";
+    return `${failed}, because your sign-in had ended.`;
   }
-  if (answer.status >= 400) return `The job was not canceled. ${reasonIn(answer.page) ?? ""}`;
+  if (answer.status >= 400) return `${failed}. ${reasonIn(answer.page) ?? ""}`;
   show(answer);
   const status = answer.page?.querySelector("h1 .status")?.textContent;
-  return status && status !== "canceled" ? `The job was not canceled, because it had already ${status}.` : "";
+  return status === "succeeded" || status === "failed" ? `${failed}, because it had already ${status}.` : "";
 }
 
 addEventListener("submit", async (event) => {
