@@ -20,13 +20,12 @@ from gradserve_service.dashboard.job_view import JobView, rows
 from gradserve_service.dashboard.list_view import SweepView, filters_of, misspelt, status_filter
 from gradserve_service.dashboard.log_view import WHOLE_LOG_BYTES, read_log
 from gradserve_service.dashboard.previews import read_previews
-from gradserve_service.dashboard.rendering import render
+from gradserve_service.dashboard.rendering import PICTURE, render
 from gradserve_service.dashboard.request_view import read_request
 from gradserve_service.dashboard.signing_in import own_address
 from gradserve_service.dashboard.sweep_curve import curve_of
 from gradserve_service.dashboard.why_queued import WhyQueued
 from gradserve_service.plots import as_svg
-from gradserve_service.routes.outputs import SVG, SVG_HEADERS
 
 PAGE_JOBS = 25
 Word = Annotated[str, Query(max_length=200)]
@@ -108,7 +107,7 @@ async def draw_sweep(request: Request, id: str, layout: LayoutName = "wide") -> 
     jobs = await listing(context.store.database, tenant, {}, MAX_POINTS, parts_of=id)
     if (curve := curve_of(entry.record for entry in jobs.entries)) is None:
         raise Refusal("not_found", f"No job of sweep {id} has a value to draw. The SDK's `plot` can draw arrays too.")
-    return Response(await as_svg(curve, layout), headers=SVG_HEADERS, media_type=SVG)
+    return Response(await as_svg(curve, layout), headers=PICTURE, media_type="image/svg+xml")
 
 
 @router.get("/jobs/{id}/log")

@@ -33,6 +33,8 @@ HEADERS = PRIVATE | {
     ),
     "Referrer-Policy": "same-origin",  # under `no-referrer`, our own forms would say `Origin: null`
 }
+# Opened by itself, an SVG is a page of this site. matplotlib's styles are inline.
+PICTURE = PRIVATE | {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox"}
 
 
 def render(request: Request, template: str, status: int = 200, /, **shown: Any) -> Response:
