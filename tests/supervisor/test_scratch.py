@@ -9,12 +9,14 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import gradserve
+from gradserve_worker.supervisor.attempt.file_watch import FileWatch
 from gradserve_worker.supervisor.sandboxes.holdings import is_in_memory, survey
 from gradserve_worker.supervisor.sandboxes.scratch import SlotFolder, sweep
 
@@ -43,6 +45,27 @@ def test_files_count_as_memory(client, way, cause):
     assert "sample" not in raised.value.message
     if way == "one_file":
         assert raised.value.where["code"].endswith("# here")
+
+
+@pytest.mark.parametrize(("grown_mib", "signals"), [(47, ["stop"]), (48, ["stop", "continue"])])
+def test_a_job_may_name_its_line_if_its_file_reaches_the_limit_just_after_a_survey(tmp_path, grown_mib, signals):
+    sent, cache = [], tmp_path / "cache.bin"
+
+    def hold_still():
+        os.truncate(cache, grown_mib * 2**20)
+        sent.append("stop")
+
+    async def must_stop():
+        sandbox = SimpleNamespace(pid=0, scratch=str(tmp_path), is_scratch_in_memory=False, exited=asyncio.Future())
+        vars(sandbox).update(used_mib=lambda: 3, shared_mib=0, hold_still=hold_still)
+        sandbox.wake = lambda: sent.append("continue")
+        watch = FileWatch(sandbox, SimpleNamespace(memory_mib=48, scratch_mib=1000, own_scratch_mib=None))
+        return await watch.has_ended_past_a_limit() and await watch.must_stop()
+
+    cache.touch()
+    os.truncate(cache, 46 * 2**20)
+    assert asyncio.run(must_stop())
+    assert sent == signals
 
 
 @pytest.mark.parametrize("way", ["one_at_a_time", "linked_and_mapped"])

@@ -1,6 +1,7 @@
 """Holds one run of a job, with its files, to its limits on memory and scratch."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 
@@ -47,9 +48,24 @@ class FileWatch:
                 await self._survey()
         if not (self._is_at_fault or self._is_past_memory()):
             return False
-        if 0 <= self._held.largest_mib - max(self._allowed.memory_mib, self._allowed.own_scratch_mib or 0) < 1:
-            await asyncio.sleep(EXPLAINING_SECONDS)  # the kernel has refused it a write, whose line only it can give
+        if self._held.largest_mib >= NOTABLE_MIB:
+            await self._let_it_explain_a_refused_write()
         return True
+
+    async def _let_it_explain_a_refused_write(self) -> None:
+        """Once the kernel has refused it one, it has left that line, which only it can then give.
+
+        A file may reach the kernel's limit a millisecond after a survey, so the job is held still for this one.
+        """
+        sandbox, largest_mib = self._sandbox, self._held.largest_mib
+        sandbox.hold_still()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HURRIED_SECONDS):
+                held = await survey(sandbox.pid, sandbox.scratch, enough_mib=math.inf)
+                largest_mib = max(largest_mib, held.largest_mib)
+        if 0 <= largest_mib - max(self._allowed.memory_mib, self._allowed.own_scratch_mib or 0) < 1:
+            sandbox.wake()
+            await asyncio.sleep(EXPLAINING_SECONDS)
 
     async def has_ended_past_a_limit(self) -> bool:
         """For a job that wrote and answered between two surveys."""

@@ -1,6 +1,7 @@
 """One sandbox, seen from outside. Nothing that it says or writes is trusted."""
 
 import asyncio
+import ctypes
 import os
 import signal
 from contextlib import suppress
@@ -20,6 +21,7 @@ LAST_WORDS_SECONDS = 0.5
 EXIT_SECONDS = 30  # longer than it takes to find a zygote hung
 GROUP_KILL_SECONDS = 0.5
 SPARE_HEAP_MIB = 8
+SIGNAL_THREAD = getattr(ctypes.CDLL(None), "tgkill", None)  # glibc has it from 2.30
 
 
 class Sandbox:
@@ -43,6 +45,7 @@ class Sandbox:
         self.holds_heap = False
         self.paused_s = 0.0  # of its job's time, in which it or the worker was kept from running
         self.was_hung = False
+        self._is_held_still = False
         self.is_paused = False  # by us, between the two jobs of a remote call
         self.has_kept_call = False  # for the job that it now has
 
@@ -113,7 +116,11 @@ class Sandbox:
 
     async def stop(self) -> None:
         """Have it dump its stack, and die."""
-        self._signal(signal.SIGUSR1)
+        if self._is_held_still and SIGNAL_THREAD and not self.exited.done():
+            # Or whichever thread woke first would take the signal, while the main one went on from its line.
+            SIGNAL_THREAD(self.pid, self.pid, signal.SIGUSR1)
+        else:
+            self._signal(signal.SIGUSR1)
         self._signal(signal.SIGCONT)
         await self.last_words()
 
@@ -127,6 +134,15 @@ class Sandbox:
         elif self.exited.result() == -signal.SIGKILL:
             # If all the worker's processes are being killed, we must not live to blame the job.
             await asyncio.sleep(GROUP_KILL_SECONDS)
+
+    def hold_still(self) -> None:
+        """For a moment, until `stop` or `wake`."""
+        self._is_held_still = True
+        self._signal(signal.SIGSTOP)
+
+    def wake(self) -> None:
+        self._is_held_still = False
+        self._signal(signal.SIGCONT)
 
     def pause(self) -> None:
         self.is_paused = True
