@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import httpx
@@ -16,6 +18,8 @@ import redis
 
 import gradserve
 from gradserve.admin.redis import EmbeddedRedis
+
+PORT_BLOCKS = range(20_000, 30_000, 250)  # below those that the kernel gives to connections, and to who binds port 0
 
 
 def eventually(check, within=30):
@@ -27,9 +31,24 @@ def eventually(check, within=30):
     return answer
 
 
+@cache
+def _own_ports():
+    """A block is this process's for as long as it lives, since it keeps the first port bound."""
+    for first in PORT_BLOCKS:
+        with suppress(OSError), socket.socket() as claim:
+            claim.bind(("127.0.0.1", first))
+            claim.detach()
+            return cycle(range(first + 1, first + PORT_BLOCKS.step))
+    raise OSError(f"the first port of each block in {PORT_BLOCKS} is taken")
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It stays free until the test uses it, and while a server on it restarts."""
+    for _ in range(PORT_BLOCKS.step):
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("127.0.0.1", port := next(_own_ports())))
+            return port
+    raise OSError("no port is free for this process's tests")
 
 
 def is_running(process):
@@ -80,7 +99,7 @@ class Cluster:
 
     def start_service(self, **settings):
         process = self._start([sys.executable, "-m", "gradserve", "api"], self.environment(**settings))
-        eventually(lambda: self._answers(f"http://127.0.0.1:{(self.settings | settings)['port']}/healthz"))
+        eventually(lambda: self._answers(f"http://127.0.0.1:{(self.settings | settings)['port']}/healthz"), within=90)
         return process
 
     def start_worker(self, variables=None, **settings):

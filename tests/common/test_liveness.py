@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from gradserve_common import liveness
@@ -43,6 +44,8 @@ def test_only_a_process_that_never_runs_is_still():
     try:
         for process in processes.values():
             process.stdout.readline()
+        eventually(lambda: psutil.Process(processes["asleep"].pid).status() == psutil.STATUS_SLEEPING)
+        eventually(lambda: psutil.Process(processes["stopped"].pid).status() == psutil.STATUS_STOPPED)
         pulses = {name: Pulse(process.pid) for name, process in processes.items()}
         for _ in range(4):
             time.sleep(LOOK_SECONDS)

@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+import psutil
 import pynvml
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.cluster import Cluster, eventually
 from tests.devices.fixtures import needs_cuda, patched
 from tests.worker import faults
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
-from tests.worker.processes import processes_ended_by
+from tests.worker.processes import at_rest, processes_ended_by
 
 LOSS = {"loss": "cross_entropy"}
 
@@ -151,7 +152,7 @@ class TestCuda:
         record_property("A device-side assert", f"{error.message} The next job was served.")
 
 
-# A stand-in whose start takes time and memory, and which says when each process starts it and what else is running.
+# A stand-in whose start takes memory, and time too once a file says so. Each process says when it starts it.
 SLOW_TO_START = """
     import os, time
     from gradserve_worker.sandbox.process import rehearsal
@@ -159,7 +160,8 @@ SLOW_TO_START = """
     start = runner.Runner._start_device
     def slowly(self, order):
         rehearsal.context, rehearsal.started = torch.ones(50_000_000), time.time()
-        time.sleep(1.5)
+        open("started", "w").close()
+        time.sleep(4 if os.path.exists(os.path.join(os.path.dirname(__file__), "slow")) else 0)
         start(self, order)
     runner.Runner._start_device = slowly
 """
@@ -172,6 +174,11 @@ class SaysWhenItsDeviceStarted(Sound):
         print(rehearsal.started)
 
 
+def started_ahead(worker):
+    (zygote,) = psutil.Process(worker.pid).children()
+    return sum(Path(f"/proc/{sandbox.pid}/cwd/started").exists() for sandbox in at_rest(zygote))
+
+
 @pytest.mark.standin
 @pytest.mark.parametrize(("state", "starts_ahead"), [("free", True), ("shared", False), ("exclusive", False)])
 def test_the_device_starts_ahead_unless_that_costs_another(standin_gpu, tmp_path, state, starts_ahead):
@@ -179,15 +186,19 @@ def test_the_device_starts_ahead_unless_that_costs_another(standin_gpu, tmp_path
     variables = standin_gpu | patched(tmp_path / "patch", customised + SLOW_TO_START) | {"MOCK_NVML": state}
     with Cluster(tmp_path) as cluster, cluster.client() as client:
         cluster.start_service()
-        cluster.start_worker(variables, device="cuda")
-        time.sleep(2)
+        worker = cluster.start_worker(variables, device="cuda")
+        if starts_ahead:
+            eventually(lambda: started_ahead(worker) == 1)
+        else:
+            time.sleep(2)  # in which it would have
+            (tmp_path / "patch/slow").touch()
         sent = time.time()
-        result = client.grad(SaysWhenItsDeviceStarted(), BATCH, **LOSS, limits={"memory_mib": 100, "run_s": 1})
+        result = client.grad(SaysWhenItsDeviceStarted(), BATCH, **LOSS, limits={"memory_mib": 100, "run_s": 3})
         assert (float(client.job(result.id).logs()) < sent) == starts_ahead
         assert result.stats.peak_memory_mib < 100
-        assert result.stats.run_s < 1
+        assert result.stats.run_s < 3
         if starts_ahead:  # after a job with code, two do, as for a `remote` call and its backward
-            time.sleep(2)
+            eventually(lambda: started_ahead(worker) == 2)
             sent = time.time()
             for _ in range(2):
                 assert float(client.job(client.grad(SaysWhenItsDeviceStarted(), BATCH, **LOSS).id).logs()) < sent

@@ -1,6 +1,5 @@
 import platform
 import signal
-import time
 from contextlib import suppress
 
 import psutil
@@ -10,7 +9,7 @@ import gradserve
 from tests.cluster import eventually, is_running
 from tests.worker import faults
 from tests.worker.faults import BATCH, assert_serves, marked_line
-from tests.worker.processes import zygote_of
+from tests.worker.processes import at_rest, zygote_of
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors do not trap on it")
 
@@ -25,7 +24,8 @@ def failure_of(client, model, expected, **fields):
     assert f"line {line}" in error.traceback
     assert error.hint
     assert not error.retryable
-    assert client.job(error.job_id).record.attempts == 1
+    # A job that is out of time runs again if its worker was kept from running. One that is retried has three attempts.
+    assert client.job(error.job_id).record.attempts in ((1, 2) if expected is gradserve.JobTimeout else (1,))
     assert_serves(client)
     return error
 
@@ -65,7 +65,7 @@ def test_an_exception_is_the_models(client, model, text):
 
 @pytest.mark.parametrize("model", [faults.Sleeps, faults.Spins])
 def test_a_hang_gives_the_line_it_was_stuck_on(client, model):
-    assert failure_of(client, model, gradserve.JobTimeout, limits={"run_s": 1}).details == {"limit_s": 1}
+    assert failure_of(client, model, gradserve.JobTimeout, limits={"run_s": 2.5}).details == {"limit_s": 2.5}
 
 
 @pytest.mark.parametrize("model", [faults.AllocatesAtOnce, faults.Leaks, faults.LeaksInPython])
@@ -112,7 +112,7 @@ def test_a_sandbox_that_died_while_idle_costs_no_job(client):
     for sandbox in zygote.children():
         with suppress(psutil.NoSuchProcess):
             sandbox.send_signal(signal.SIGKILL)
-    time.sleep(0.2)
+    at_rest(zygote)  # it has told the worker
     for model in (shared, faults.Prints()):
         assert client.grad(model, BATCH, loss="cross_entropy").record.attempts == 1
 

@@ -40,7 +40,7 @@ class MeetsAnEccError(Sound):
 
 
 def test_a_failed_device_leaves_service_until_it_works_again(tmp_path):
-    with Cluster(tmp_path, lease_seconds=3) as cluster, cluster.client() as client:
+    with Cluster(tmp_path, lease_seconds=5) as cluster, cluster.client() as client:
         cluster.start_service()
         cluster.start_worker(patched(tmp_path / "patch", FAILS_WHILE_FLAGGED))
 

@@ -12,11 +12,15 @@ import torch
 import gradserve
 from tests.cluster import Cluster, eventually, is_running
 from tests.devices.fixtures import patched
-from tests.supervisor.test_durability import Running, Slow
+from tests.supervisor.test_durability import Held, Running, Slow
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
+from tests.worker.holding import let_go
+from tests.worker.processes import at_rest
 
-LEASE_SECONDS = 7
+LEASE_SECONDS, GRACE_SECONDS = 7, 3
+HEARD = "gs:alive:heard"  # when leases were last checked, while a job runs
 # SIGWINCH puts a zygote or a sandbox to sleep, as a deadlock would. While a file says so, no zygote starts.
+# A test has longer than usual between two kills that are to count as one.
 CAN_HANG = """
 import os, signal, sys, time
 if "gradserve_worker.sandbox" in sys.orig_argv:
@@ -24,8 +28,9 @@ if "gradserve_worker.sandbox" in sys.orig_argv:
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         os._exit(1)
 else:
-    from gradserve_worker.supervisor.sandboxes import watchdog
+    from gradserve_worker.supervisor.sandboxes import handle, watchdog
     watchdog.HUNG_SECONDS = 3
+    handle.GROUP_KILL_SECONDS *= 6
 """
 
 
@@ -39,17 +44,6 @@ class ImportsALibrary(Sound):
 class HangsItselfUp(Sound):
     def act(self):
         os.kill(os.getpid(), signal.SIGHUP)  # here
-
-
-class Counts(Sound):
-    """Needs time in which it runs, whatever the clock says."""
-
-    steps = 25
-
-    def act(self):
-        print(os.getpid())
-        for _ in range(self.steps):
-            time.sleep(0.1)
 
 
 def send(processes, *numbers):
@@ -89,7 +83,7 @@ def sdk(parts, worker):
 
 
 def test_a_job_outlives_stop_signals_to_its_own_process_and_its_zygote(sdk, worker):
-    running = Running(sdk)
+    running = Running(sdk, Held())
     send(worker.children(recursive=True), signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     running.assert_right(attempts=[1])
 
@@ -122,32 +116,33 @@ def test_a_stopped_nursery_is_woken(sdk, worker):
 
 
 def test_a_job_that_is_stopped_goes_on(sdk):
-    running = Running(sdk)
+    running = Running(sdk, Held())
     running.sandbox.suspend()
     running.assert_right(attempts=[1])
 
 
 def test_a_job_is_not_out_of_time_for_having_been_suspended(sdk, worker):
-    running = Running(sdk, Counts(), limits={"run_s": 4.5})
+    running = Running(sdk, Held(), limits={"run_s": 5.5})
     family = [worker, *worker.children(recursive=True)]
     send(family, signal.SIGSTOP)
-    time.sleep(4.5)
+    time.sleep(5)  # its log took a second to come, so its deadline passes meanwhile
     send(family, signal.SIGCONT)
+    eventually(lambda: running.job.record.attempts == 2 or running.job.status == "failed")
     running.assert_right(attempts=[2])
     assert is_running(running.zygote)
 
 
 def test_a_job_keeps_its_lease_when_the_whole_machine_is_suspended(parts, sdk, worker):
-    model = Counts()
-    model.steps = 45
-    running = Running(sdk, model)
-    time.sleep(1.2)  # for the service to have seen it run
+    running = Running(sdk, Held())
+    eventually(lambda: parts.redis.exists(HEARD))  # the service has seen it run
     family, others = [worker, *worker.children(recursive=True)], [parts.redis_process, parts.service]
     send([*others, *family], signal.SIGSTOP)
     time.sleep(LEASE_SECONDS + 0.5)
+    woken = time.time()
     send(others, signal.SIGCONT)
-    time.sleep(0.5)  # the service is the first to wake
+    eventually(lambda: float(parts.redis.get(HEARD) or "inf") > woken)  # the service is the first to wake
     send(family, signal.SIGCONT)
+    time.sleep(GRACE_SECONDS)  # which must not be all that keeps the lease
     running.assert_right(attempts=[1])
 
 
@@ -160,11 +155,10 @@ def test_a_job_may_sleep_for_longer_than_a_hang_takes(sdk):
 def test_a_hung_warm_sandbox_is_killed_and_its_job_runs_again(sdk, worker):
     plain_job(sdk)
     (zygote,) = worker.children()
-    time.sleep(0.5)  # for it to be clean, and wait
-    before = {sandbox: sandbox.num_ctx_switches() for sandbox in zygote.children()}
+    before = at_rest(zygote)
     plain_job(sdk)
-    time.sleep(0.5)
-    send([sandbox for sandbox in before if sandbox.num_ctx_switches() != before[sandbox]], signal.SIGWINCH)
+    after = at_rest(zygote)
+    send([sandbox for sandbox in before if after.get(sandbox) != before[sandbox]], signal.SIGWINCH)
     assert plain_job(sdk).record.attempts > 1
 
 
@@ -182,15 +176,16 @@ def test_a_hung_zygote_is_replaced_and_a_slot_that_gets_no_other_says_so(parts, 
 
 
 def test_a_worker_finishes_its_job_when_all_its_processes_get_sigterm_and_sighup(parts, sdk, worker):
-    running = Running(sdk)
+    running = Running(sdk, Held())
     send([*worker.children(recursive=True), worker], signal.SIGTERM, signal.SIGHUP)
     assert "stopping" in eventually(lambda: sdk.workers()[0].fault)
+    let_go(running.job.logs())
     assert parts.worker.wait(60) == 0
     running.assert_right(attempts=[1])
 
 
 def test_a_second_sigterm_stops_a_worker_at_once_and_its_stopped_zygote_too(parts, sdk, worker):
-    running = Running(sdk)
+    running = Running(sdk, Held())
     worker.terminate()
     eventually(lambda: sdk.workers()[0].fault)
     family = worker.children(recursive=True)
@@ -202,7 +197,7 @@ def test_a_second_sigterm_stops_a_worker_at_once_and_its_stopped_zygote_too(part
 
 
 def test_a_job_is_not_blamed_when_it_is_the_first_of_all_to_be_killed(parts, sdk, worker):
-    running = Running(sdk)
+    running = Running(sdk, Held())
     running.sandbox.kill()
     time.sleep(0.1)
     parts.kill(parts.worker)

@@ -23,6 +23,11 @@ class Line(torch.nn.Linear):
         if peek:
             pathlib.Path(peek).read_text()
 """
+LAPSE_FIRST_LEASE = """
+if redis.call('HGET', 'gs:job:' .. ARGV[1], 'attempts') == '1' then
+  redis.call('ZADD', 'gs:leases', 'XX', 0, ARGV[1])
+end
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,12 @@ def team(tmp_path_factory):
         cluster.start_service()
         cluster.start_worker()
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def no_time_used(team):
+    """Turns go by the seconds that each tenant has used, which a slow job of an earlier test would upset."""
+    team.redis.delete("gs:seconds:cpu")
 
 
 class Sent:
@@ -83,12 +94,11 @@ def test_a_retry_heads_its_own_line_and_costs_its_tenant_a_turn(team):
     with slot_held(team, "ann") as holder:
         behind, bob = Sent(team, "ann"), Sent(team, "bob")
 
-        def lapsed():
-            team.redis.zadd("gs:leases", {holder.id: 0}, xx=True)
-            return holder.record()["status"] == "queued" or bob.record()["status"] != "queued"
+        def is_retried():
+            team.redis.eval(LAPSE_FIRST_LEASE, 0, holder.id)  # again and again, since its worker renews it
+            return holder.record()["attempts"] == 2
 
-        eventually(lapsed)
-        eventually(lambda: holder.record()["attempts"] == 2)
+        eventually(is_retried)
         assert (bob.record()["status"], behind.record()["status"]) == ("succeeded", "queued")
     assert behind.record(50)["status"] == "succeeded"
 

@@ -42,7 +42,7 @@ def test_it_takes_jobs_only_while_there_is_one_tenant_unless_all_are_trusted(clu
         bob, _ = on_keys(cluster, "create", "bob")
         job = assert_waits(ann)
         assert cluster.http.get("/readyz").status_code == 503
-        assert re.search(WHY, cluster.log.read_text())
+        eventually(lambda: re.search(WHY, cluster.log.read_text()))
         assert any(re.search(WHY, finding.message) for finding in check_slots(ann.workers()))
 
         on_keys(cluster, "revoke", bob)

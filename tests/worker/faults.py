@@ -126,7 +126,7 @@ class Recurses(Sound):
 
 class Sleeps(Sound):
     def act(self):
-        print("falling asleep in", os.getpid())
+        print(f"falling asleep in {os.getpid()}")
         time.sleep(600)  # here
 
 

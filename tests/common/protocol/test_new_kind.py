@@ -166,8 +166,9 @@ def python(tmp_path_factory):
     """Runs Python on a copy of the source that has the new kinds, beside a service from that copy."""
     folder = tmp_path_factory.mktemp("kinds")
     source = folder / "source"
+    drafts = shutil.ignore_patterns("*.pyc.*")  # which another process may be about to rename
     for package in (gradserve, gradserve_common, gradserve_worker):
-        shutil.copytree(Path(package.__file__).parent, source / package.__name__)
+        shutil.copytree(Path(package.__file__).parent, source / package.__name__, ignore=drafts)
     for name, definition, runner in [("toy", DEFINITION, RUNNER), ("pile", PILE_DEFINITION, PILE_RUNNER)]:
         (source / f"gradserve_common/protocol/kinds/{name}.py").write_text(definition)
         (source / f"gradserve_worker/sandbox/jobs/{name}.py").write_text(runner)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,14 +54,16 @@ def site(request, tmp_path_factory):
         yield SimpleNamespace(client=client, cluster=cluster, listener=listener, names=names, folder=project)
 
 
-def submit(site, source, **arguments):
+def submit(site, source, isolation="warm", **arguments):
     path = site.folder / "model.py"
     path.write_text(source)
-    return site.client.grad(gradserve.Source(path, "build", kwargs=arguments), BATCH, loss="cross_entropy")
+    model = gradserve.Source(path, "build", kwargs=arguments)
+    return site.client.grad(model, BATCH, loss="cross_entropy", isolation=isolation)
 
 
-def printed(site, code, **names):
-    result = submit(site, MODEL, code=textwrap.dedent(code), **site.names, **names)
+def printed(site, code, isolation="warm", **names):
+    """A `fresh` job is the zygote's child. Another is a nursery's if the last one's imports happened to be slow."""
+    result = submit(site, MODEL, isolation, code=textwrap.dedent(code), **site.names, **names)
     assert result.warning_codes == ["no_checkpoint"]
     return site.client.job(result.id).logs().split()
 
@@ -191,15 +194,18 @@ def test_a_sandbox_has_no_power_and_no_descriptor_of_the_zygotes(site):
     """
     zygote, capabilities, no_new_privileges, *own = printed(site, code)
     assert (capabilities, no_new_privileges) == ("0", "1")
-    zygotes = {str(link.readlink()) for link in Path(f"/proc/{zygote}/fd").iterdir() if link.exists()}
+    zygotes = set()
+    for link in Path(f"/proc/{zygote}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it was for a spare that has been forked since
+            zygotes.add(str(link.readlink()))
     assert zygotes.intersection(own) == {"/dev/null"}
 
 
 def test_another_sandboxes_scratch_is_out_of_reach(site):
-    (scratch,) = printed(site, "print(os.getcwd())")
+    (scratch,) = printed(site, "print(os.getcwd())", "fresh")
     other = tempfile.mkdtemp(dir=Path(scratch).parent)  # as a sandbox's is made; a spare's may be the job's own
     with pytest.raises(gradserve.SandboxViolation, match=f"use the file {other}"):
-        printed(site, "os.listdir(other)", other=other)
+        printed(site, "os.listdir(other)", "fresh", other=other)
 
 
 def test_what_a_job_leaves_in_scratch_is_removed_before_the_next(site):
@@ -211,8 +217,8 @@ def test_what_a_job_leaves_in_scratch_is_removed_before_the_next(site):
         os.chdir(os.environ["HOME"])
         print(os.getcwd())
     """
-    (scratch,) = printed(site, litter)
-    (after,) = printed(site, look)
+    (scratch,) = printed(site, litter, "fresh")
+    (after,) = printed(site, look, "fresh")
     assert after != scratch
     assert Path(after).parent == Path(scratch).parent  # the zygote lives
     eventually(lambda: not Path(scratch).exists())

@@ -68,9 +68,8 @@ expected = x.tanh().sum()
 for thread in os.listdir("/proc/self/task"):  # each is the other's busy neighbour
     os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
 with threads.adapting(2):
-    while torch.get_num_threads() == 2 and time.monotonic() < start + 30:
+    while (during := torch.get_num_threads()) == 2 and time.monotonic() < start + 30:
         x.tanh()
-    during = torch.get_num_threads()
     torch.testing.assert_close(x.tanh().sum(), expected)
 print(during, torch.get_num_threads())
 with threads.adapting(1):

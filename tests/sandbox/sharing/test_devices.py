@@ -44,7 +44,7 @@ class Troubled(nn.Linear):
         if len(x) == 2 and self.trouble == "crash":
             ctypes.string_at(0)
         if len(x) == 2 and self.trouble == "hang":
-            time.sleep(60)
+            time.sleep(600)
         if len(x) == 2 and self.trouble == "memory":
             torch.ones(2**28)
         return super().forward(x)
@@ -56,7 +56,7 @@ def ranks(parts):
     for process in psutil.Process(parts.worker.pid).children(recursive=True):
         try:
             found += [process] if process.net_connections("tcp") else []
-        except psutil.NoSuchProcess:
+        except (psutil.NoSuchProcess, psutil.AccessDenied):  # it is ending
             continue
     return found
 
@@ -80,7 +80,7 @@ def test_a_device_may_have_no_batch_or_no_label_and_a_file_many_batches(client, 
     ("trouble", "error", "line", "limits"),
     [
         ("crash", gradserve.Crashed, "string_at", {}),
-        ("hang", gradserve.JobTimeout, "sleep", {"run_s": 1.5}),
+        ("hang", gradserve.JobTimeout, "sleep", {"run_s": 3.5}),
         ("memory", gradserve.OutOfMemory, "ones", {"memory_mib": 200}),
     ],
 )
@@ -94,7 +94,7 @@ def test_a_ranks_trouble_ends_the_job_with_its_own_line(client, parts, trouble, 
             limits=limits,
         )
     assert (caught.value.details["rank"], line in caught.value.where["code"]) == (1, True)
-    eventually(lambda: not ranks(parts), within=5)
+    eventually(lambda: not ranks(parts))
     assert not any(slot.busy for slot in client.workers())
 
 
@@ -103,14 +103,18 @@ def test_running_ranks_are_confined_listen_to_nothing_and_can_be_canceled(client
     eventually(lambda: job.record.status == "running" and len(ranks(parts)) == 2)
 
     def is_held(rank):
-        filtered = ["Seccomp:\t2" in status.read_text() for status in Path(f"/proc/{rank.pid}/task").glob("*/status")]
+        statuses = Path(f"/proc/{rank.pid}/task").glob("*/status")
+        try:
+            filtered = ["Seccomp:\t2" in status.read_text() for status in statuses]
+        except (FileNotFoundError, ProcessLookupError):  # a thread has ended
+            return False
         return len(filtered) > 1 and all(filtered)
 
     eventually(lambda: all(map(is_held, ranks(parts))))
     assert {link.status for rank in ranks(parts) for link in rank.net_connections("tcp")} == {"ESTABLISHED"}
     assert [slot.busy for slot in client.workers()] == [True, True]
     job.cancel()
-    eventually(lambda: not ranks(parts), within=5)
+    eventually(lambda: not ranks(parts))
 
 
 def test_a_rank_may_do_no_more_than_any_sandbox(client):

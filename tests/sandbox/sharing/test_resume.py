@@ -4,23 +4,39 @@ import os
 import signal
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import gradserve
+from gradserve_worker.supervisor.storage.states import Schedule
 from tests.cluster import Cluster, eventually
+from tests.devices.fixtures import patched
 from tests.sandbox.sharing.jobs import LOSS, batches, network
+from tests.worker.holding import hold, is_held, let_go
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradserve.JobWarning")
+
+SAVE_SECONDS = 0.1
+LIMITS = {"run_s": 3}  # a job that is to run out of time is held, and needs a fraction of this to get there
+# So that what is saved depends on the job alone: a slow disk does not make saves rarer, and a stall earns no attempt.
+STEADY = """
+import sys
+if "gradserve_worker.sandbox" not in sys.orig_argv:
+    from gradserve_worker.supervisor.attempt import post_mortem
+    from gradserve_worker.supervisor.storage import states
+    states.SHARE_OF_TIME = post_mortem.PAUSE_SHARE = 1e9
+"""
 
 
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("resume"), checkpoint_seconds=0.1, lease_seconds=2) as cluster:
+    with Cluster(tmp_path_factory.mktemp("resume"), checkpoint_seconds=SAVE_SECONDS, lease_seconds=6) as cluster:
+        cluster.steady = patched(tmp_path_factory.mktemp("patch"), STEADY)
         cluster.start_service()
-        cluster.worker = cluster.start_worker()
+        cluster.worker = cluster.start_worker(cluster.steady)
         yield cluster
 
 
@@ -31,11 +47,20 @@ def client(parts):
 
 
 class Slow(nn.Module):
-    """It takes its time only if the job's `env` says so, and prints a dot for each batch."""
+    """It prints a dot for each batch, and holds its process after as many as the job's `env` says.
+
+    The first batch takes long enough for the model to be watched, and those on either side of the hold for a save.
+    """
 
     def forward(self, x):
+        with Path("batches").open("ab") as tally:  # not in the model, which would then remember its batches
+            done, held_after = tally.tell(), int(os.environ["HELD_AFTER"])
+            tally.write(b".")
+        if done == held_after:
+            hold()
+        if done in (0, held_after - 1, held_after):
+            time.sleep(1.5 * SAVE_SECONDS)
         print(".", end="")
-        time.sleep(float(os.environ["NAP"]))
         return x
 
 
@@ -47,8 +72,11 @@ class Remembering(Slow):
         return super().forward(x) * self.seen
 
 
-def naps(seconds):
-    return {"env": {"NAP": str(seconds)}}
+def held_after(count):
+    return {"env": {"HELD_AFTER": str(count)}}
+
+
+UNHELD = held_after(-1)
 
 
 def states(parts):
@@ -56,23 +84,26 @@ def states(parts):
 
 
 def test_a_job_outlasts_a_kill_and_a_stop_and_is_not_begun_again(client, parts):
-    model, data = network(Slow(), nn.BatchNorm1d(4), nn.Dropout()), batches([3] * 60)
-    expected = client.grad(model, data, seed=1, **LOSS, **naps(0))
-    job = client.submit("grad", model, data, seed=1, **LOSS, **naps(0.05))
-    eventually(lambda: job.record.progress.done >= 20)
+    model, data = network(Slow(), nn.BatchNorm1d(4), nn.Dropout()), batches([3] * 55)
+    expected = client.grad(model, data, seed=1, **LOSS, **UNHELD)
+    job = client.submit("grad", model, data, seed=1, **LOSS, **held_after(20))
+    eventually(lambda: is_held(job))
+    first_log = job.logs()
     parts.kill(parts.worker)
-    parts.worker = parts.start_worker()
-    eventually(lambda: job.record.attempts == 2 and job.record.progress.done >= 35)
+    parts.worker = parts.start_worker(parts.steady)
+    eventually(lambda: job.record.attempts == 2 and is_held(job) and job.logs() != first_log)
     parts.worker.send_signal(signal.SIGTERM)
-    assert parts.worker.wait(20) == 0
+    eventually(lambda: any(slot.fault for slot in client.workers()))  # it has heard
+    let_go(job.logs())
+    assert parts.worker.wait(60) == 0
     assert job.record.status == "queued"
     assert parts.redis.hget(f"gs:job:{job.id}", "spared") == "2"
-    parts.worker = parts.start_worker()
+    parts.worker = parts.start_worker(parts.steady)
     result = job.result(60)
     torch.testing.assert_close(result.tensors, expected.tensors, rtol=1e-12, atol=0)
     assert result.record.attempts == 3
-    # The batches that were left, and the first two, which run again in case they left a mark on the model.
-    assert 0 < job.logs().count(".") <= (60 - 35) + 2
+    # Each attempt before it added 20 batches. The first batch runs again, in case it left a mark on the model.
+    assert job.logs().count(".") == (55 - 2 * 20) + 1
     eventually(lambda: not states(parts))
 
 
@@ -85,15 +116,16 @@ def test_a_job_that_is_out_of_time_is_continued_by_another(client, parts, kind):
         "index": {},
         "factors": {"max_samples": 56},
     }[kind]
-    fields = LOSS | own | naps(0.05 if kind == "hvp" else 0.02)
+    expected = client.run(kind, model, data, **LOSS, **own, **UNHELD)
+    all_batches = client.job(expected.id).logs().count(".")
+    fields = LOSS | own | held_after(all_batches * 3 // 5)  # past half, so the next job ends before it would be held
     with pytest.raises(gradserve.JobTimeout, match="resume=") as caught:
-        client.run(kind, model, data, limits={"run_s": 1.2}, **fields)
+        client.run(kind, model, data, limits=LIMITS, **fields)
     earlier = caught.value.details["resume"]
     with pytest.raises(gradserve.InvalidData, match="differ in data"):
         client.run(kind, model, data[1:], resume=earlier, **fields)
-    again = {"resume": earlier, "spread": 2 if kind == "factors" else None}
-    result, expected = (client.run(kind, model, data, **fields | more) for more in (again, naps(0)))
-    assert client.job(result.id).logs().count(".") < client.job(expected.id).logs().count(".") - 5
+    result = client.run(kind, model, data, resume=earlier, spread=2 if kind == "factors" else None, **fields)
+    assert client.job(result.id).logs().count(".") < all_batches - 5
     found = [client.job(each.id).result(download=True) for each in (result, expected)]
     part = {"index": lambda each: each.index["rows"], "factors": lambda each: each.factors["traces"]}
     torch.testing.assert_close(*map(part.get(kind, lambda each: each.tensors), found))
@@ -117,17 +149,26 @@ def test_what_the_first_batches_left_holds_after_a_resume(client):
     """The model's centre, a warning, and the seed of the dropout."""
     model, data = network(Centring(), nn.Dropout()), batches([2] * 5 + [1] + [2] * 24)
     with pytest.raises(gradserve.JobTimeout) as caught:
-        client.grad(model, data, limits={"run_s": 1}, **LOSS, **naps(0.05))
-    result = client.grad(model, data, resume=caught.value.details["resume"], **LOSS, **naps(0.05))
-    expected = client.grad(model, data, seed=result.record.seed, **LOSS, **naps(0))
+        client.grad(model, data, limits=LIMITS, **LOSS, **held_after(20))
+    result = client.grad(model, data, resume=caught.value.details["resume"], **LOSS, **held_after(20))
+    expected = client.grad(model, data, seed=result.record.seed, **LOSS, **UNHELD)
     torch.testing.assert_close(result.grad, expected.grad)
     assert result.warnings == expected.warnings == ["A lone sample."]
 
 
 def test_a_model_that_remembers_its_batches_is_not_resumed(client):
     with pytest.raises(gradserve.JobTimeout) as caught:
-        client.grad(network(Remembering()), batches([2] * 30), limits={"run_s": 1}, **LOSS, **naps(0.05))
+        client.grad(network(Remembering()), batches([2] * 30), limits=LIMITS, **LOSS, **held_after(20))
     assert "resume" not in caught.value.details
+
+
+def test_a_job_saves_once_more_before_its_time_is_out():
+    schedule, saves = Schedule(every_s=600, spent_s=0, is_stopping=lambda: False), []
+    for now in range(100):
+        if schedule.is_due(now, limit_s=100):
+            schedule.note_save(now)
+            saves.append(now)
+    assert saves == [95]
 
 
 @pytest.mark.parametrize("kind", ["eigen", "solve"])
@@ -148,6 +189,7 @@ def test_a_damaged_state_is_not_used(client, parts):
     model, data = network(), batches()
     with pytest.raises(gradserve.NotConverged) as caught:
         client.eigen(model, data, max_products=4, **LOSS)
+    eventually(lambda: len(states(parts)) == 1)  # any that it saved on the way are deleted later
     (state,) = states(parts)
     state.write_bytes(state.read_bytes()[:-8] + b"damaged!")
     result, expected = client.eigen(model, data, resume=caught.value.job_id, **LOSS), client.eigen(model, data, **LOSS)
