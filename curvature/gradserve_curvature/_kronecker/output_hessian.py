@@ -42,14 +42,19 @@ class OutputHessian:
 
     def refuse_mixing(self, noise: Tensor) -> None:
         """Scaling a sample's row must scale only its own. A power of two rounds nothing, so even the faint coupling
-        of a root of the mean shows. In float16 it may underflow."""
-        c = noise.new_tensor([1, -1, 2, -2])[torch.arange(len(noise), device=noise.device) % 4, None]
-        expected, is_half = c * self(noise), any(y.dtype is torch.float16 for y in self.outputs)
-        if (self(c * noise) - expected).norm() > (0.05 if is_half else 1e-5) * expected.norm():
-            raise ModelError(
-                "The loss compares the samples of a batch with each other, so no sample has a curvature of its own.",
-                "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
-            )
+        of a root of the mean shows. In float16 it may underflow.
+
+        Two samples with the same factor could be coupled unseen. Any two differ in a digit of their numbers in base 4.
+        """
+        numbers, unscaled = torch.arange(len(noise), device=noise.device), self(noise)
+        tolerance = 0.05 if any(y.dtype is torch.float16 for y in self.outputs) else 1e-5
+        for shift in range(0, max(0, len(noise) - 1).bit_length(), 2):
+            c = noise.new_tensor([1, -1, 2, -2])[numbers // 2**shift % 4, None]
+            if (self(c * noise) - c * unscaled).norm() > tolerance * (c * unscaled).norm():
+                raise ModelError(
+                    "The loss compares the samples of a batch with each other, so none has a curvature of its own.",
+                    "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
+                )
 
     def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
         dense = [torch.zeros_like(y) if part is None else part for y, part in zip(self.outputs, parts, strict=True)]

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradserve_curvature import GGN, DataLoss, Hessian, Resources, ggn_diagonal
+from gradserve_curvature import GGN, DataLoss, Hessian, ModelError, Resources, ggn_diagonal
 from gradserve_curvature.hosting import exact_trace
 from tests.curvature.attribution_oracle import COVERED, covered, ggn
 from tests.curvature.oracle import assert_close, dense_hessian, flat, mlp, randn, split
@@ -56,3 +56,13 @@ def test_the_hessians_trace_is_exact_only_where_the_output_is_linear_in_each_lay
         parts = [float(part.sum()) for part in (dense.diagonal() / scales).split([20, 5, 5, 5, 15, 3])]
         assert list(found.result.per_parameter.values()) == pytest.approx(parts, rel=1e-10)
     assert exact_trace(Hessian(of), None, 5, Resources()) is None
+
+
+@pytest.mark.parametrize("samples", [2, 8, 12, 32, 128])
+def test_a_loss_that_pairs_the_halves_of_a_batch_has_no_exact_diagonal(samples):
+    def preference(output, _):
+        chosen, rejected = output.chunk(2)
+        return F.softplus(rejected - chosen).mean()
+
+    with pytest.raises(ModelError, match="compares the samples"):
+        ggn_diagonal(DataLoss(mlp(), (randn(samples, 4), randn(samples, 3)), preference))
