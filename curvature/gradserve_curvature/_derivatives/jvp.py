@@ -9,7 +9,7 @@ from dataclasses import replace
 from gradserve_curvature._errors import DataError, ModelError
 from gradserve_curvature._linear.product import Vectors
 from gradserve_curvature._linear.transpose import Transpose
-from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._rules import Tuning
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.outputs import (
     BatchOutput,
@@ -66,7 +66,7 @@ def jvp(
         }
         return BatchOutput(step.output, shaped_like(step.output, by_path), vectors.stack)
 
-    sweep = OutputSweep(of, order=2, by_input=input_vector is not None, around_forward=second_order_rules)
+    sweep = OutputSweep(of, order=2, by_input=input_vector is not None, around_forward=Tuning())
     buffers = sweep.run(rule, on_batch)
     if vectors.input_vector is not None:
         vectors.input_vector.check_used_up()

@@ -5,7 +5,6 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -21,7 +20,7 @@ from gradserve_curvature._loss.own import LossFunction
 from gradserve_curvature._matrices.kept import KeepingSweep, KeptGraphs
 from gradserve_curvature._matrices.scipy_form import as_linear_operator
 from gradserve_curvature._matrices.snapshot import weights_of
-from gradserve_curvature._rules import Crossings, second_order_rules
+from gradserve_curvature._rules import Crossings, Tuning
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.pieces import ProvenCuts, sweep
 from gradserve_curvature._sweep.resuming import Bookmark
@@ -348,7 +347,7 @@ class Curvature(Widenable):
             self._kept = self._kept and KeptGraphs(self.of, self._memory_budget, self.device)
         of, kept = self.of, self._kept
         also = ("linear",) if self.crossings.are_left_out else ()  # only a rule can leave them out
-        rules: Around | None = partial(second_order_rules, also) if self.tuned else None
+        rules: Around | None = Tuning(also) if self.tuned else None
         if self._widening is not None:
             rules = self._widening.within(rules)
         self._wide = None

@@ -2,8 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -24,7 +24,13 @@ from gradserve_curvature._rules.max_pool import max_pool2d
 from gradserve_curvature._rules.relu import relu, relu_
 from gradserve_curvature._rules.softmax import cross_entropy, log_softmax, softmax
 from gradserve_curvature._rules.table import is_on
-from gradserve_curvature._torch_internals import in_forward_mode, in_func_transform, running_node, saved_tensor_hooks
+from gradserve_curvature._torch_internals import (
+    in_forward_mode,
+    in_func_transform,
+    running_node,
+    saved_tensor_hooks,
+    version_of,
+)
 
 # A handler has the signature of the function that it stands for, and returns None to leave the call to the next.
 Handler = Callable[..., Tensor | None]
@@ -67,6 +73,7 @@ _TOUCH_THE_GRAPH = {
     *(Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.grad, torch.autograd.backward),
     inspect.getattr_static(Tensor, "grad_fn").__get__,
 }
+_DATA = inspect.getattr_static(Tensor, "data")
 
 
 def second_order_rules(also: tuple[str, ...] = ()) -> AbstractContextManager[object]:
@@ -77,6 +84,32 @@ def second_order_rules(also: tuple[str, ...] = ()) -> AbstractContextManager[obj
     return _Rules(also)
 
 
+class RunAgain(Exception):
+    """The forward pass must be repeated, under the same `Tuning`."""
+
+
+class Tuning:
+    """The rules for one pass over the data, until its model writes to an activation through `.data`.
+
+    Such a write leaves no mark on the tensor, so a rule would go on with its copy of what was there before.
+    """
+
+    def __init__(self, also: tuple[str, ...] = ()) -> None:
+        self._also, self._is_on = also, True
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        if not self._is_on:
+            yield
+            return
+        rules = _Rules(self._also)
+        with rules:
+            yield
+        if rules.has_seen_hidden_write():
+            self._is_on = False
+            raise RunAgain
+
+
 class _Rules(TorchFunctionMode):
     def __init__(self, also: tuple[str, ...]) -> None:
         super().__init__()
@@ -84,11 +117,20 @@ class _Rules(TorchFunctionMode):
         self._outer_hooks = saved_tensor_hooks()
         self._outer_node = running_node()
         self._folding = Folding()
+        self._data_was_set = False
+        self._data_taken: list[Tensor] = []  # each has a version of its own, from 0
+
+    def has_seen_hidden_write(self) -> bool:
+        return self._data_was_set or any(map(version_of, self._data_taken))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _TOUCH_THE_GRAPH:
             self._folding.has_touched_the_graph = True
         result = self._call(func, types, args, kwargs or {})
+        if func == _DATA.__get__ and not args[0].is_leaf:
+            self._data_taken.append(result)
+        elif func == _DATA.__set__ and not args[0].is_leaf:
+            self._data_was_set = True
         if func is not Tensor.dim:  # which BatchNorm asks first
             self._folding.latest = weakref.ref(result) if func in _HANDLERS["convolution"] else None
         return result

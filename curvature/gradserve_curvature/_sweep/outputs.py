@@ -16,6 +16,7 @@ from gradserve_curvature._errors import DataError, ModelError, NotDifferentiable
 from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._model_state.buffers import ScratchBuffers
 from gradserve_curvature._model_state.footprint import footprint
+from gradserve_curvature._rules import RunAgain
 from gradserve_curvature._sweep.step import Around, Step
 from gradserve_curvature._sweep.sweep import batches_of, prepare_pass
 from gradserve_curvature._tensors.finite import explain, is_finite_or_masked
@@ -132,11 +133,12 @@ class OutputSweep:
         self._of, self._order, self._by_input, self._around_forward = of, order, by_input, around_forward
         self._tracks_input = by_input or of.track_input
         self._reader, self._modules = of.reader, list(of.model.modules())
+        self._scratch_buffers = ScratchBuffers(self._modules)
 
     def run(self, rule: Callable[[Step], BatchOutput], on_batch: OnBatch) -> Buffers:
         """`rule` is given each batch's step, whose `loss` only leads to the graphs of all outputs."""
         with ExitStack() as undo:
-            prepare_pass(undo, self._of, ScratchBuffers(self._modules), self._modules, self._order)
+            prepare_pass(undo, self._of, self._scratch_buffers, self._modules, self._order)
             index = None
             for index, sent in enumerate(batches_of(self._of)):
                 try:
@@ -155,8 +157,12 @@ class OutputSweep:
                 return call(self._reader, *self._start(sent, index)[0].arguments())
 
         batch, inputs = self._start(sent, index)
-        with self._around_forward():
-            returned = call(self._reader, *batch.arguments())
+        try:
+            with self._around_forward():
+                returned = call(self._reader, *batch.arguments())
+        except RunAgain:
+            self._scratch_buffers.reset()
+            return self._step(sent, index)
         output = _plain(returned, "output")
         parts = dict(leaves(output))
         if not parts:

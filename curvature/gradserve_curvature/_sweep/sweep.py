@@ -17,6 +17,7 @@ from gradserve_curvature._errors import DataError
 from gradserve_curvature._exact import take_inner_derivatives
 from gradserve_curvature._loss.data_loss import DataLoss, Derivative, Progress
 from gradserve_curvature._model_state.buffers import ScratchBuffers
+from gradserve_curvature._rules import RunAgain
 from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.resuming import Bookmark
 from gradserve_curvature._sweep.step import Around, Rule, Step
@@ -108,8 +109,12 @@ class Sweep:
                 return of.batch_loss()(self._start(sent, index)[0])
 
         take_inner_derivatives()  # those of the last batch's backward pass
-        with nullcontext() if self._around_forward is None else self._around_forward():
-            term = self._batch_loss(batch)
+        try:
+            with nullcontext() if self._around_forward is None else self._around_forward():
+                term = self._batch_loss(batch)
+        except RunAgain:
+            self._scratch_buffers.reset()
+            return self._step(sent, index, *self._start(sent, index))
         value = term.value.item()
         if not math.isfinite(value):
             raise explain_loss(value, index, sent, of.model, rerun)
