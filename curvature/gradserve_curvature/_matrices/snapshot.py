@@ -15,6 +15,8 @@ from gradserve_curvature._torch_internals import buffer_table, child_table, para
 
 # Tensors and arrays other than the weights are compared by value too, the smallest first, up to this much in all.
 _MOST_OTHER_BYTES = 2**17
+# The larger tensors are compared by their sums: all of a list of batches, and so much of the rest.
+_MOST_SUMMED_OTHER_BYTES = 2**24
 _SUMMED_FROM_BYTES, _SUMMED_WIDTH = 2**16, 512
 
 
@@ -57,18 +59,26 @@ class Snapshot:
         self._tensors = list({id(tensor): tensor for tensor in (*self._state.tensors, *batches)}.values())
         weights = _storages(weights_of(of))
         others = [storage for key, storage in _storages(self._tensors).items() if key not in weights]
-        self._other_words = [
-            part for storage in _smallest(others, torch.UntypedStorage.nbytes) for part in _as_words(storage)
-        ]
+        copied = _smallest(others, torch.UntypedStorage.nbytes, _MOST_OTHER_BYTES)
+        self._other_words = [part for storage in copied for part in _as_words(storage)]
         self._other_copies = [words.clone() for words in _joined(self._other_words)]
-        self._arrays = _smallest(self._state.arrays, lambda array: array.nbytes)
+        known = weights.keys() | {(storage.device, storage.data_ptr()) for storage in copied}
+        large = [tensor for tensor in self._tensors if _storages([tensor]).keys() - known]
+        of_batches = set(map(id, batches))
+        rest = _smallest([x for x in large if id(x) not in of_batches], _span_bytes, _MOST_SUMMED_OTHER_BYTES)
+        summed = [*(tensor for tensor in large if id(tensor) in of_batches), *rest]
+        self._other_summed = [part for tensor in summed for part in _span_words(tensor)]
+        self._other_sums = list(_joined([*map(_sums, self._other_summed)]))
+        self._arrays = _smallest(self._state.arrays, lambda array: array.nbytes, _MOST_OTHER_BYTES)
         self._scripted = [module for module in _modules(of) if isinstance(module, torch.jit.ScriptModule)]
         self._outline = self._present_outline()
 
     def _state_holds(self) -> bool:
         if not self._state.is_as_it_was() or self._present_outline() != self._outline:
             return False
-        return all(map(torch.equal, _joined(self._other_words), self._other_copies))
+        if not all(map(torch.equal, _joined(self._other_words), self._other_copies)):
+            return False
+        return all(map(torch.equal, _joined([*map(_sums, self._other_summed)]), self._other_sums))
 
     def _present_outline(self) -> list[object]:
         autocasts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
@@ -126,8 +136,7 @@ def _hook_tables(of: DataLoss) -> list[object]:
     return tables
 
 
-def _smallest(items: list[Any], bytes_of: Callable[[Any], int]) -> list[Any]:
-    room = _MOST_OTHER_BYTES
+def _smallest(items: list[Any], bytes_of: Callable[[Any], int], room: int) -> list[Any]:
     return [item for item in sorted(items, key=bytes_of) if (room := room - bytes_of(item)) >= 0]
 
 
@@ -161,9 +170,20 @@ def _sums(words: Tensor) -> Tensor:
     return torch.cat([table.sum(0), table.sum(1), words[whole:].long()])
 
 
-def _as_words(storage: torch.UntypedStorage) -> Iterator[Tensor]:
+def _span_bytes(tensor: Tensor) -> int:
+    """From its first entry to its last. A batch may be a small view of a large data set."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _span_words(tensor: Tensor) -> Iterator[Tensor]:
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return _as_words(tensor.untyped_storage(), start - start % 8, start + _span_bytes(tensor))
+
+
+def _as_words(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
     """As integers, in which NaN equals NaN, and which compare eight bytes at a time."""
-    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[start:stop]
     whole = len(raw) - len(raw) % 8
     if whole:
         yield raw[:whole].view(torch.int64)

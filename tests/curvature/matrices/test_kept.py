@@ -148,6 +148,16 @@ def test_a_loaders_own_tensors_are_followed():
     assert_close(hessian @ vector, Hessian(model, dataset.tensors, "mse") @ vector)
 
 
+@pytest.mark.parametrize("in_a_loader", [False, True])
+def test_a_write_through_data_to_a_large_batch_is_followed(in_a_loader):
+    model, x, y = mlp(), randn(6000, 4)[1:], randn(5999, 3)
+    data = DataLoader(TensorDataset(x, y), None, sampler=[slice(None)]) if in_a_loader else (x, y)
+    hessian, vector = Hessian(model, data, "mse"), random_vector(model)
+    hessian @ vector
+    x.data[-1, -1] += 100
+    assert_close(hessian @ vector, Hessian(model, (x, y), "mse", memory_budget=0) @ vector)
+
+
 class Augmented(Dataset):
     def __init__(self):
         self.x, self.y = randn(12, 4), randn(12, 3)
