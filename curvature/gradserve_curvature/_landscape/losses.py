@@ -135,13 +135,16 @@ class _Pass:
         return sums
 
     def _try_layout(self, sent: Tree, index: int) -> None:
-        """Dropout's masks, for one, follow the layout."""
-        self._has_tried_layout, middle = True, self._points[len(self._points) // 2]
-        quick = self._in_some_way(sent, index, middle).value.item()
+        """Dropout's masks, for one, follow the layout. At one point alone, a branch of zero weights could hide that."""
+
+        def losses() -> list[float]:
+            points = self._points[0], self._points[len(self._points) // 2]
+            return [self._in_some_way(sent, index, point).value.item() for point in points]
+
+        self._has_tried_layout, quick = True, losses()
         if self._way is _Way.CHANNELS_LAST:
             self._take(_Way.NO_GRAPH)
-            plain = self._in_some_way(sent, index, middle).value.item()
-            if math.isclose(quick, plain, rel_tol=2e-6):
+            if all(math.isclose(*pair, rel_tol=2e-6) for pair in zip(quick, losses(), strict=True)):
                 self._take(_Way.CHANNELS_LAST)
 
     def _take(self, way: _Way) -> None:

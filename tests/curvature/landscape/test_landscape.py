@@ -138,6 +138,24 @@ def test_the_layout_of_a_convolution_changes_nothing(rest):
     assert model[0].weight.is_contiguous()
 
 
+class Masking(nn.Conv2d):
+    """Its branch starts at zero, and writes to what is a view in torch's usual layout alone."""
+
+    def forward(self, x):
+        branch = super().forward(x)
+        branch.flatten(1)[:, :5] = 0
+        return x + branch
+
+
+def test_the_layout_changes_nothing_where_the_models_own_weights_would_hide_it():
+    model, x, y = Masking(2, 2, 3, padding=1, bias=False), torch.randn(4, 2, 3, 3), torch.randn(4, 2, 3, 3)
+    nn.init.zeros_(model.weight)
+    direction = torch.randn(2, 2, 3, 3)
+    found = landscape(DataLoss(model, (x, y), "mse"), {"weight": direction}, points=3).losses
+    model.weight.data += direction
+    assert found[2].item() == pytest.approx(F.mse_loss(model(x), y).item(), rel=1e-5)
+
+
 def test_points_that_overflow_are_kept_and_told():
     of = DataLoss(nn.Linear(1, 1, bias=False), torch.ones(1, 1), lambda output, _: output.exp().mean())
     with pytest.warns(CurvatureWarning, match="1 of the 3 points"):
