@@ -1,7 +1,9 @@
 import os
+import zlib
 
 import httpx
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.cluster import Cluster
@@ -16,6 +18,14 @@ settings.load_profile("seeded")
 # Whatever the person running the tests has set up for their own use must not reach them.
 for name in [name for name in os.environ if name.startswith("GRADSERVE_")]:
     del os.environ[name]
+
+torch.manual_seed(0)  # for what the tests' modules draw as they are imported
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A test and its fixtures draw the same numbers in every run, and other numbers than any other test."""
+    torch.manual_seed(zlib.crc32(item.nodeid.encode()))
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,13 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.cluster import eventually
+from tests.cluster import eventually, free_port
 
 KEY_ID, SECRET, BUCKET = "test-" + os.urandom(6).hex(), os.urandom(16).hex(), "jobs"
 PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
@@ -27,10 +27,7 @@ class Seaweed:
         identity = {"name": "test", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")  # each further one takes 2 s
-        with ExitStack() as held:
-            ports = {
-                name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in PORTS
-            }
+        ports = {name: free_port() for name in PORTS}
         options = ports | {
             "dir": folder,
             "ip": "127.0.0.1",

@@ -34,9 +34,9 @@ from gradserve_service.app import create_app
 from tests.cluster import eventually, free_port
 from tests.machines.deployment import Machines
 from tests.machines.seaweed import BUCKET, KEY_ID, SECRET
-from tests.service.held_job import Held, release
 from tests.service.test_damage import flip
 from tests.worker.faults import BATCH, Sound
+from tests.worker.holding import Held, release
 
 run, KIB = asyncio.run, 1024
 

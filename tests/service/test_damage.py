@@ -19,7 +19,7 @@ from gradserve_common.store.blobs.soundness import Soundness
 from gradserve_common.store.buckets import open_bucket
 from gradserve_common.store.buckets.bucket import blob_key
 from tests.cluster import Cluster, eventually
-from tests.service.held_job import hold, release
+from tests.worker.holding import hold, release
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from gradserve._transport import flows
 from gradserve.admin.doctor.redis import check_redis
 from gradserve_common.settings import Settings
 from tests.cluster import Cluster, eventually, free_port
-from tests.service.held_job import Held, release
 from tests.worker.faults import BATCH
+from tests.worker.holding import Held, release
 
 CALLS = "fsync,fdatasync,rename,renameat,renameat2,write,writev,sendto,sendmsg"
 LINE = re.compile(r"(\d+\.\d+) (\w+)\((.*) <(\d+\.\d+)>")

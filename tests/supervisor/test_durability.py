@@ -14,7 +14,7 @@ import gradserve
 from tests.cluster import Cluster, eventually, is_running
 from tests.worker import faults
 from tests.worker.faults import BATCH, Sound, assert_serves
-from tests.worker.holding import hold, is_held, let_go
+from tests.worker.holding import Held, is_held, let_go, release
 
 
 class Slow(Sound):
@@ -23,11 +23,6 @@ class Slow(Sound):
     def act(self):
         print(os.getpid())
         time.sleep(self.seconds)
-
-
-class Held(Sound):
-    def act(self):
-        hold()
 
 
 class Running:
@@ -41,13 +36,7 @@ class Running:
         self.worker = self.zygote.parent()
 
     def assert_right(self, attempts):
-        """Lets each attempt go that is held."""
-
-        def has_ended():
-            let_go(self.job.logs())
-            return self.job.status not in ("queued", "running")
-
-        eventually(has_ended, within=90)
+        release(self.job)
         result = self.job.result()
         loss = torch.nn.functional.cross_entropy(torch.nn.Linear.forward(self.model, BATCH[0]), BATCH[1])
         torch.testing.assert_close(result.grad["weight"], torch.autograd.grad(loss, self.model.weight)[0])

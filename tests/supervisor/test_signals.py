@@ -12,9 +12,9 @@ import torch
 import gradserve
 from tests.cluster import Cluster, eventually, is_running
 from tests.devices.fixtures import patched
-from tests.supervisor.test_durability import Held, Running, Slow
+from tests.supervisor.test_durability import Running, Slow
 from tests.worker.faults import BATCH, Sound, assert_serves, blamed
-from tests.worker.holding import let_go
+from tests.worker.holding import Held, let_go
 from tests.worker.processes import at_rest
 
 LEASE_SECONDS, GRACE_SECONDS = 7, 3

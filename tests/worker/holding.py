@@ -6,6 +6,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests.cluster import eventually
+from tests.worker.faults import Sound
+
 MOST_SECONDS = 120  # so that a test that fails does not keep the slot for ever
 
 
@@ -18,6 +21,11 @@ def hold():
         time.sleep(0.02)
 
 
+class Held(Sound):
+    def act(self):
+        hold()
+
+
 def is_held(job):
     return "\nheld in " in job.logs()
 
@@ -27,3 +35,13 @@ def let_go(log):
     for scratch in re.findall(r"^held in (.+) as \d+$", log, re.MULTILINE):
         with suppress(FileNotFoundError):  # its sandbox has ended
             Path(scratch, "go").touch()
+
+
+def release(job):
+    """Lets each of its attempts go on, and returns once it has ended."""
+
+    def has_ended():
+        let_go(job.logs())
+        return job.done()
+
+    eventually(has_ended, within=90)

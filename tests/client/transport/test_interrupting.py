@@ -17,7 +17,7 @@ from torch import nn
 import gradserve
 from gradserve._transport import flows
 from tests.cluster import eventually
-from tests.service.held_job import hold, release
+from tests.worker.holding import hold, release
 
 
 class Sleepy(nn.Linear):

@@ -12,6 +12,7 @@ from tests.cluster import eventually, free_port, is_running
 from tests.supervisor.test_durability import Running
 from tests.supervisor.test_signals import send
 from tests.worker.faults import BATCH, Sound, assert_serves
+from tests.worker.holding import Held, let_go
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +63,11 @@ def test_frozen_parts_are_replaced_and_redis_is_woken(served):
 
 
 def test_the_job_in_hand_is_recorded_when_every_process_gets_sigterm(served):
-    running = Running(served.client)
+    running = Running(served.client, Held())
+    log = running.job.logs()
     family = [psutil.Process(served.pid), *psutil.Process(served.pid).children(recursive=True)]
     send(family, signal.SIGTERM)
+    let_go(log)
     assert served.wait(90) == 0
     assert not any(map(is_running, family))
     with gradserve.local(data_dir=served.folder, device="cpu") as client:
