@@ -11,7 +11,8 @@ from gradserve_common.protocol.records import Progress
 from gradserve_common.settings import Settings
 from gradserve_common.store import open_store
 from gradserve_common.store.blobs.index import Incoming
-from gradserve_common.store.buckets.bucket import result_key
+from gradserve_common.store.buckets.bucket import result_key, state_key
+from gradserve_common.store.queue.attempts import SavedState
 from gradserve_common.store.queue.views import Ending
 from tests.service.line_job import digest, job
 
@@ -180,3 +181,25 @@ async def test_a_brief_list_reads_little_of_a_large_record(store):
     (brief,), (whole,) = [(await store.jobs.page("ann", {}, 5, None, brief=it)).items for it in (True, False)]
     assert (brief.values, len(brief.warnings), whole.values) == ({"loss": 0.5}, 2, values)
     assert len(brief.model_dump_json()) < 1200
+
+
+async def test_the_cache_makes_way_for_a_saved_state(store):
+    for number in range(2):
+        await call(store, content(number))
+    await submit(store, content("long"), "keep")
+    claim = await store.attempts.claim("cpu", "slot")
+    fitting, too_large = (SavedState(name=str(size), size=size, digest="", spent_s=0) for size in (900, 901))
+    assert await store.attempts.note_state(claim, fitting) is None
+    assert "past their limit" in await store.attempts.note_state(claim, too_large)
+
+
+async def test_of_the_states_that_an_attempt_was_storing_as_it_ended_only_the_jobs_own_stays(store, cluster):
+    await submit(store, content("long"), "keep")
+    claim = await store.attempts.claim("cpu", "slot")
+    for name in ("recorded", "cut-short"):
+        await store.bucket.put(state_key("ann", name), b"state")
+    await store.attempts.note_state(claim, SavedState(name="recorded", size=5, digest="", spent_s=0))
+    await store.attempts.finish(claim, Progress(), Ending(), keeps_state=True)
+    await store.attempts.disown_states(claim, ["recorded", "cut-short"])
+    await store.attempts.delete_dropped()
+    assert [path.name for path in (cluster.blobs / "v1/ann/states").iterdir()] == ["recorded"]

@@ -1,4 +1,4 @@
-"""One job for each checkpoint. A few more are queued than there are slots, so no worker waits and no quota fills."""
+"""One job for each checkpoint. A few more are queued than there are slots, and fewer if they fill the quota."""
 
 import os
 import time
@@ -89,6 +89,8 @@ class _Run:
         self._sent_twice: set[int] = set()
         self._has_been_accepted, self._key = False, os.urandom(16).hex()
         self._room, self._counted_slots = 0, -float("inf")
+        self._not_alone: set[str] = set()  # the jobs that were in flight beside another
+        self._most_that_fit = len(sweep.checkpoints)  # in the quota, with their results
 
     def all(self) -> Flow[Sweep]:
         names = [name for name, _ in self._sweep.checkpoints]
@@ -112,10 +114,13 @@ class _Run:
             if self._waiting and time.monotonic() - self._counted_slots > SLOTS_FRESH_SECONDS:
                 self._room = max(LEAST_IN_FLIGHT, 2 * len((yield from flows.workers(self._api))))
                 self._counted_slots = time.monotonic()
-            while self._waiting and len(self._sent) < self._room and (yield from self._send_next()):
+            while self._waiting and self._has_room() and (yield from self._send_next()):
                 pass
             for place, job_id in enumerate(list(self._sent)):
                 yield from self._look_at(job_id, 0 if place else flows.WATCHED_SECONDS)
+
+    def _has_room(self) -> bool:
+        return len(self._sent) < min(self._room, self._most_that_fit)
 
     def _send_next(self) -> Flow[bool]:
         """False if it must wait for one of the others to end."""
@@ -139,6 +144,8 @@ class _Run:
             self._end(number, refusal)
         else:
             self._sent[record.id], self._has_been_accepted = (number, request), True
+            if len(self._sent) > 1:
+                self._not_alone.update(self._sent)
             self._show(record)
         return True
 
@@ -167,6 +174,9 @@ class _Run:
             is_lost = error.code == "blob_missing" or (isinstance(error, RequestError) and flows.is_lost(error))
             if is_lost and number not in self._sent_twice:
                 self._sent_twice.add(number)
+                self._waiting.appendleft(number)
+            elif error.code == "storage_full" and job_id in self._not_alone:
+                self._most_that_fit = max(1, min(self._most_that_fit, len(self._sent)) // 2)
                 self._waiting.appendleft(number)
             else:
                 self._end(number, error)

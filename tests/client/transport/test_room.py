@@ -100,3 +100,24 @@ def test_a_remote_module_trains_on_and_an_operator_stays_one_matrix(client):
         remote(x).square().mean().backward()
         optimizer.step()
     np.testing.assert_array_equal(matrix @ np.ones(300), before)
+
+
+def test_a_sweep_sends_fewer_at_once_when_their_results_do_not_fit(client):
+    models, x = [nn.Linear(600, 600) for _ in range(6)], torch.randn(2, 600)  # four of them fill the quota
+    sweep = client.sweep("grad", models[0], (x, x), checkpoints=[model.state_dict() for model in models], loss="mse")
+    assert not sweep.errors
+    expected = [nn.functional.mse_loss(model(x), x).item() for model in models]
+    assert [result.loss for result in sweep.results.values()] == pytest.approx(expected)
+
+
+def test_a_spreads_result_takes_the_place_of_its_shares(client):
+    model, data = nn.Linear(640, 640), [torch.ones(1, 640)] * 4  # the quota holds its weights and two gradients
+    with pytest.raises(gradserve.StorageFull, match="a lower spread") as caught:
+        client.grad(model, data, loss="sum", spread=4)
+    assert client.job(caught.value.details["share"]).record.parent == caught.value.job_id
+    result = client.grad(model, data, loss="sum", spread=2)
+    torch.testing.assert_close(result.grad["weight"], torch.full((640, 640), 4.0))
+    with pytest.raises(gradserve.RequestError, match=f"Ask for the result of job {result.id}"):
+        client.job(result.jobs[0]).result()
+    client.job(result.id).delete()
+    assert not {record.id for record in client.jobs()} & set(result.jobs)

@@ -1,5 +1,5 @@
 -- End an attempt as `succeeded`, `failed` or `retry`. Answers the job's status and its wait, if this attempt decided it.
--- If its result does not fit, it answers `over_quota` and the quota, and changes nothing.
+-- If its result does not fit, it answers `over_quota`, the quota and the bytes that it would add, and changes nothing.
 local id, attempt, ending, progress, outcome, code, peak_bytes, result_bytes, brief, result_state, keeps_state =
   unpack(ARGV)
 local function answer(job) return {job.status, string.format('%.6f', job.started_at - job.created_at)} end
@@ -16,8 +16,11 @@ if ending == 'succeeded' and result_state == 'unsynced' and call('HEXISTS', job_
   return {'unsynced', 0}
 end
 if ending == 'succeeded' and result_bytes ~= '0' then
-  local quota = call('HGET', job.key, 'quota')
-  if quota and stored_bytes(job.tenant) + result_bytes > tonumber(quota) then return {'over_quota', quota} end
+  local quota, added = call('HGET', job.key, 'quota'), tonumber(result_bytes)
+  for share in string.gmatch(job.shares or '', '%x+') do  -- their results go as this one comes
+    added = added - (call('HGET', job_key(share), 'result_bytes') or 0)
+  end
+  if quota and stored_bytes(job.tenant) + added > tonumber(quota) then return {'over_quota', quota, added} end
   add_bytes(RESULT_BYTES, job.tenant, result_bytes)
   call('HSET', job.key, 'result_bytes', result_bytes)
 end

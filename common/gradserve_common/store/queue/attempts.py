@@ -92,8 +92,16 @@ class Attempts:
     async def note_state(self, claim: Claim, state: SavedState) -> str | None:
         """Why it is not the job's state from now on, if it is not."""
         arguments = claim.job_id, claim.attempt, state.model_dump_json(), state.size
-        obstacle: str | None = await self._database.run("state_note", *arguments)
-        return obstacle
+        while refusal := await self._database.run("state_note", *arguments):
+            if refusal[0] == "lost":
+                return "the job is no longer this attempt's"
+            if not await self._has_made_room(claim, *refusal[1:]):
+                return f"it would take your blobs and results past their limit ({QUOTA_SETTING})"
+        return None
+
+    async def disown_states(self, claim: Claim, names: list[str]) -> None:
+        """After the attempt has ended: those that it began to store, and did not see through."""
+        await self._database.run("state_disown", claim.tenant, claim.job_id, *names)
 
     async def spread(self, claim: Claim, stage: str, count: int) -> bool:
         """End the attempt, until so many jobs have each made this pass over a share. False if it no longer counts."""
@@ -132,7 +140,7 @@ class Attempts:
     ) -> str | None:
         verdict = "succeeded" if ending.error is None else "retry" if about(ending.error.code).retried else "failed"
         peak_mib, outcome = ending.stats.peak_memory_mib, ending.model_dump_json()
-        answer: tuple[str, str] | None = await self._database.run(
+        answer: list[str] | None = await self._database.run(
             "finish",
             *(claim.job_id, claim.attempt, verdict, progress.model_dump_json(), outcome),
             *(ending.error.code if ending.error else "", "" if peak_mib is None else round(peak_mib * MIB)),
@@ -142,7 +150,8 @@ class Attempts:
         if answer is None:
             return None
         if answer[0] == "over_quota":
-            await self._make_room(claim, ending, quota=int(answer[1]))
+            if not await self._has_made_room(claim, *answer[1:]):
+                _fail_for_quota(claim, ending, quota=int(answer[1]))
             return await self._finish(claim, progress, ending, result_state, keeps_state)
         status, queued_s = answer
         ending.stats.queued_s = float(queued_s)
@@ -167,15 +176,22 @@ class Attempts:
             await self._bucket.each(lambda file: self._bucket.delete(file_key(*json.loads(file))), files)
             files = await self._database.run("dropped", *files)
 
-    async def _make_room(self, claim: Claim, ending: Ending, quota: int) -> None:
+    async def _has_made_room(self, claim: Claim, quota: str, added: str) -> bool:
         with suppress(BucketDown):  # the count has gone down all the same
-            if not await self._room.make(claim.tenant, ending.result_bytes, quota):
-                message = (
-                    f"The job's result has {ending.result_bytes:,} bytes, and with it your blobs and results would "
-                    f"pass the limit of {quota:,} ({QUOTA_SETTING})."
-                )
-                failure = JobFailure("storage_full", message, HOW_TO_MAKE_ROOM, limit=quota, setting=QUOTA_SETTING)
-                ending.error, ending.tensors, ending.result_bytes, ending.has_plot = failure.info(), {}, 0, False
+            return await self._room.make(claim.tenant, int(added), int(quota))
+        return True
+
+
+def _fail_for_quota(claim: Claim, ending: Ending, quota: int) -> None:
+    message = (
+        f"The job's result has {ending.result_bytes:,} bytes, and with it your blobs and results would "
+        f"pass the limit of {quota:,} ({QUOTA_SETTING})."
+    )
+    error = JobFailure("storage_full", message, HOW_TO_MAKE_ROOM, limit=quota, setting=QUOTA_SETTING).info()
+    if claim.share is not None:
+        error.hint = f"Each share's result is stored until all are merged, so a lower spread needs less. {error.hint}"
+        error.details["share"] = claim.job_id
+    ending.error, ending.tensors, ending.result_bytes, ending.has_plot = error, {}, 0, False
 
 
 def _log_change(event: str, status: str, **job: object) -> None:

@@ -150,9 +150,13 @@ class Jobs:
         record = await self.read(tenant, job_id)
         if not record.ended:
             raise Refusal("conflict", f"Job {job_id} is still {record.status}. Cancel it, or wait for it to end.")
-        if reader := await self._database.run("forget_claim", tenant, job_id):
+        reader, shares = await self._database.run("forget_claim", tenant, job_id)
+        if reader:
             message = f"Job {reader} needs the result of job {job_id}. Cancel it, or wait for it to end."
             raise Refusal("conflict", message, job=reader)
+        for share in shares.split():
+            with suppress(Refusal):  # it has been deleted already
+                await self.forget(tenant, share)
         # The files go first: if we stop halfway, the record still leads to what is left.
         for attempt in range(1, record.attempts + 1):
             await self._bucket.delete(result_key(tenant, job_id, attempt))

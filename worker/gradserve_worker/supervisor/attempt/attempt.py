@@ -79,6 +79,7 @@ class Attempt:
         status = await persist(
             lambda: self._store.attempts.finish(self._claim, self._progress, ending, keeps_state=keeps_state)
         )
+        await files.states.settle()
         if status != "succeeded":
             await files.result.withdraw()
             await files.log.delete_if_forgotten()
@@ -135,6 +136,8 @@ class Attempt:
             how = f'Its work is saved: to go on from there, send it again with resume="{self._claim.job_id}".'
             error.hint = f"{error.hint or ''} {how}".lstrip()
             error.details["resume"] = self._claim.job_id
+        elif error is not None and error.code in ("timeout", "not_converged") and states.obstacle:
+            error.hint = f"{error.hint or ''} Its work could not be saved for resume: {states.obstacle}.".lstrip()
         return stops_short
 
     def _log_end(self, status: str | None, ending: Ending) -> None:

@@ -60,6 +60,7 @@ class JobStates:
         self.obstacle: str | None = None  # to the last save
         self._draft: tuple[str, int] | None = None
         self._count = 0
+        self._unsettled: list[str] = []  # perhaps stored, and perhaps recorded, as when the run was stopped meanwhile
 
     @property
     def has_own(self) -> bool:
@@ -112,6 +113,7 @@ class JobStates:
         self._count += 1
         name, size = f"{self._claim.job_id}.{self._claim.attempt}.{self._count}", os.fstat(descriptor).st_size
         key, bucket = state_key(self._claim.tenant, name), self._store.bucket
+        self._unsettled.append(name)
         try:
             state = SavedState(name=name, size=size, digest=await result_digest(descriptor, size), spent_s=spent_s)
             await self._patiently("saving the job's state", partial(bucket.adopt, key, path, size))
@@ -122,9 +124,15 @@ class JobStates:
             with suppress(BucketDown):
                 await bucket.delete(key)
             return self._fail(obstacle)
+        self._unsettled.remove(name)
         self.latest, self.obstacle = state, None
         log.info("state saved", bytes=size, store_s=round(time.monotonic() - started, 3))
         return True
+
+    async def settle(self) -> None:
+        """Once the attempt's end is recorded."""
+        if self._unsettled:
+            await persist(partial(self._store.attempts.disown_states, self._claim, self._unsettled))
 
     def drop_draft(self) -> None:
         if self._draft is not None:
