@@ -12,6 +12,11 @@ from gradserve_common.protocol.plots import PLOT_KEY, PlotData, read_plot
 from gradserve_common.protocol.records import JobRecord
 from gradserve_common.protocol.tensorfile import MAX_RESULT_HEADER_BYTES, TensorFileError, read_header
 
+# Opened by itself, an SVG is a page of this site. matplotlib's styles are inline.
+SVG_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox",
+    "X-Content-Type-Options": "nosniff",
+}
 # Plots are drawn one at a time. Waiting in the loop's own threads, they would hold up every download.
 _DRAWER = ThreadPoolExecutor(1, "plots")
 

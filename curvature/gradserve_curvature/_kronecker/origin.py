@@ -65,7 +65,7 @@ def _described(layer: nn.Module) -> str:
     kind = "" if next(layer.children(), None) is not None else type(layer).__name__
     own = sorted((name, held) for name, held in vars(layer).items() if not name.startswith("_") and _are_reals(held))
     settings = [f"{name}={held}" for name, held in own]
-    if ("Dropout" in kind and getattr(layer, "p", 0)) or getattr(layer, "track_running_stats", False):
+    if ("Dropout" in kind and vars(layer).get("p")) or vars(layer).get("track_running_stats"):
         settings.append(f"training={layer.training}")
     return f"{kind or 'Module'}({', '.join(settings)})" if kind or settings else ""
 

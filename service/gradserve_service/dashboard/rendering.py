@@ -15,6 +15,7 @@ from gradserve_service.dashboard.addresses import list_address
 from gradserve_service.dashboard.credentials import signed_link
 from gradserve_service.dashboard.job_view import JobView
 from gradserve_service.dashboard.list_view import SweepView
+from gradserve_service.plots import SVG_HEADERS
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -33,8 +34,7 @@ HEADERS = PRIVATE | {
     ),
     "Referrer-Policy": "same-origin",  # under `no-referrer`, our own forms would say `Origin: null`
 }
-# Opened by itself, an SVG is a page of this site. matplotlib's styles are inline.
-PICTURE = PRIVATE | {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox"}
+PICTURE = PRIVATE | SVG_HEADERS
 
 
 def render(request: Request, template: str, status: int = 200, /, **shown: Any) -> Response:

@@ -17,7 +17,7 @@ from gradserve_common.store.blobs.results import Results
 from gradserve_common.store.buckets.bucket import log_key
 from gradserve_service.context import caller
 from gradserve_service.limits import enforce
-from gradserve_service.plots import as_svg, plot_in
+from gradserve_service.plots import SVG_HEADERS, as_svg, plot_in
 from gradserve_service.queries import allow_only
 from gradserve_service.result_json import to_json
 
@@ -25,11 +25,6 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 CHECKED_FOR_PLOT_BYTES = 2**30  # a larger result is not read to its end for the sake of its header
 SVG = "image/svg+xml"
-# Opened by itself, an SVG is a page of this site. matplotlib's styles are inline.
-SVG_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 @router.get("/{id}/result", responses={200: {"content": {"application/octet-stream": {}}}})
@@ -95,6 +90,12 @@ def _require_success(record: JobRecord, wanted: str) -> None:
     if record.status != "succeeded":
         advice = "Its record says why." if record.ended else "Wait for it with `Prefer: wait=60` on its record."
         raise Refusal("conflict", f"Job {record.id} has no {wanted}: its status is {record.status}. {advice}")
+    if record.result_evicted and record.parent:
+        raise Refusal(
+            "result_evicted",
+            f"Job {record.id} is a share of job {record.parent}, which has no more need of its result. Ask for the "
+            f"result of job {record.parent}.",
+        )
     if record.result_evicted:
         raise Refusal(
             "result_evicted",
