@@ -141,7 +141,7 @@ class _BatchGradients:
 
     def _confirmed(self, stacks: Stacks, guess: Guess) -> Stacks:
         sums = {variable: _weighted(guess.c, stack, variable in self._inputs) for variable, stack in stacks.items()}
-        confirmed = matching(sums, guess.truth, max(tolerance_of(self._of).loss, 1e-11))
+        confirmed = matching(sums, guess, max(tolerance_of(self._of).loss, 1e-11))
         return {variable: stack for variable, stack in stacks.items() if variable in confirmed}
 
     def _rows(self, gradient: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class ExactTrace:
 def exact_trace(matrix: Curvature, preconditioner: Tree, most: int, resources: Resources) -> ExactTrace | None:
     """Of an undamped matrix, within `most` products and backward passes. Every process of a job calls it."""
     of, division = matrix.of, resources.division
-    if type(matrix) not in (Hessian, GGN):
+    if type(matrix) not in (Hessian, GGN) or of.optional:  # the diagonal leaves out the loss's own parameters
         return None
     layers = list(parameter_groups(of.model, of.parameters, "layer").values()) if type(matrix) is Hessian else []
     if len(layers) >= most or exact_passes(of, most - len(layers)) is None:

@@ -17,6 +17,8 @@ from gradserve_curvature._sweep.function_audit import FunctionAudit
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._tensors.sums import widened
 
+_LEAST_FLOAT16 = 2.0**-24
+
 
 def softmax_criterion(of: DataLoss) -> Criterion | None:
     """The loss, if it is a cross-entropy. Its H has a formula."""
@@ -42,19 +44,25 @@ class OutputHessian:
 
     def refuse_mixing(self, noise: Tensor) -> None:
         """Scaling a sample's row must scale only its own. A power of two rounds nothing, so even the faint coupling
-        of a root of the mean shows. In float16 it may underflow.
+        of a root of the mean shows.
 
         Two samples with the same factor could be coupled unseen. Any two differ in a digit of their numbers in base 4.
         """
         numbers, unscaled = torch.arange(len(noise), device=noise.device), self(noise)
-        tolerance = 0.05 if any(y.dtype is torch.float16 for y in self.outputs) else 1e-5
         for shift in range(0, max(0, len(noise) - 1).bit_length(), 2):
             c = noise.new_tensor([1, -1, 2, -2])[numbers // 2**shift % 4, None]
-            if (self(c * noise) - c * unscaled).norm() > tolerance * (c * unscaled).norm():
+            if self._differ(self(c * noise), c * unscaled):
                 raise ModelError(
                     "The loss compares the samples of a batch with each other, so none has a curvature of its own.",
                     "Give a loss that is a sum or a mean over the samples, or use method='dot'.",
                 )
+
+    def _differ(self, found: Tensor, expected: Tensor) -> bool:
+        if all(y.dtype is not torch.float16 for y in self.outputs):
+            return bool((found - expected).norm() > 1e-5 * expected.norm())
+        # Float16 underflows, so its tolerance is wide. Each output has its own, or a large one would hide the others.
+        underflow = 4 * _LEAST_FLOAT16 * self._scale * len(found) ** 0.5
+        return bool(((found - expected).norm(dim=0) > 0.05 * expected.norm(dim=0) + underflow).any())
 
     def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
         dense = [torch.zeros_like(y) if part is None else part for y, part in zip(self.outputs, parts, strict=True)]

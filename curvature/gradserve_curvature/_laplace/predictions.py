@@ -24,7 +24,7 @@ MOST_OUTPUTS = 10_000  # of one sample. Each takes a backward pass.
 
 
 def outputs_on(of: DataLoss, inputs: Tree) -> DataOutput:
-    options = {name: of.arguments[name] for name in ("params", "seed", "keep_generators", "device", "dtype")}
+    options = {name: of.arguments[name] for name in ("params", "seed", "keep_generators", "through", "device", "dtype")}
     return DataOutput(of.model, inputs, autocast=of.autocast, **options)
 
 

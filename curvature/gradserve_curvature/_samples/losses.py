@@ -1,5 +1,6 @@
 """Each sample's own loss ℓᵢ, which is what the loss gives for a batch of that sample alone, and its weight."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -7,7 +8,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from gradserve_curvature._data.cut_trial import MOST_CUTS, may_come_from_cutting
+from gradserve_curvature._autograd.graphs import custom_nodes, differentiate, is_reentrant_checkpoint
+from gradserve_curvature._data.cut_trial import MOST_CUTS, Tolerance, may_come_from_cutting
 from gradserve_curvature._data.sample_rows import by_sample, sample_count, samples_of
 from gradserve_curvature._errors import ModelError, NonFiniteError, UnsplittableError, warn
 from gradserve_curvature._loss.data_loss import DataLoss
@@ -17,6 +19,7 @@ from gradserve_curvature._loss.sample_criteria import entries, entry_weights
 from gradserve_curvature._samples.one_by_one import alone, cuts_into_samples, tolerance_of
 from gradserve_curvature._sweep.step import Step
 from gradserve_curvature._sweep.widening import narrowest_behind
+from gradserve_curvature._tensors.sums import WeightedSums, widened
 from gradserve_curvature._tensors.trees import leaves
 
 
@@ -83,7 +86,8 @@ def _of_linear_loss(loss: OutputSum | OutputProduct, step: Step, count: int) -> 
 def _of_function(of: DataLoss, loss: FunctionLoss, step: Step, count: int) -> SampleLosses:
     pairs = zip(samples_of(step.output, count), samples_of(step.batch.target, count), strict=True)
     try:
-        values = torch.stack([loss.loss(output, target).reshape(()) for output, target in pairs])
+        with loss.reader.running():
+            values = torch.stack([loss.loss(output, target).reshape(()) for output, target in pairs])
     except Exception as error:
         if not may_come_from_cutting(error):
             raise
@@ -98,7 +102,8 @@ def _of_function(of: DataLoss, loss: FunctionLoss, step: Step, count: int) -> Sa
             sample=faulty[0],
         )
     shares = torch.full_like(values, 0.0 if _weighs_nothing(loss.is_mean, step) else 1 / count if loss.is_mean else 1.0)
-    return SampleLosses(values, shares, _add_up(of, step, values, shares))
+    adds_up = _add_up(of, step, values, shares) and _add_up_in_the_output(of, step, values, shares)
+    return SampleLosses(values, shares, adds_up)
 
 
 def _one_at_a_time(of: DataLoss, step: Step, count: int) -> SampleLosses:
@@ -118,7 +123,7 @@ def _one_at_a_time(of: DataLoss, step: Step, count: int) -> SampleLosses:
         losses = _joined(terms, is_mean)
         if _weighs_nothing(is_mean, step):
             return replace(losses, shares=torch.zeros_like(losses.shares))
-        if _add_up(of, step, losses.values, losses.shares):
+        if _add_up(of, step, losses.values, losses.shares) and not _add_up_by_chance(of, step, losses):
             return losses
         reasons.insert(0, "their losses do not add up to the batch's, which mixes samples or weighs them unequally")
     raise ModelError(
@@ -142,9 +147,49 @@ def _weighs_nothing(is_mean: bool, step: Step) -> bool:
 
 def _add_up(of: DataLoss, step: Step, values: Tensor, shares: Tensor) -> bool:
     terms = (values.detach() * shares).where(shares != 0, 0).tolist()
-    tolerance = tolerance_of(of, narrowest_behind(step.loss))  # Hugging Face's losses cast the logits to float32
+    tolerance = _tolerance(of, step)
     slack = max(tolerance.loss, 1e-9) * sum(map(abs, terms)) + 4 * tolerance.eps
     return bool(abs(sum(terms) - step.loss.item()) <= slack)
+
+
+def _add_up_in_the_output(of: DataLoss, step: Step, values: Tensor, shares: Tensor) -> bool:
+    """Equal or tiny losses add up however they are weighed. Their gradients do not."""
+    outputs = [part for _, part in leaves(step.output) if part.requires_grad]
+    tolerance = _tolerance(of, step)
+    miss, size = _gap_in_gradient(step.loss, [(values * shares).sum()], outputs)
+    return miss <= tolerance.derivative * size + 4 * tolerance.eps * float(shares.norm())
+
+
+def _add_up_by_chance(of: DataLoss, step: Step, losses: SampleLosses) -> bool:
+    """Behind a head of zeros every sample has the same loss, even if they mix. Losses near 0 are mostly rounding."""
+    sizes, tolerance = losses.values.detach().abs(), _tolerance(of, step)
+    least, most = float(sizes.min()), float(sizes.max())
+    if most - least > 10 * tolerance.loss * most or least < 100 * tolerance.eps:
+        return False
+    terms = [loss * share for loss, share in zip(losses.apart or (), losses.shares, strict=True)]
+    miss, size = _gap_in_gradient(step.loss, terms, list(of.parameters.values()))
+    return miss > tolerance.derivative * size
+
+
+def _gap_in_gradient(loss: Tensor, terms: Sequence[Tensor], variables: Sequence[Tensor]) -> tuple[float, float]:
+    """‖∇loss − Σ ∇term‖, and the sum of those gradients' norms. Zeros where they cannot be had."""
+    if not variables or any(map(is_reentrant_checkpoint, custom_nodes(loss))):
+        return 0.0, 0.0
+    gap, size = WeightedSums(), 0.0
+    for value, sign in [(loss, 1.0), *((term, -1.0) for term in terms)]:
+        if value.requires_grad:
+            gradients = differentiate([value], variables, retain_graph=True)
+            gap.add(gradients, sign)
+            size += _norm(gradients)
+    return _norm(gap.divided_by(1.0, len(variables))), size
+
+
+def _norm(parts: Sequence[Tensor | None]) -> float:
+    return math.hypot(*(float(widened(part).norm()) for part in parts if part is not None))
+
+
+def _tolerance(of: DataLoss, step: Step) -> Tolerance:
+    return tolerance_of(of, narrowest_behind(step.loss))  # Hugging Face's losses cast the logits to float32
 
 
 def _said(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 Two backward passes do both: one of Σ ℓₙ, and one of Σ cₙ·ℓₙ for random c. A row is sample n's if the second pass scales
 its cotangent by cₙ. And the gradients Gₙ are right if Σ cₙ·Gₙ is autograd's gradient (Freivalds, 1977). A later batch
-with the same graph needs only the first pass.
+with the same graph, and the same shapes in it, needs only the first pass.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,14 +56,14 @@ class ProvenGradients:
 
     def __call__(self, seed: Seed, batch: int) -> SampleGradients:
         graph = Graph(seed.outputs)
-        key = seed.count == 1, graph.outline
+        key = seed.count, graph.outline()
         gradients = self._as_planned(seed, graph, self._plans[key]) if key in self._plans else None
         if gradients is None:
             guess = find_gradients(seed, graph, self._model, list(self._parameters.values()))
             truth = [guess.truth.get(parameter) for parameter in self._parameters.values()]
             check_finite("The gradient", self._parameters, truth, batch)
             sums = {parameter: _weighted_sum(guess, parameter) for parameter in guess.truth}
-            if unproven := set(sums) - matching(sums, guess.truth, _tolerance(seed)):
+            if unproven := set(sums) - matching(sums, guess, _tolerance(seed)):
                 raise self._refusal(unproven, graph)
             if guess.plan is not None and not graph.routes_rows:
                 self._plans[key] = guess.plan
@@ -81,7 +81,7 @@ class ProvenGradients:
         uses = {}
         for parameter in self._parameters.values():
             found = graph.uses(parameter, lambda use: use.place in plan)
-            if found is None or not all(_still_fits(use, plan[use.place], seed.count) for use in found):
+            if found is None:
                 return None
             uses[parameter] = found
         every_use = [use for found in uses.values() for use in found]
@@ -98,12 +98,6 @@ class ProvenGradients:
             "and reentrant checkpoints are not covered.",
             names=names[:100],
         )
-
-
-def _still_fits(use: Use, layouts: Sequence[Layout], count: int) -> bool:
-    if count == 1:
-        return True
-    return use.rows % count == 0 if len(layouts) == 1 else use.rows == count
 
 
 def factors_for(count: int) -> Tensor:
@@ -148,20 +142,35 @@ def find_gradients(
     uses = {parameter: [use for use in found if plan.get(use.place)] for parameter, found in uses.items()}
     layouts = {place: fits[0] for place, fits in plan.items() if fits}
     gradients = SampleGradients(seed.count, graph, uses, layouts, deltas)
-    is_telling = all(read_together([sizes.any() for sizes in before.values()])) and len(plan) == len(every_use)
+    tell = [_tells_owners(layout.rows(before[place], seed.count), tolerance) for place, layout in layouts.items()]
+    is_telling = all(read_together(tell)) and len(layouts) == len(every_use)
     return Guess(gradients, c, truth, plan if is_telling else None)
 
 
-def matching(sums: Mapping[Tensor, Tensor | None], truth: Mapping[Tensor, Tensor], tolerance: float) -> set[Tensor]:
+def _tells_owners(row_sizes: Tensor, tolerance: float) -> Tensor:
+    """Where one sample has nearly all the cotangent, rows that the samples share would pass for its own."""
+    sizes = row_sizes.sum(1)
+    return sizes.any() if len(sizes) == 1 else sizes.sum() - sizes.max() > 4 * max(tolerance, 0.01) * sizes.sum()
+
+
+def matching(sums: Mapping[Tensor, Tensor | None], guess: Guess, tolerance: float) -> set[Tensor]:
     """The variables whose Σ cₙ·Gₙ is autograd's."""
+    truth = guess.truth
     tried = {variable: total for variable, total in sums.items() if total is not None and variable in truth}
     misses = [_norm(total.reshape(-1) - truth[variable].reshape(-1)) for variable, total in tried.items()]
     norms = read_together([*map(_norm, truth.values()), *misses])
     sizes = dict(zip(truth, norms, strict=False))
-    # A gradient that is 0 in theory, as that of the bias of attention's keys, is all rounding.
-    floor = 0.02 * max(sizes.values(), default=0.0)
+    largest = max(sizes.values(), default=0.0)
+
+    def is_rounding(variable: Tensor, miss: float) -> bool:
+        """A gradient that is 0 in theory, as that of the bias of attention's keys, is the rounding of its cotangents.
+        One that is merely small, as behind a gate, has small cotangents too."""
+        uses = guess.gradients.live_uses(variable) if variable in guess.gradients.uses else []
+        cotangents = sum(float(_norm(guess.gradients.deltas[use.site.node])) for use in uses)
+        return miss <= tolerance * (sizes[variable] + min(cotangents, 0.02 * largest))
+
     pairs = zip(tried, norms[len(truth) :], strict=True)
-    return {variable for variable, miss in pairs if miss <= tolerance * (sizes[variable] + floor)}
+    return {variable for variable, miss in pairs if miss <= tolerance * sizes[variable] or is_rounding(variable, miss)}
 
 
 def _tolerance(seed: Seed) -> float:

@@ -10,13 +10,13 @@ from torch import Tensor
 from gradserve_curvature._autograd.graphs import is_reentrant_checkpoint, nodes_behind
 from gradserve_curvature._exact import is_custom
 from gradserve_curvature._samples.formulas import FORMULAS, Formula, Site
-from gradserve_curvature._torch_internals import saved_by
+from gradserve_curvature._torch_internals import incoming_gradients, saved_by
 
 Place = tuple[int, int]  # a node's number in the graph, and an operand's position. Like graphs have the same places.
 
 _CASTS, _RESHAPES = ("ToCopyBackward0",), ("UnsafeViewBackward0", "ViewBackward0")
 # With these a batch's values decide which rows are whose, as when padding is dropped or tokens go to experts.
-_ROUTERS = ("Index", "MaskedSelect", "MaskedScatter", "Scatter", "PackPadded")
+_ROUTERS = ("Index", "MaskedSelect", "MaskedScatter", "Scatter", "PackPadded", "Gather", "Take", "Sort", "Topk")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +43,13 @@ class Graph:
             for position, (source, _) in enumerate(node.next_functions):
                 self._readers[source].append((node, position))
         self._leaves = {node.variable: node for node in self._numbers if hasattr(node, "variable")}
-        self.outline = tuple(map(type, self._numbers))
-        self.routes_rows = any(kind.__name__.startswith(_ROUTERS) for kind in set(self.outline))
+        self.routes_rows = any(kind.__name__.startswith(_ROUTERS) for kind in set(map(type, self._numbers)))
         custom = list(filter(is_custom, self._numbers))
         self.has_custom_nodes, self.is_reentrant = bool(custom), any(map(is_reentrant_checkpoint, custom))
+
+    def outline(self) -> tuple[object, ...]:
+        """With the shapes, since rows that were chosen from a tensor with no gradient leave no other sign."""
+        return tuple((type(node), *(tuple(g.shape) for g in incoming_gradients(node))) for node in self._numbers)
 
     def uses(self, parameter: Tensor, has_samples: Callable[[Use], bool]) -> list[Use] | None:
         """On each way from the parameter, the first operand that `has_samples`. None if some way has none."""

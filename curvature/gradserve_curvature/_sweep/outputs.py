@@ -64,6 +64,7 @@ class DataOutput(Setting):
         seed: Batch i draws its random numbers from `seed` and `first_batch + i`.
         first_batch: The number of the first batch, if `data` continues other data.
         keep_generators: Put the global random generators back as they were.
+        through: A module that wraps `model` and is called in its place. Names stay those of `model`.
         device: Where batches go. By default, where the model's weights are.
         dtype: What the batches' floats become. By default, that of the model's weights.
         autocast: Run the model under `torch.autocast` with this dtype.
@@ -87,6 +88,7 @@ class DataOutput(Setting):
         seed: int = 0,
         first_batch: int = 0,
         keep_generators: bool = True,
+        through: nn.Module | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         autocast: torch.dtype | None = None,
@@ -95,7 +97,7 @@ class DataOutput(Setting):
         has_parameters = params is not None or any(parameter.requires_grad for parameter in model.parameters())
         parameters = select(model, params, {}) if has_parameters else {}
         device, dtype = placement(model, device, dtype)
-        reader = BatchReader(model, device, dtype, autocast)
+        reader = BatchReader(model if through is None else through, device, dtype, autocast)
         super().__init__(
             model, batches, parameters, reader, seed, first_batch, keep_generators, device, dtype, autocast
         )
