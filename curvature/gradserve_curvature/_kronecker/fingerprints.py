@@ -2,23 +2,30 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import partial
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
+from gradserve_curvature._kronecker.bytecode import paths_read, steps
 from gradserve_curvature._loss.criteria import Criterion
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss
-from gradserve_curvature._model_state.reachable import names_read_by, read
+from gradserve_curvature._model_state.reachable import is_installed, read
 
 _ENTRIES_AT_ONCE = 2**22
 _PLAIN = bool | int | float | str | bytes | None
-_HOLDERS = ("types", "argparse")  # of the standard library's packages, those whose objects hold users' settings
+_MOST_ARRAY_BYTES = 2**26  # a larger one is a data set, and counts by its shape
+_SETTINGS = int, float, tuple, Enum, Tensor, np.ndarray, np.generic, SimpleNamespace
+# What a loss only keeps records in: these packages' objects, and a container on which it calls these methods.
+_NO_PART = ("logging", "_io", "os", "torchmetrics")
+_RECORDING = ("append", "extend", "add", "update")
 
 
 def tensor_fingerprint(tensor: Tensor) -> bytes:
@@ -33,7 +40,7 @@ def tensor_fingerprint(tensor: Tensor) -> bytes:
 def loss_fingerprint(of: DataLoss) -> str:
     chosen = of.batch_loss()
     loss = _one_spelling(chosen.criterion) if isinstance(chosen, CriterionLoss) else [of.loss, of.reduction]
-    return xxhash.xxh3_128_hexdigest("\n".join(_Facts().of([loss, of.output_key])).encode())
+    return xxhash.xxh3_128_hexdigest("\n".join(_Facts().of((loss, of.output_key))).encode())
 
 
 def _one_spelling(criterion: Criterion) -> dict[str, object]:
@@ -49,81 +56,106 @@ def _one_spelling(criterion: Criterion) -> dict[str, object]:
 
 
 class _Facts:
-    """What decides a loss: its code, and the numbers that it holds or reads. Not its name, file or line."""
+    """What decides a loss: its code, and the values that it holds or reads. Not its name, file or line.
+
+    Of an object such as a program's `args`, only the attributes that the code reads count. A library's code counts
+    by its name.
+    """
 
     def __init__(self) -> None:
-        self._seen: dict[int, object] = {}  # holding each keeps its id its own
-        self._objects: list[object] = []
-        self._names_in_code: set[str] = set()
+        self._seen: dict[object, object] = {}  # holding each keeps its id its own
 
-    def of(self, loss: object) -> Iterator[str]:
-        """Of an object such as a program's `args`, only the attributes that the code names count."""
-        yield from self._walk(loss)
-        followed: set[tuple[int, str]] = set()
-        while new := [
-            (owner, name)
-            for owner in self._objects
-            for name in sorted(self._names_in_code)
-            if (id(owner), name) not in followed
-        ]:
-            for owner, name in new:
-                followed.add((id(owner), name))
-                yield from self._walk(_attribute(owner, name))
-
-    def _walk(self, value: object) -> Iterator[str]:
-        if isinstance(value, np.ndarray | np.generic):
-            yield from self._walk(torch.from_numpy(np.array(value, float)) if value.dtype.kind in "biuf" else None)
-        elif isinstance(value, _PLAIN):
+    def of(self, value: object) -> Iterator[str]:
+        key = (id(value.__self__), value.__func__) if inspect.ismethod(value) else id(value)
+        if isinstance(value, _PLAIN):
             yield repr(value)
         elif isinstance(value, Tensor):
             yield tensor_fingerprint(value).hex()
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value
-            for part in self._held_by(value):
-                yield from self._walk(part)
+        elif isinstance(value, np.ndarray | np.generic):
+            is_read = value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject
+            yield f"{value.shape} {value.dtype} {xxhash.xxh3_128_hexdigest(value.tobytes()) if is_read else ''}"
+        elif isinstance(value, set | frozenset):
+            yield from sorted(fact for member in value for fact in self.of(member))
+        elif isinstance(value, tuple):  # whether equal ones are one object is the compiler's choice
+            yield from (fact for part in value for fact in self.of(part))
+        elif key not in self._seen:
+            self._seen[key] = value
+            yield from (fact for part in _held_by(value) for fact in self.of(part))
 
-    def _held_by(self, value: object) -> list[object]:
-        if isinstance(value, Mapping):
-            return [part for key in sorted(value, key=str) for part in (key, value[key])]
-        if isinstance(value, tuple | list):
-            return list(value)
-        if isinstance(value, partial):
-            return [value.func, value.args, value.keywords]
-        if isinstance(value, CodeType):
-            self._names_in_code.update(value.co_names)
-            return [value.co_code, value.co_consts, value.co_names]
-        if inspect.ismethod(value):
-            self._objects.append(value.__self__)
-            return [value.__func__]
-        if str(getattr(value, "__module__", "")).startswith("torch.") and not isinstance(value, nn.Module):
-            return [getattr(value, "__name__", None)]
-        if inspect.isfunction(value):
-            cells = [read(cell, "cell_contents") for cell in value.__closure__ or ()]
-            of_module = [value.__globals__.get(name) for name in sorted(names_read_by(value.__code__)[0])]
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *of_module]
-        self._objects.append(value)
-        if isinstance(value, nn.Module):
-            own = {name: held for name, held in vars(value).items() if not name.startswith("_") and name != "training"}
-            tensors = *value.buffers(False), *value.parameters(False)
-            return [type(value).__name__, type(value).forward, own, *tensors, *value.children()]
-        if callable(value) and not isinstance(value, type) and inspect.isfunction(type(value).__call__):
-            return [type(value).__call__, getattr(value, "__dict__", None)]
+
+def _held_by(value: object) -> list[object]:
+    if isinstance(value, CodeType):
+        return list(steps(value))
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return _of_function(value.__func__, value.__self__)
+    if inspect.isroutine(value) or isinstance(value, type | ModuleType):
+        return _of_function(value, None)
+    if _package_of(value) in _NO_PART:
         return []
+    if isinstance(value, Mapping):
+        return [part for key in sorted(value, key=str) for part in (key, value[key])]
+    if isinstance(value, list):
+        return value
+    if isinstance(value, Enum):
+        return [value.name, value.value]
+    if isinstance(value, nn.Module):
+        tensors = *value.buffers(False), *value.parameters(False)
+        return [type(value).__name__, value.forward, _settings_of(value), tensors, *value.children()]
+    return [_settings_of(value), value.__call__ if callable(value) else None]
 
 
-def _attribute(owner: object, name: str) -> list[object]:
-    """Its name and value, or nothing if it has no part in the loss. No code is run."""
-    if isinstance(owner, ModuleType):  # as in `config.SCALE`. A library's functions vary with its version.
-        value = vars(owner).get(name)
-        return [name, value] if isinstance(value, int | float | Tensor | np.ndarray) else []
-    package = (owner if isinstance(owner, type) else type(owner)).__module__.partition(".")[0]
-    if package in sys.stdlib_module_names and package not in _HOLDERS:
-        return []  # such as a logger or a file
-    if isinstance(owner, nn.Module):
-        own = dict(owner.named_buffers(recurse=False)) | dict(owner.named_parameters(recurse=False))
-        if name in (parts := own | dict(owner.named_children())):
-            return [name, parts[name]]
-    value = inspect.getattr_static(owner, name, None)
-    if isinstance(value, property | staticmethod | classmethod):
-        value = value.fget if isinstance(value, property) else value.__func__
-    return [] if value is None else [name, value]
+def _of_function(function: Any, owner: object) -> list[object]:
+    if not inspect.isfunction(function):
+        return [getattr(function, "__name__", None)]
+    code = function.__code__
+    cells = [read(cell, "cell_contents") for cell in function.__closure__ or ()]
+    if is_installed(code.co_filename):
+        return [function.__qualname__, *cells, owner if _is_of_a_library(owner) else None]
+    variables = dict(zip(code.co_freevars, cells, strict=True))
+    if owner is not None and code.co_argcount:
+        variables[code.co_varnames[0]] = owner
+    values = [
+        _at_end_of((function.__globals__ if path.is_global else variables).get(path.variable), path.attributes)
+        for path in paths_read(code)
+    ]
+    return [code, function.__defaults__, function.__kwdefaults__, *values]
+
+
+def _at_end_of(value: object, path: Sequence[str]) -> object:
+    """A method of a tensor or of a container, as in `weights.to(device)`, stands for its owner."""
+    for name in path:
+        if isinstance(value, _PLAIN | Tensor | np.ndarray | np.generic):
+            break
+        try:
+            attribute = getattr(value, name)
+        except Exception:  # the loss reads it on some other way through its code, or not at all
+            return None
+        if isinstance(value, Collection) and not isinstance(value, nn.Module) and inspect.isroutine(attribute):
+            return None if name in _RECORDING else value
+        value = attribute
+    return value
+
+
+def _settings_of(holder: object) -> dict[str, object]:
+    """Of one that is used whole. Text counts only in a layer: elsewhere it is mostly a run's names and folders.
+    Lists and functions count only in a library's layer, whose code is not read."""
+    kinds: tuple[type, ...] = _SETTINGS
+    if isinstance(holder, nn.Module):
+        kinds += (str, list, FunctionType) if _is_of_a_library(holder) else (str,)
+    own = vars(holder) if hasattr(holder, "__dict__") else {name: read(holder, name) for name in _slots_of(holder)}
+    public = {name: held for name, held in own.items() if not name.startswith("_") and name != "training"}
+    return {name: held for name, held in public.items() if isinstance(held, kinds)}
+
+
+def _slots_of(holder: object) -> list[str]:
+    return [name for name, member in inspect.getmembers_static(type(holder)) if inspect.ismemberdescriptor(member)]
+
+
+def _is_of_a_library(value: object) -> bool:
+    return is_installed(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "")
+
+
+def _package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]

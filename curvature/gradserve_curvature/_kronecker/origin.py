@@ -1,5 +1,6 @@
 """What factors were fitted to, so that they are never used with another model, other parameters or another loss."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import xxhash
 from torch import Tensor, nn
 
 from gradserve_curvature._errors import ModelError, listed
+from gradserve_curvature._kronecker.bytecode import attributes_written
 from gradserve_curvature._kronecker.fingerprints import loss_fingerprint, tensor_fingerprint
 from gradserve_curvature._loss.data_loss import DataLoss
 
@@ -60,11 +62,14 @@ class Origin:
 def _described(layer: nn.Module) -> str:
     """Its class if it has no layers of its own, its real numbers, such as LoRA's scale, and its mode if that counts.
 
-    Names, flags and counts are left out, since they vary with how one and the same model was loaded.
+    Names, flags and counts are left out, since they vary with how one and the same model was loaded. So is
+    what its `forward` writes.
     """
     kind = "" if next(layer.children(), None) is not None else type(layer).__name__
     own = sorted((name, held) for name, held in vars(layer).items() if not name.startswith("_") and _are_reals(held))
-    settings = [f"{name}={held}" for name, held in own]
+    forward = inspect.unwrap(layer.forward) if own else None
+    records = attributes_written(code) if (code := getattr(forward, "__code__", None)) else set()
+    settings = [f"{name}={held}" for name, held in own if name not in records]
     if ("Dropout" in kind and vars(layer).get("p")) or vars(layer).get("track_running_stats"):
         settings.append(f"training={layer.training}")
     return f"{kind or 'Module'}({', '.join(settings)})" if kind or settings else ""

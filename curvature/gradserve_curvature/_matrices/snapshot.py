@@ -67,7 +67,7 @@ class Snapshot:
         of_batches = set(map(id, batches))
         rest = _smallest([x for x in large if id(x) not in of_batches], _span_bytes, _MOST_SUMMED_OTHER_BYTES)
         summed = [*(tensor for tensor in large if id(tensor) in of_batches), *rest]
-        self._other_summed = [part for tensor in summed for part in _span_words(tensor)]
+        self._other_summed = list(_covered_words(summed))
         self._other_sums = list(_joined([*map(_sums, self._other_summed)]))
         self._arrays = _smallest(self._state.arrays, lambda array: array.nbytes, _MOST_OTHER_BYTES)
         self._scripted = [module for module in _modules(of) if isinstance(module, torch.jit.ScriptModule)]
@@ -176,9 +176,16 @@ def _span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def _span_words(tensor: Tensor) -> Iterator[Tensor]:
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return _as_words(tensor.untyped_storage(), start - start % 8, start + _span_bytes(tensor))
+def _covered_words(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Each once, though the spans of batches such as `tokens[:, i : i + n]` overlap."""
+    done: dict[object, int] = {}  # by storage, how far
+    for tensor in sorted(tensors, key=Tensor.data_ptr):
+        ((key, storage),) = _storages([tensor]).items()
+        first = int(tensor.storage_offset()) * tensor.element_size()
+        start, stop = max(first, done.get(key, 0)), first + _span_bytes(tensor)
+        if start < stop:
+            done[key] = stop
+            yield from _as_words(storage, start - start % 8, stop)
 
 
 def _as_words(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:

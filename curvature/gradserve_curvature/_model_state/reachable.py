@@ -127,7 +127,7 @@ class Reachable:
         if kind is nn.Module or _package_of(kind) in sys.stdlib_module_names:
             return ()
         path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-        if path.startswith(_INSTALLED):
+        if is_installed(path):
             return [*kind.__bases__, *self._names(kind, vars(kind), ["forward", "__call__"])]
         self._users_classes.append(kind)
         self._mappings.append(vars(kind))
@@ -140,9 +140,9 @@ class Reachable:
         if _package_of(function) in (_OURS, "gradserve_common"):
             return ()
         found = [*(function.__closure__ or ()), *self._fields(function, ["__code__", "__defaults__", "__kwdefaults__"])]
-        if function.__code__.co_filename.startswith(_INSTALLED):
+        if is_installed(function.__code__.co_filename):
             return found
-        global_names, names = names_read_by(function.__code__)
+        global_names, names = _names_read_by(function.__code__)
         found += [vars(function), *self._names(function.__globals__, function.__globals__, global_names)]
         for item in found:  # as in `config.SCALE` or `torch.nn.functional.gelu`
             value = read(item, "cell_contents") if type(item) is CellType else item
@@ -158,6 +158,11 @@ class Reachable:
     def _fields(self, owner: object, names: list[str]) -> list[object]:
         self._attributes += [(owner, name) for name in names]
         return [read(owner, name) for name in names]
+
+
+def is_installed(path: str) -> bool:
+    """Whether this file is a library's."""
+    return path.startswith(_INSTALLED)
 
 
 def _package_of(definition: type | FunctionType) -> str:
@@ -176,7 +181,7 @@ def _is_alike(now: object, before: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def _names_read_by(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals, and all names, those of attributes too."""
     codes = [code]
     for outer in codes:

@@ -7,7 +7,7 @@ with the same graph, and the same shapes in it, needs only the first pass.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -160,17 +160,27 @@ def matching(sums: Mapping[Tensor, Tensor | None], guess: Guess, tolerance: floa
     misses = [_norm(total.reshape(-1) - truth[variable].reshape(-1)) for variable, total in tried.items()]
     norms = read_together([*map(_norm, truth.values()), *misses])
     sizes = dict(zip(truth, norms, strict=False))
-    largest = max(sizes.values(), default=0.0)
-
-    def is_rounding(variable: Tensor, miss: float) -> bool:
-        """A gradient that is 0 in theory, as that of the bias of attention's keys, is the rounding of its cotangents.
-        One that is merely small, as behind a gate, has small cotangents too."""
-        uses = guess.gradients.live_uses(variable) if variable in guess.gradients.uses else []
-        cotangents = sum(float(_norm(guess.gradients.deltas[use.site.node])) for use in uses)
-        return miss <= tolerance * (sizes[variable] + min(cotangents, 0.02 * largest))
-
+    most_rounding = tolerance * 0.02 * max(sizes.values(), default=0.0)
     pairs = zip(tried, norms[len(truth) :], strict=True)
-    return {variable for variable, miss in pairs if miss <= tolerance * sizes[variable] or is_rounding(variable, miss)}
+    return {
+        variable
+        for variable, miss in pairs
+        if (excess := miss - tolerance * sizes[variable]) <= 0
+        or (excess <= most_rounding and excess <= _rounding(guess, variable, tolerance))
+    }
+
+
+def _rounding(guess: Guess, variable: Tensor, tolerance: float) -> float:
+    """A gradient that is 0 in theory, as that of the bias of attention's keys, is the rounding of terms that cancel.
+    One that is merely small, as behind a gate, has small terms too."""
+    gradients = guess.gradients
+    uses = gradients.live_uses(variable) if variable in gradients.uses else []
+    sizes = {use.site.node: gradients.deltas[use.site.node].abs() for use in uses}
+    uncancelled = replace(guess, gradients=replace(gradients, deltas=sizes), c=guess.c.abs())
+    if not uses or (total := _weighted_sum(uncancelled, variable)) is None:
+        return 0.0
+    # Each cotangent rounds at random. Their sum, in float32 at least, may round all of them one way.
+    return tolerance * sum(float(_norm(size)) for size in sizes.values()) + min(tolerance, 1e-4) * float(_norm(total))
 
 
 def _tolerance(seed: Seed) -> float:

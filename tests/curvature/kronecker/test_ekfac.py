@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -94,20 +95,51 @@ def test_factors_are_refused_for_another_function_of_the_same_weights():
     EKFAC(others[3], batch, "cross_entropy", factors=fitted)
 
 
+class Recording(nn.Linear):
+    size = 0.0
+
+    def forward(self, x):
+        self.size = x.norm().item()
+        return super().forward(x)
+
+
+def test_what_a_layer_records_is_not_one_of_its_settings():
+    of = DataLoss(Recording(4, 3).double(), (randn(5, 4), randn(5, 3)), "mse")
+    fitted = factors(of)
+    assert EKFAC(of, factors=fitted).factors is fitted
+
+
 class Task:
     def __init__(self, temperature, unread):
-        self.temperature, self.unread = temperature, unread
+        self.temperature, self.unread, self.history, self.calls = temperature, unread, [], 0
 
     def cooled(self, output):
         return output / self.temperature
 
     def loss(self, output, target):
+        self.history.append(len(output))
+        self.calls += 1
         return F.cross_entropy(self.cooled(output), target)
 
 
 def of_arguments(temperature, unread):
-    arguments = argparse.Namespace(training=SimpleNamespace(temperature=temperature), unread=unread)
-    return lambda output, target: F.cross_entropy(output / arguments.training.temperature, target)
+    arguments = argparse.Namespace(training=SimpleNamespace(temperature=temperature), log=unread)
+    return lambda output, target: F.nll_loss((output / arguments.training.temperature).softmax(1).log(), target)
+
+
+@dataclass(slots=True)
+class Slotted:
+    temperature: float
+    unread: str
+
+
+def of_slots(*settings):
+    config = Slotted(*settings)
+    return lambda output, target: F.cross_entropy(cooled(output, config), target)
+
+
+def cooled(output, config):
+    return output / config.temperature
 
 
 def of_array(temperature, _):
@@ -115,10 +147,11 @@ def of_array(temperature, _):
     return lambda output, target: F.cross_entropy(output / torch.tensor(temperatures, device=output.device), target)
 
 
-@pytest.mark.parametrize("loss_with", [of_arguments, of_array, lambda *settings: Task(*settings).loss])
+@pytest.mark.parametrize("loss_with", [of_arguments, of_slots, of_array, lambda *settings: Task(*settings).loss])
 def test_a_loss_is_known_by_the_numbers_that_it_reads_wherever_they_are_held(loss_with):
     model, batch = mlp(), (randn(5, 4), torch.randint(3, (5,)))
-    fitted = factors(DataLoss(model, batch, loss_with(1.0, "one run")))
+    fitted = factors(DataLoss(model, batch, loss := loss_with(1.0, "one run")))
+    EKFAC(model, batch, loss, factors=fitted)
     EKFAC(model, batch, loss_with(1.0, "another run"), factors=fitted)
     with pytest.raises(ModelError, match="other arguments or code"):
         EKFAC(model, batch, loss_with(10.0, "one run"), factors=fitted)

@@ -89,6 +89,14 @@ def test_a_small_gradient_beside_large_ones_is_proven_too():
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+def test_a_gradient_that_is_all_rounding_is_not_refused():
+    """The norm takes away what the first bias adds."""
+    body = nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 3), nn.AdaptiveAvgPool2d(1)
+    model, x, y = nn.Sequential(*body, nn.Flatten()), 100 + 50 * torch.randn(4, 3, 32, 32), torch.randint(2, (4,))
+    diagonal = ggn_diagonal(DataLoss(model, (x, y), "cross_entropy")).diagonal
+    assert diagonal["0.bias"].max() < 1e-8 * diagonal["3.bias"].max()
+
+
 def headless():
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2, bias=False)).double()
     nn.init.zeros_(model[2].weight)

@@ -51,10 +51,11 @@ def read(tmp_path_factory):
         FRAME.set_axis([5, 3, 4]).to_parquet(),
         FRAME.astype({"age": str, "Label": "category"}).to_parquet(),
         "# " + CLEAN,
+        "# Label, in classes, by size\n" + CLEAN,
         "# " + CLEAN.replace(",", " ").replace("\n", " \n"),
         "# Label size age\n1 1234.5 -0.25\n0 2 3e-2\n2 0.125 7\n".replace(" ", "\t").replace("#\t", "# "),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_each_gives_what_the_clean_file_does(read, content):
     assert_close(read(content), [(X, Y)], rtol=0, atol=0)
@@ -159,3 +160,11 @@ def test_inputs_need_no_target_and_are_matched_by_name(client):
         client.grad(model, gradserve.Table(FRAME.assign(id=1), target="Label"), loss="mse")
     with pytest.raises(gradserve.RequestError, match=r"gradserve\.Table\(frame"):
         client.grad(model, FRAME, loss="mse")
+
+
+def test_a_commented_header_does_not_hide_that_queries_have_another_order(client, tmp_path):
+    (tmp_path / "rows.csv").write_text("# " + CLEAN)
+    model, queries = nn.Linear(2, 1), gradserve.Table(FRAME, target="Label", columns=["age", "size"])
+    index = client.index(model, gradserve.Table(tmp_path / "rows.csv", target="Label"), loss="mse")
+    with pytest.raises(gradserve.InvalidData, match="in that order"):
+        client.attribution(model, index, queries=queries, loss="mse")

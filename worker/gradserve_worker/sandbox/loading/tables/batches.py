@@ -97,7 +97,9 @@ def _stored_columns(job: Job[Request]) -> list[str] | None:
 
 
 def _refuse_other_order(given: list[str], stored: list[str]) -> None:
-    own, other = ([name.casefold() for name in names] for names in (given, stored))
+    from gradserve_worker.sandbox.loading.tables.cells import folded
+
+    own, other = ([*map(folded, names)] for names in (given, stored))
     if own != other and sorted(own) == sorted(other):
         raise JobFailure(
             "invalid_data",

@@ -59,7 +59,8 @@ def _holding(lines: Sequence[str], name: str, least_columns: int) -> _Header:
                 for reading in readings
                 if wanted in map(folded, reading.names) and sum(map(bool, reading.names)) >= least_columns
             ]
-            if fitting and (separators != " " or _is_above_numbers(lines, fitting[0])):
+            may_be_prose = separators == " " or line.startswith("#")
+            if fitting and (not may_be_prose or _is_above_numbers(lines, fitting[0])):
                 return max(fitting, key=lambda reading: len(reading.names))
     try:
         found = f"Its columns seem to be {listed(_above_numbers(lines).names)}"
