@@ -87,7 +87,8 @@ async def test_each_entry_is_listed_once_after_any_events(store, cluster, seed):
     for job in jobs:
         await store.jobs.cancel("ann", job.id)
     for job in jobs:
-        await store.jobs.forget("ann", job.id)
+        if not job.parent:  # a spread's shares go with it
+            await store.jobs.forget("ann", job.id)
     assert cluster.redis.keys("gs:index:*") + cluster.redis.keys("gs:folded:*") == []
 
 
