@@ -77,7 +77,7 @@ def trace_by_layer(
     error = math.hypot(*(group["std_error"] for group in groups.values()))
     their_error = math.hypot(*(alone.std_error for alone in found["apart"]))
     detail = f"{apart:.1f} / {ours:.2f} s for {len(groups)} layers, with errors of {their_error:.2g} and {error:.2g}"
-    speed = apart / (ours * max(1.0, (error / their_error) ** 2))
+    speed = apart / (ours * ((error / their_error) ** 2 if error > their_error else 1.0))  # both may be exact
     return Figure(f"Each layer's trace of {name}: speed against a job for each", speed, detail, at_least=at_least)
 
 
