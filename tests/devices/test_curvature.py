@@ -14,7 +14,7 @@ from gradserve_curvature import DataError, DataLoss, Hessian, gradient, per_samp
 from gradserve_curvature._autograd.graphs import custom_nodes
 from gradserve_curvature._autograd.kernels import use_exact_kernels
 from gradserve_curvature._derivatives.per_sample import _BatchGradients
-from gradserve_curvature._rules import second_order_rules, table
+from gradserve_curvature._rules import SecondOrderRules, table
 from gradserve_curvature._samples import formulas
 from gradserve_worker.sandbox.torch_internals import hidden_settings
 from tests.curvature.matrices.test_hessian import Attention, Recurrent, noisy
@@ -154,7 +154,7 @@ def test_the_waits_for_the_device_do_not_grow_with_the_layers(device, call):
 
 def test_the_table_says_which_rules_a_device_gets(accelerator):
     x = randn(3, 4).to(accelerator).requires_grad_()
-    with second_order_rules():
+    with SecondOrderRules():
         normalised, activated = F.layer_norm(x, [4]), F.gelu(x)
     assert bool(custom_nodes(normalised)) == (accelerator in table.FOR_SPEED["layer_norm"])
     assert bool(custom_nodes(activated)) == (accelerator in table.FOR_SPEED["activation"])

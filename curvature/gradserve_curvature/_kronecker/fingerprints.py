@@ -1,7 +1,6 @@
 """Hashes that tell whether two jobs have the same weights and the same loss."""
 
 import inspect
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import partial
@@ -17,7 +16,7 @@ from gradserve_curvature._kronecker.bytecode import paths_read, steps
 from gradserve_curvature._loss.criteria import Criterion
 from gradserve_curvature._loss.data_loss import DataLoss
 from gradserve_curvature._loss.named import CriterionLoss
-from gradserve_curvature._model_state.reachable import is_installed, read
+from gradserve_curvature._model_state.reachable import is_installed, is_of_a_library, package_of, read
 
 _ENTRIES_AT_ONCE = 2**22
 _PLAIN = bool | int | float | str | bytes | None
@@ -92,7 +91,7 @@ def _held_by(value: object) -> list[object]:
         return _of_function(value.__func__, value.__self__)
     if inspect.isroutine(value) or isinstance(value, type | ModuleType):
         return _of_function(value, None)
-    if _package_of(value) in _NO_PART:
+    if package_of(type(value)) in _NO_PART:
         return []
     if isinstance(value, Mapping):
         return [part for key in sorted(value, key=str) for part in (key, value[key])]
@@ -112,7 +111,7 @@ def _of_function(function: Any, owner: object) -> list[object]:
     code = function.__code__
     cells = [read(cell, "cell_contents") for cell in function.__closure__ or ()]
     if is_installed(code.co_filename):
-        return [function.__qualname__, *cells, owner if _is_of_a_library(owner) else None]
+        return [function.__qualname__, *cells, owner if is_of_a_library(type(owner)) else None]
     variables = dict(zip(code.co_freevars, cells, strict=True))
     if owner is not None and code.co_argcount:
         variables[code.co_varnames[0]] = owner
@@ -143,7 +142,7 @@ def _settings_of(holder: object) -> dict[str, object]:
     Lists and functions count only in a library's layer, whose code is not read."""
     kinds: tuple[type, ...] = _SETTINGS
     if isinstance(holder, nn.Module):
-        kinds += (str, list, FunctionType) if _is_of_a_library(holder) else (str,)
+        kinds += (str, list, FunctionType) if is_of_a_library(type(holder)) else (str,)
     own = vars(holder) if hasattr(holder, "__dict__") else {name: read(holder, name) for name in _slots_of(holder)}
     public = {name: held for name, held in own.items() if not name.startswith("_") and name != "training"}
     return {name: held for name, held in public.items() if isinstance(held, kinds)}
@@ -151,11 +150,3 @@ def _settings_of(holder: object) -> dict[str, object]:
 
 def _slots_of(holder: object) -> list[str]:
     return [name for name, member in inspect.getmembers_static(type(holder)) if inspect.ismemberdescriptor(member)]
-
-
-def _is_of_a_library(value: object) -> bool:
-    return is_installed(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "")
-
-
-def _package_of(value: object) -> str:
-    return type(value).__module__.partition(".")[0]

@@ -107,7 +107,7 @@ class Reachable:
 
     def _instance(self, item: object) -> Iterable[object]:
         kind = type(item)
-        package = _package_of(kind)
+        package = package_of(kind)
         is_standard = package in sys.stdlib_module_names and package not in _HOLDERS
         if package == _OURS or (is_standard and not issubclass(kind, nn.Module)):
             return ()  # such as a logger, a file or a lock
@@ -124,10 +124,9 @@ class Reachable:
         return found
 
     def _class(self, kind: type) -> Iterable[object]:
-        if kind is nn.Module or _package_of(kind) in sys.stdlib_module_names:
+        if kind is nn.Module or package_of(kind) in sys.stdlib_module_names:
             return ()
-        path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-        if is_installed(path):
+        if is_of_a_library(kind):
             return [*kind.__bases__, *self._names(kind, vars(kind), ["forward", "__call__"])]
         self._users_classes.append(kind)
         self._mappings.append(vars(kind))
@@ -137,7 +136,7 @@ class Reachable:
         ]
 
     def _function(self, function: FunctionType) -> Iterable[object]:
-        if _package_of(function) in (_OURS, "gradserve_common"):
+        if package_of(function) in (_OURS, "gradserve_common"):
             return ()
         found = [*(function.__closure__ or ()), *self._fields(function, ["__code__", "__defaults__", "__kwdefaults__"])]
         if is_installed(function.__code__.co_filename):
@@ -165,7 +164,11 @@ def is_installed(path: str) -> bool:
     return path.startswith(_INSTALLED)
 
 
-def _package_of(definition: type | FunctionType) -> str:
+def is_of_a_library(kind: type) -> bool:
+    return is_installed(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+
+
+def package_of(definition: type | FunctionType) -> str:
     return str(definition.__module__).partition(".")[0]
 
 

@@ -7,6 +7,6 @@ gradient at a layer's output, and a dot marks a tangent.
 """
 
 from gradserve_curvature._rules.crossings import Crossings
-from gradserve_curvature._rules.mode import RunAgain, Tuning, second_order_rules
+from gradserve_curvature._rules.mode import RunAgain, SecondOrderRules, Tuning
 
-__all__ = ["Crossings", "RunAgain", "Tuning", "second_order_rules"]
+__all__ = ["Crossings", "RunAgain", "SecondOrderRules", "Tuning"]

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -74,14 +74,7 @@ _TOUCH_THE_GRAPH = {
     inspect.getattr_static(Tensor, "grad_fn").__get__,
 }
 _DATA = inspect.getattr_static(Tensor, "data")
-
-
-def second_order_rules(also: tuple[str, ...] = ()) -> AbstractContextManager[object]:
-    """Run a forward pass under this, and its graph gives the same derivatives, with faster repeated products.
-
-    `also` names rules that are on whatever the device.
-    """
-    return _Rules(also)
+_GET_DATA, _SET_DATA = _DATA.__get__, _DATA.__set__
 
 
 class RunAgain(Exception):
@@ -102,7 +95,7 @@ class Tuning:
         if not self._is_on:
             yield
             return
-        rules = _Rules(self._also)
+        rules = SecondOrderRules(self._also)
         with rules:
             yield
         if rules.has_seen_hidden_write():
@@ -110,8 +103,13 @@ class Tuning:
             raise RunAgain
 
 
-class _Rules(TorchFunctionMode):
-    def __init__(self, also: tuple[str, ...]) -> None:
+class SecondOrderRules(TorchFunctionMode):
+    """Run a forward pass under this, and its graph gives the same derivatives, with faster repeated products.
+
+    `also` names rules that are on whatever the device.
+    """
+
+    def __init__(self, also: tuple[str, ...] = ()) -> None:
         super().__init__()
         self._also = also
         self._outer_hooks = saved_tensor_hooks()
@@ -127,9 +125,9 @@ class _Rules(TorchFunctionMode):
         if func in _TOUCH_THE_GRAPH:
             self._folding.has_touched_the_graph = True
         result = self._call(func, types, args, kwargs or {})
-        if func == _DATA.__get__ and not args[0].is_leaf:
+        if func == _GET_DATA and not args[0].is_leaf:
             self._data_taken.append(result)
-        elif func == _DATA.__set__ and not args[0].is_leaf:
+        elif func == _SET_DATA and not args[0].is_leaf:
             self._data_was_set = True
         if func is not Tensor.dim:  # which BatchNorm asks first
             self._folding.latest = weakref.ref(result) if func in _HANDLERS["convolution"] else None

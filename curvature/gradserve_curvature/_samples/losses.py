@@ -102,7 +102,8 @@ def _of_function(of: DataLoss, loss: FunctionLoss, step: Step, count: int) -> Sa
             sample=faulty[0],
         )
     shares = torch.full_like(values, 0.0 if _weighs_nothing(loss.is_mean, step) else 1 / count if loss.is_mean else 1.0)
-    adds_up = _add_up(of, step, values, shares) and _add_up_in_the_output(of, step, values, shares)
+    tolerance = _tolerance(of, step)
+    adds_up = _add_up(step, values, shares, tolerance) and _add_up_in_the_output(step, values, shares, tolerance)
     return SampleLosses(values, shares, adds_up)
 
 
@@ -123,7 +124,9 @@ def _one_at_a_time(of: DataLoss, step: Step, count: int) -> SampleLosses:
         losses = _joined(terms, is_mean)
         if _weighs_nothing(is_mean, step):
             return replace(losses, shares=torch.zeros_like(losses.shares))
-        if _add_up(of, step, losses.values, losses.shares) and not _add_up_by_chance(of, step, losses):
+        tolerance = _tolerance(of, step)
+        adds_up = _add_up(step, losses.values, losses.shares, tolerance)
+        if adds_up and not _add_up_by_chance(of, step, losses, tolerance):
             return losses
         reasons.insert(0, "their losses do not add up to the batch's, which mixes samples or weighs them unequally")
     raise ModelError(
@@ -145,24 +148,22 @@ def _weighs_nothing(is_mean: bool, step: Step) -> bool:
     return is_mean and step.batch.weight == 0
 
 
-def _add_up(of: DataLoss, step: Step, values: Tensor, shares: Tensor) -> bool:
+def _add_up(step: Step, values: Tensor, shares: Tensor, tolerance: Tolerance) -> bool:
     terms = (values.detach() * shares).where(shares != 0, 0).tolist()
-    tolerance = _tolerance(of, step)
     slack = max(tolerance.loss, 1e-9) * sum(map(abs, terms)) + 4 * tolerance.eps
     return bool(abs(sum(terms) - step.loss.item()) <= slack)
 
 
-def _add_up_in_the_output(of: DataLoss, step: Step, values: Tensor, shares: Tensor) -> bool:
+def _add_up_in_the_output(step: Step, values: Tensor, shares: Tensor, tolerance: Tolerance) -> bool:
     """Equal or tiny losses add up however they are weighed. Their gradients do not."""
     outputs = [part for _, part in leaves(step.output) if part.requires_grad]
-    tolerance = _tolerance(of, step)
     miss, size = _gap_in_gradient(step.loss, [(values * shares).sum()], outputs)
     return miss <= tolerance.derivative * size + 4 * tolerance.eps * float(shares.norm())
 
 
-def _add_up_by_chance(of: DataLoss, step: Step, losses: SampleLosses) -> bool:
+def _add_up_by_chance(of: DataLoss, step: Step, losses: SampleLosses, tolerance: Tolerance) -> bool:
     """Behind a head of zeros every sample has the same loss, even if they mix. Losses near 0 are mostly rounding."""
-    sizes, tolerance = losses.values.detach().abs(), _tolerance(of, step)
+    sizes = losses.values.detach().abs()
     least, most = float(sizes.min()), float(sizes.max())
     if most - least > 10 * tolerance.loss * most or least < 100 * tolerance.eps:
         return False

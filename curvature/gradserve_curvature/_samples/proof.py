@@ -37,8 +37,8 @@ class Guess:
     c: Tensor
     truth: dict[Tensor, Tensor]
     """Autograd's gradient of Σ cₙ·ℓₙ, for each variable that it reaches."""
-    plan: Plan | None
-    """None if this batch says too little about the next, as where a cotangent is all zeros."""
+    is_telling: bool
+    """False if this batch says too little about the next, as where a cotangent is all zeros."""
 
 
 class UnprovenError(ModelError):
@@ -50,7 +50,7 @@ class ProvenGradients:
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
         self._model, self._parameters = model, parameters
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, Mapping[Place, Layout]] = {}
         self._reached: set[Tensor] = set()
         self._has_run = False
 
@@ -65,8 +65,8 @@ class ProvenGradients:
             sums = {parameter: _weighted_sum(guess, parameter) for parameter in guess.truth}
             if unproven := set(sums) - matching(sums, guess, _tolerance(seed)):
                 raise self._refusal(unproven, graph)
-            if guess.plan is not None and not graph.routes_rows:
-                self._plans[key] = guess.plan
+            if guess.is_telling and not graph.routes_rows:
+                self._plans[key] = guess.gradients.layouts
             gradients = guess.gradients
         self._has_run = True
         self._reached.update(parameter for parameter, uses in gradients.uses.items() if uses)
@@ -77,16 +77,16 @@ class ProvenGradients:
         if names and self._has_run:
             warn("unreached", f"The loss does not reach {listed(names, 20)}: they add nothing to a score.")
 
-    def _as_planned(self, seed: Seed, graph: Graph, plan: Plan) -> SampleGradients | None:
+    def _as_planned(self, seed: Seed, graph: Graph, layouts: Mapping[Place, Layout]) -> SampleGradients | None:
         uses = {}
         for parameter in self._parameters.values():
-            found = graph.uses(parameter, lambda use: use.place in plan)
+            found = graph.uses(parameter, lambda use: use.place in layouts)
             if found is None:
                 return None
             uses[parameter] = found
         every_use = [use for found in uses.values() for use in found]
         deltas = seed.pull_back(every_use, (), self._model if graph.is_reentrant else None)
-        return SampleGradients(seed.count, graph, uses, {place: fits[0] for place, fits in plan.items()}, deltas)
+        return SampleGradients(seed.count, graph, uses, layouts, deltas)
 
     def _refusal(self, unproven: set[Tensor], graph: Graph) -> UnprovenError:
         names = [name for name, parameter in self._parameters.items() if parameter in unproven]
@@ -144,7 +144,7 @@ def find_gradients(
     gradients = SampleGradients(seed.count, graph, uses, layouts, deltas)
     tell = [_tells_owners(layout.rows(before[place], seed.count), tolerance) for place, layout in layouts.items()]
     is_telling = all(read_together(tell)) and len(layouts) == len(every_use)
-    return Guess(gradients, c, truth, plan if is_telling else None)
+    return Guess(gradients, c, truth, is_telling)
 
 
 def _tells_owners(row_sizes: Tensor, tolerance: float) -> Tensor:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gradserve_curvature import GGN, Hessian
-from gradserve_curvature._rules import batch_norm, second_order_rules
+from gradserve_curvature._rules import SecondOrderRules, batch_norm
 
 
 def plainly(net, image):
@@ -95,7 +95,7 @@ def test_the_norm_makes_no_pass_of_its_own_unless_the_graph_is_touched(after, pa
     calls, kernel = [], batch_norm._kernel
     monkeypatch.setattr(batch_norm, "_kernel", lambda *args, **kwargs: calls.append(1) or kernel(*args, **kwargs))
     net, (x, _) = Net(after), batch()
-    with second_order_rules():
+    with SecondOrderRules():
         output = net(x)
     output.sum().backward()
     assert len(calls) == passes

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradserve_curvature._autograd.graphs import nodes_behind
-from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._rules import SecondOrderRules
 
 Case = tuple[Callable[..., Tensor], list[Tensor | None]]
 
@@ -182,7 +182,7 @@ def cases(kind: Callable[[random.Random], Case], count: int):
 def test_values_gradients_and_products_are_those_of_autograd(kind):
     for layer, tensors, by in cases(kind, 20 if kind is wide_convolution else 50):
         results = []
-        for rules in (second_order_rules(), plain_autograd()):
+        for rules in (SecondOrderRules(), plain_autograd()):
             with sdpa_kernel(SDPBackend.MATH), rules:
                 y = layer(*tensors)
             if not results and all(it is None or it.requires_grad for it in tensors):
@@ -211,7 +211,7 @@ def test_third_derivatives_are_those_of_finite_differences(kind):
         steps, weights = ([normal(*it.shape) for it in by] for _ in range(2))
         total = sum(
             (a * b).sum()
-            for a, b in zip(second(layer, tensors, by, second_order_rules(), create_graph=True), weights, strict=True)
+            for a, b in zip(second(layer, tensors, by, SecondOrderRules(), create_graph=True), weights, strict=True)
         )
         third = torch.autograd.grad(total + 0 * by[0].sum(), by, materialize_grads=True)
         ends = []
@@ -229,7 +229,7 @@ def test_third_derivatives_are_those_of_finite_differences(kind):
 def test_the_float32_kernels_agree(kind):
     for layer, tensors, _ in cases(kind, 60 if kind is convolution else 10):
         results = []
-        for dtype, rules in ((torch.float32, second_order_rules()), (torch.float64, plain_autograd())):
+        for dtype, rules in ((torch.float32, SecondOrderRules()), (torch.float64, plain_autograd())):
             by = [it.detach().to(dtype).requires_grad_() for it in tensors if it is not None]
             with rules:
                 y = layer(*by)

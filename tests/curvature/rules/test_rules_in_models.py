@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from gradserve_curvature._autograd.graphs import custom_nodes
-from gradserve_curvature._rules import second_order_rules
+from gradserve_curvature._rules import SecondOrderRules
 from gradserve_layers import DEQ, AdditiveCoupling, Reversible
 
 
@@ -112,7 +112,7 @@ def observed(model, x, rules):
 def assert_same_under_rules(model):
     model, x = model.double(), torch.randn(3, 4, 4, 4, dtype=torch.float64)
     expected = observed(copy.deepcopy(model), x, nullcontext())
-    torch.testing.assert_close(observed(model, x, second_order_rules()), expected, rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(observed(model, x, SecondOrderRules()), expected, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -140,11 +140,11 @@ class Tagged(torch.Tensor):
 )
 def test_what_no_rule_covers_is_left_to_torch(run):
     torch.manual_seed(0)
-    with second_order_rules():
+    with SecondOrderRules():
         y = run(smooth(4), torch.randn(2, 4, 3, 3))
     assert not custom_nodes(y)
 
 
 def test_a_wrong_shape_gets_the_error_of_torch():
-    with second_order_rules(), pytest.raises(RuntimeError, match="to have 4 channels"):
+    with SecondOrderRules(), pytest.raises(RuntimeError, match="to have 4 channels"):
         block()(torch.zeros(1, 3, 4, 4))
